@@ -1,0 +1,25 @@
+#pragma once
+
+#include <array>
+
+#include "base/dtype.h"
+#include "base/shape.h"
+
+namespace graphkiln {
+
+// Copies `count` consecutive elements of any type.
+void copy_elements(DType dtype, const void* from, void* to, int64_t count);
+
+// A copy between two layouts of one shape, planned once. Transposing, slicing, broadcasting and
+// concatenating are all this.
+class StridedCopy {
+ public:
+  StridedCopy(DType dtype, const Layout& from, const Layout& to);
+  void operator()(const void* from, void* to) const;
+
+ private:
+  DType dtype_;
+  std::array<Layout, 2> layouts_;  // source and target; the last two axes form one tile
+};
+
+}  // namespace graphkiln

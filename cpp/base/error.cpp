@@ -1,0 +1,41 @@
+#include "base/error.h"
+
+#include <array>
+#include <charconv>
+
+namespace graphkiln {
+
+void append(std::string& text, std::string_view part) { text += part; }
+
+void append(std::string& text, double part) {
+  std::array<char, 32> digits{};
+  text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), part).ptr);
+}
+
+void append(std::string& text, const std::vector<int64_t>& shape) {
+  text += '(';
+  for (size_t i = 0; i < shape.size(); ++i) text += cat(i > 0 ? ", " : "", shape[i]);
+  text += shape.size() == 1 ? ",)" : ")";
+}
+
+std::string quote(std::string_view name) {
+  constexpr size_t longest = 200;
+  constexpr std::string_view hex = "0123456789abcdef";
+  std::string text = "\"";
+  for (size_t i = 0; i < name.size() && i < longest; ++i) {
+    const auto byte = static_cast<unsigned char>(name[i]);
+    // U+0080 to U+009F are control characters too.
+    const bool c1 = byte == 0xc2 && i + 1 < name.size() && (name[i + 1] & 0xe0) == 0x80;
+    if (byte < 0x20 || byte == 0x7f || c1) {
+      const auto code = c1 ? static_cast<unsigned char>(name[++i]) : byte;
+      text += {'\\', 'x', hex[code >> 4], hex[code & 15]};
+    } else {
+      text += name[i];
+    }
+  }
+  return text + (name.size() > longest ? "...\"" : "\"");
+}
+
+void raise(Fault fault, const std::string& message) { throw Error(fault, message); }
+
+}  // namespace graphkiln

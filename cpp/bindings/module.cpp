@@ -1,0 +1,187 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <cstring>
+
+#include "backends/cpu/backend.h"
+#include "bindings/arrays.h"
+#include "onnx/tensor_reader.h"
+#include "runtime/model.h"
+
+namespace graphkiln {
+namespace {
+
+using namespace nb::literals;
+
+void set_error(Fault fault, std::string_view message) {
+  constexpr std::array names{"ModelError", "UnsupportedError", "InputError", "ResourceError"};
+  const nb::object type =
+      nb::module_::import_("graphkiln.errors").attr(names.at(static_cast<size_t>(fault)));
+  const nb::object text =
+      nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+  PyErr_SetObject(type.ptr(), text.ptr());
+}
+
+void translate(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    set_error(error.fault(), error.what());
+  } catch (const std::bad_alloc&) {
+    set_error(Fault::Resource, "out of memory");
+  } catch (const std::length_error&) {
+    set_error(Fault::Resource, "out of memory");
+  }
+}
+
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// Weights point into the model's bytes, and may be freed without the GIL.
+Bytes copy_of(const nb::bytes& bytes) {
+  const std::shared_ptr<void> memory = allocate_pages(bytes.size());
+  std::memcpy(memory.get(), bytes.c_str(), bytes.size());
+  return {{static_cast<const char*>(memory.get()), bytes.size()}, memory};
+}
+
+Model* load(const Bytes& file, std::optional<std::string> folder, int threads, bool optimize) {
+  const nb::gil_scoped_release unlocked;
+  const auto backend = optimize ? cpu::backend() : std::make_shared<const Backend>();
+  return new Model(import_onnx(file, std::move(folder)), backend, optimize, threads);
+}
+
+nb::tuple describe(const ValueInfo& info, bool has_default) {
+  nb::object shape = nb::none();
+  if (info.shape) {
+    nb::list axes;
+    for (const auto& [size, label] : *info.shape) {
+      axes.append(size >= 0       ? nb::cast(size)
+                  : label.empty() ? nb::object(nb::none())
+                                  : to_python(label));
+    }
+    shape = nb::tuple(axes);
+  }
+  return nb::make_tuple(to_python(info.name), static_cast<int>(info.dtype),
+                        static_cast<int>(info.item), shape, info.optional || has_default);
+}
+
+nb::list describe_inputs(const Model& model) {
+  nb::list specs;
+  const Signature& signature = model.signature();
+  for (size_t i = 0; i < signature.inputs.size(); ++i) {
+    specs.append(describe(signature.inputs[i], static_cast<bool>(signature.defaults[i])));
+  }
+  return specs;
+}
+
+nb::list describe_outputs(const Model& model) {
+  nb::list specs;
+  for (size_t i = 0; i < model.signature().outputs.size(); ++i) {
+    // What we inferred outranks what the model declares, which exporters get wrong.
+    ValueInfo info = model.signature().outputs[i];
+    const Fact& fact = model.graph().outputs()[i]->fact;
+    if (fact.dtype != DType::Undefined) info.dtype = fact.dtype;
+    if (fact.shape && is(fact.dtype, Tensors)) {
+      if (!info.shape || info.shape->size() != fact.shape->size())
+        info.shape.emplace(fact.shape->size());
+      for (size_t axis = 0; axis < fact.shape->size(); ++axis) {
+        if ((*fact.shape)[axis].is_constant())
+          (*info.shape)[axis].size = (*fact.shape)[axis].value();
+      }
+    }
+    specs.append(describe(info, false));
+  }
+  return specs;
+}
+
+nb::list run(const Model& model, const nb::list& values, const RunOptions& options) {
+  nb::list keep;
+  std::vector<Tensor> tensors;
+  for (const nb::handle value : values) {
+    const std::string& name = model.signature().inputs.at(tensors.size()).name;
+    try {
+      tensors.push_back(from_python(value, keep));
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      raise(Fault::Input, cat("input ", quote(name), ": ", nb::str(error.value()).c_str()));
+    } catch (const Error& error) {
+      raise(Fault::Input, cat("input ", quote(name), ": ", error.what()));
+    }
+  }
+  {
+    const nb::gil_scoped_release unlocked;
+    tensors = model.run(std::move(tensors), options);
+  }
+  nb::list results;
+  for (const Tensor& tensor : tensors) results.append(to_python(tensor));
+  return results;
+}
+
+nb::list profile(const Model& model, const nb::list& values) {
+  std::vector<StepTiming> timings;
+  run(model, values, {.profile = &timings});
+  nb::list rows;
+  for (const StepTiming& t : timings)
+    rows.append(nb::make_tuple(to_python(t.node), t.kernel, t.seconds, t.flops, t.bytes));
+  return rows;
+}
+
+nb::list operator_types(const Model& model) {
+  nb::list types;
+  for (const Node& node : model.graph().nodes) types.append(node.type);
+  return types;
+}
+
+nb::dict metadata(const Model& model) {
+  nb::dict entries;
+  for (const auto& [key, value] : model.signature().metadata)
+    entries[to_python(key)] = to_python(value);
+  return entries;
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  module.doc() = "Graphkiln's native core. Private: use the graphkiln package.";
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+
+  nb::class_<Model>(module, "Model")
+      .def("inputs", describe_inputs)
+      .def("outputs", describe_outputs)
+      .def("metadata", metadata)
+      .def("threads", &Model::threads)
+      .def("operator_types", operator_types, "The nodes that remain after optimization, in order.")
+      .def(
+          "run", [](const Model& model, const nb::list& values) { return run(model, values, {}); },
+          "values"_a)
+      .def("profile", profile, "values"_a,
+           "Runs once; gives node, kernel, seconds, flops and bytes per step.");
+
+  module.def(
+      "load_file",
+      [](const nb::bytes& path, const nb::bytes& folder, int threads, bool optimize) {
+        return load(map_file(std::string(view_of(path))), std::string(view_of(folder)), threads,
+                    optimize);
+      },
+      "path"_a, "folder"_a, "threads"_a, "optimize"_a);
+  module.def(
+      "load_bytes",
+      [](const nb::bytes& data, int threads, bool optimize) {
+        return load(copy_of(data), std::nullopt, threads, optimize);
+      },
+      "data"_a, "threads"_a, "optimize"_a);
+  module.def(
+      "read_tensor",
+      [](const nb::bytes& data) {
+        const Tensor tensor = TensorReader(nullptr, std::nullopt).read(view_of(data));
+        return nb::make_tuple(to_python(tensor_name(view_of(data))), to_python(tensor));
+      },
+      "data"_a, "The name and value of a serialized TensorProto.");
+  module.def("instruction_set", cpu::instruction_set);
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,108 @@
+#include "graph/graph.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_set>
+
+namespace graphkiln {
+namespace {
+
+void drop_use(Value& value, const Node& user) {
+  auto& users = value.users;
+  *std::find(users.rbegin(), users.rend(), &user) = users.back();
+  users.pop_back();
+}
+
+}  // namespace
+
+std::vector<Graph*> Node::bodies() const {
+  std::vector<Graph*> graphs;
+  for (const auto& entry : attributes) {
+    if (const Body* body = std::get_if<Body>(&entry.value)) graphs.push_back(body->get());
+  }
+  return graphs;
+}
+
+void Graph::set_outputs(Values outputs) {
+  for (Value* value : outputs_) --value->exposures;
+  outputs_ = std::move(outputs);
+  for (Value* value : outputs_) ++value->exposures;
+}
+
+Value* Graph::add_value(std::string name, Fact fact) {
+  return &values_.emplace_back(Value{.name = std::move(name), .fact = std::move(fact)});
+}
+
+Value* Graph::add_constant(Tensor tensor, std::string name) {
+  return add_value(std::move(name), Fact::of(std::move(tensor)));
+}
+
+Node& Graph::add_node(std::string type, Values inputs, size_t outputs, Attributes attributes,
+                      Node* before) {
+  const auto position = nodes.emplace(before != nullptr ? before->position : nodes.end());
+  Node& node = *position;
+  node.position = position;
+  node.type = std::move(type);
+  node.attributes = std::move(attributes);
+  set_inputs(node, std::move(inputs));
+  for (size_t i = 0; i < outputs; ++i) node.outputs.emplace_back(add_value(""))->producer = &node;
+  return node;
+}
+
+void Graph::set_inputs(Node& node, Values inputs) {
+  while (!inputs.empty() && inputs.back() == nullptr) inputs.pop_back();
+  for (Value* value : node.inputs) {
+    if (value != nullptr) drop_use(*value, node);
+  }
+  node.inputs = std::move(inputs);
+  for (Value* value : node.inputs) {
+    if (value != nullptr) value->users.push_back(&node);
+  }
+}
+
+void Graph::set_input(Node& node, size_t index, Value* value) {
+  Values inputs = node.inputs;
+  inputs.resize(std::max(inputs.size(), index + 1));
+  inputs[index] = value;
+  set_inputs(node, std::move(inputs));
+}
+
+void Graph::replace_uses(Value* old_value, Value* new_value) {
+  if (old_value == new_value) return;
+  for (Node* user : std::exchange(old_value->users, {})) {
+    *std::ranges::find(user->inputs, old_value) = new_value;
+    new_value->users.push_back(user);
+  }
+  if (old_value->exposures > 0) std::ranges::replace(outputs_, old_value, new_value);
+  new_value->exposures += std::exchange(old_value->exposures, 0);
+  if (new_value->name.empty()) new_value->name = old_value->name;
+}
+
+void Graph::erase_if_unused(Node& node) {
+  for (std::vector<Node*> pending{&node}; !pending.empty();) {
+    Node& next = *pending.back();
+    pending.pop_back();
+    if (next.erased || std::ranges::any_of(next.outputs, &Value::uses)) continue;
+    next.erased = true;
+    for (Value* value : std::exchange(next.inputs, {})) {
+      if (value == nullptr) continue;
+      drop_use(*value, next);
+      if (value->uses() > 0) continue;
+      // Weights are freed at once, so that folding and packing never hold two copies of them all.
+      value->fact.constant = {};
+      if (value->producer != nullptr) pending.push_back(value->producer);
+    }
+  }
+}
+
+void Graph::sweep() {
+  for (Node& node : std::views::reverse(nodes)) erase_if_unused(node);
+  const std::unordered_set<const Value*> kept(inputs.begin(), inputs.end());
+  values_.remove_if([&](const Value& value) {
+    if (value.producer != nullptr) return value.producer->erased;
+    return value.uses() == 0 && !kept.contains(&value);
+  });
+  nodes.remove_if([](const Node& node) { return node.erased; });
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,215 @@
+#include "onnx/proto.h"
+
+#include <algorithm>
+
+#include "onnx/node_order.h"
+#include "onnx/tensor_reader.h"
+#include "onnx/wire.h"
+
+namespace graphkiln {
+namespace {
+
+constexpr int kDeepestNesting = 64;
+
+std::string_view canonical_domain(std::string_view domain) {
+  return domain == "ai.onnx" ? "" : domain;
+}
+
+void parse_shape(std::string_view message, ValueInfo& info) {
+  auto& axes = info.shape.emplace();
+  for (Fields shape(message); const uint32_t number = shape.next();) {
+    if (number != 1) continue;
+    ValueInfo::Axis& axis = axes.emplace_back();
+    for (Fields dim(shape.bytes()); const uint32_t kind = dim.next();) {
+      if (kind == 1) axis.size = dim.integer();
+      if (kind == 2) axis.label = dim.bytes();
+    }
+  }
+  require(axes.size() <= kMaxRank, "a value has more than ", kMaxRank, " axes");
+}
+
+void parse_type(std::string_view message, ValueInfo& info, int depth = 0) {
+  require(depth < kDeepestNesting, "a type is nested too deeply");
+  const auto note = [&](DType dtype) {
+    if (info.item == DType::Undefined)
+      (info.dtype == DType::Undefined ? info.dtype : info.item) = dtype;
+  };
+  for (Fields type(message); const uint32_t kind = type.next();) {
+    const bool tensor = kind == 1 || kind == 8;
+    if (!tensor && kind != 4 && kind != 5 && kind != 9) continue;
+    if (kind == 4 || kind == 5) note(kind == 4 ? DType::Sequence : DType::Map);
+    info.optional |= kind == 9;
+    for (Fields part(type.bytes()); const uint32_t number = part.next();) {
+      if (tensor) {
+        if (number == 1 && part.integer() != 0) note(dtype_from_onnx(part.integer()));
+        if (number == 2) parse_shape(part.bytes(), info);
+      } else if (kind == 5 && number == 1) {
+        info.key = dtype_from_onnx(part.integer());
+      } else if (number == (kind == 5 ? 2 : 1)) {
+        parse_type(part.bytes(), info, depth + 1);
+      }
+    }
+  }
+}
+
+ValueInfo parse_value_info(std::string_view message) {
+  ValueInfo info;
+  for (Fields fields(message); const uint32_t number = fields.next();) {
+    if (number == 1) info.name = fields.bytes();
+    if (number == 2) parse_type(fields.bytes(), info);
+  }
+  return info;
+}
+
+// Old files do not state an attribute's type, so this decides only where no value is present.
+Attribute empty_attribute(int64_t type) {
+  switch (type) {
+    case 1: return 0.0F;
+    case 2: return int64_t{0};
+    case 3: return std::string();
+    case 6: return std::vector<float>();
+    case 8: return std::vector<std::string>();
+    default: return Ints();
+  }
+}
+
+class Parser {
+ public:
+  explicit Parser(TensorReader& tensors) : tensors_(tensors) {}
+
+  GraphProto graph(std::string_view message) {
+    require(++depth_ <= kDeepestNesting, "graphs are nested more than ", kDeepestNesting, " deep");
+    GraphProto graph;
+    for (Fields fields(message); const uint32_t number = fields.next();) {
+      switch (number) {
+        case 1: graph.nodes.push_back(node(fields.bytes())); break;
+        case 5:
+          graph.initializers.emplace_back(tensor_name(fields.bytes()),
+                                          tensors_.read(fields.bytes()));
+          break;
+        case 11: graph.inputs.push_back(parse_value_info(fields.bytes())); break;
+        case 12: graph.outputs.push_back(parse_value_info(fields.bytes())); break;
+        case 15:
+          graph.initializers.emplace_back(sparse_tensor_name(fields.bytes()),
+                                          tensors_.read_sparse(fields.bytes()));
+          break;
+        default: break;
+      }
+    }
+    order_nodes(graph);
+    --depth_;
+    return graph;
+  }
+
+ private:
+  NodeProto node(std::string_view message) {
+    NodeProto node;
+    for (Fields fields(message); const uint32_t number = fields.next();) {
+      switch (number) {
+        case 1: node.inputs.push_back(fields.bytes()); break;
+        case 2: node.outputs.push_back(fields.bytes()); break;
+        case 3: node.name = fields.bytes(); break;
+        case 4: node.type = fields.bytes(); break;
+        case 5: attribute(fields.bytes(), node); break;
+        case 7: node.domain = canonical_domain(fields.bytes()); break;
+        default: break;
+      }
+    }
+    if (!node.domain.empty()) node.type = cat(node.domain, ".", node.type);
+    for (const auto& [name, body] : node.bodies) {
+      node.captures.insert(node.captures.end(), body->free_names.begin(), body->free_names.end());
+    }
+    std::ranges::sort(node.captures);
+    node.captures.erase(std::ranges::unique(node.captures).begin(), node.captures.end());
+    return node;
+  }
+
+  void attribute(std::string_view message, NodeProto& node) {
+    std::string_view name;
+    int64_t type = 0;
+    std::optional<Attribute> value;
+    std::shared_ptr<GraphProto> body;
+    const auto list = [&]<class T>(std::vector<T> none) -> std::vector<T>& {
+      if (!value || !std::holds_alternative<std::vector<T>>(*value)) value = std::move(none);
+      return std::get<std::vector<T>>(*value);
+    };
+    for (Fields fields(message); const uint32_t number = fields.next();) {
+      switch (number) {
+        case 1: name = fields.bytes(); break;
+        case 2: value = fields.real(); break;
+        case 3: value = fields.integer(); break;
+        case 4: value = std::string(fields.bytes()); break;
+        case 5: value = tensors_.read(fields.bytes()); break;
+        case 6: body = std::make_shared<GraphProto>(graph(fields.bytes())); break;
+        case 7: fields.append_to(list(std::vector<float>())); break;
+        case 8: fields.append_to(list(Ints())); break;
+        case 9: list(std::vector<std::string>()).emplace_back(fields.bytes()); break;
+        case 14: {
+          ValueInfo info;
+          parse_type(fields.bytes(), info);
+          value = Ints{static_cast<int64_t>(info.dtype), static_cast<int64_t>(info.item)};
+          break;
+        }
+        case 20: type = fields.integer(); break;
+        case 22: value = tensors_.read_sparse(fields.bytes()); break;
+        default: break;
+      }
+    }
+    if (body) {
+      node.bodies.emplace_back(name, std::move(body));
+    } else {
+      node.attributes.set(name, value ? std::move(*value) : empty_attribute(type));
+    }
+  }
+
+  TensorReader& tensors_;
+  int depth_ = 0;
+};
+
+void parse_opset(std::string_view message, std::map<std::string_view, int64_t>& opsets) {
+  std::string_view domain;
+  int64_t version = 0;
+  for (Fields fields(message); const uint32_t number = fields.next();) {
+    if (number == 1) domain = canonical_domain(fields.bytes());
+    if (number == 2) version = fields.integer();
+  }
+  opsets[domain] = std::max(opsets[domain], version);
+}
+
+void parse_metadata(std::string_view message, std::map<std::string, std::string>& metadata) {
+  std::string key;
+  std::string value;
+  for (Fields fields(message); const uint32_t number = fields.next();) {
+    if (number <= 2) (number == 1 ? key : value) = fields.bytes();
+  }
+  metadata[key] = value;
+}
+
+}  // namespace
+
+ModelProto parse_model(std::string_view message, TensorReader& tensors) {
+  require(!message.empty(), "it is empty");
+  ModelProto model;
+  std::optional<std::string_view> graph;
+  for (Fields fields(message); const uint32_t number = fields.next();) {
+    switch (number) {
+      case 1: model.ir_version = fields.integer(); break;
+      case 7: graph = fields.bytes(); break;
+      case 8: parse_opset(fields.bytes(), model.opsets); break;
+      case 14: parse_metadata(fields.bytes(), model.metadata); break;
+      default: break;
+    }
+  }
+  if (!graph) fail("it is not an ONNX model, or it is truncated: it holds no graph");
+  require(!model.opsets.empty() || model.ir_version < 3, "it names no opset, and may be truncated");
+  model.graph = Parser(tensors).graph(*graph);
+  return model;
+}
+
+std::string describe(const NodeProto& node) {
+  const std::string type = quote(node.type);
+  const bool named = !node.name.empty() || node.outputs.empty();
+  return cat(type.substr(1, type.size() - 2), " ", quote(named ? node.name : node.outputs[0]));
+}
+
+}  // namespace graphkiln

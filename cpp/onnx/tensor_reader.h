@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/memory.h"
+#include "base/tensor.h"
+
+namespace graphkiln {
+
+// Decodes TensorProto messages. Where it can, a tensor stays in the file's own bytes.
+class TensorReader {
+ public:
+  // `owner` keeps the messages alive. External data must lie in `folder`.
+  TensorReader(std::shared_ptr<void> owner, std::optional<std::string> folder)
+      : owner_(std::move(owner)), folder_(std::move(folder)) {}
+
+  Tensor read(std::string_view message);
+  Tensor read_sparse(std::string_view message);
+
+ private:
+  Bytes external_data(const std::map<std::string_view, std::string_view>& entries);
+
+  std::shared_ptr<void> owner_;
+  std::optional<std::string> folder_;
+  std::map<std::string, Bytes> files_;
+};
+
+std::string_view tensor_name(std::string_view message);
+std::string_view sparse_tensor_name(std::string_view message);
+
+}  // namespace graphkiln

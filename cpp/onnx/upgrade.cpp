@@ -1,0 +1,100 @@
+#include "onnx/upgrade.h"
+
+#include <array>
+
+#include "ops/builder.h"
+#include "ops/op.h"
+
+namespace graphkiln {
+namespace {
+
+// An attribute that became an input in opset `version`. A trailing * matches any ending.
+struct Move {
+  std::string_view type;
+  int version;
+  std::string_view attribute;
+  size_t input;
+};
+
+constexpr auto kMoves = std::to_array<Move>({
+    {"Clip", 11, "min", 1},
+    {"Clip", 11, "max", 2},
+    {"DFT", 20, "axis", 2},
+    {"Dropout", 12, "ratio", 1},
+    {"Pad", 2, "paddings", 1},
+    {"Pad", 11, "pads", 1},
+    {"Pad", 11, "value", 2},
+    {"Reduce*", 18, "axes", 1},
+    {"Reshape", 5, "shape", 1},
+    {"Slice", 10, "starts", 1},
+    {"Slice", 10, "ends", 2},
+    {"Slice", 10, "axes", 3},
+    {"Split", 13, "split", 1},
+    {"Squeeze", 13, "axes", 1},
+    {"TopK", 10, "k", 1},
+    {"Unsqueeze", 13, "axes", 1},
+});
+
+bool matches(std::string_view pattern, std::string_view type) {
+  return pattern.ends_with('*') ? type.starts_with(pattern.substr(0, pattern.size() - 1))
+                                : type == pattern;
+}
+
+Value* as_input(Builder& b, std::string_view name) {
+  const Attribute& attribute = *b.attributes.find(name);
+  if (const auto* real = std::get_if<float>(&attribute)) return b.scalar(*real, b.in(0));
+  if (const auto* integer = std::get_if<int64_t>(&attribute)) return b.ints({*integer});
+  return b.ints(b.attributes.get<Ints>(name));
+}
+
+// Before opset 13 these worked on the input flattened to a matrix.
+void flatten_softmax(Builder& b) {
+  Value* x = b.in(0);
+  require(x != nullptr, "its input is missing");
+  const int64_t axis = b.attributes.integer("axis", 1);
+  if (axis == -1 || (x->fact.shape && axis + 1 == std::ssize(*x->fact.shape))) {
+    return b.node.attributes.set("axis", int64_t{-1});
+  }
+  Value* rows = b.op(b.node.type, {b.op("Flatten", {x}, {{"axis", axis}})});
+  b.replace(b.op("Reshape", {rows, b.op("Shape", {x})}, {{"allowzero", int64_t{1}}}));
+}
+
+// A change of meaning in opset `version`: `restate` edits an older node, or replaces it.
+struct Change {
+  std::string_view type;
+  int version;
+  void (*restate)(Builder&);
+};
+
+constexpr auto kChanges = std::to_array<Change>({
+    {"Hardmax", 13, flatten_softmax},
+    {"LogSoftmax", 13, flatten_softmax},
+    {"Softmax", 13, flatten_softmax},
+});
+
+}  // namespace
+
+void check_supported(std::string_view type, int64_t version) {
+  const Op* op = type.starts_with("graphkiln.") ? nullptr : find_op(type);
+  if (op == nullptr) unsupported("this operator is not supported");
+  if (version < op->since)
+    unsupported("opset ", version, " is older than ", op->since, ", the first that is supported");
+}
+
+Values upgrade(Graph& graph, Node& node, int64_t version) {
+  Builder builder(graph, node);
+  for (const Move& move : kMoves) {
+    if (version >= move.version || !matches(move.type, node.type)) continue;
+    if (!node.attributes.has(move.attribute)) continue;
+    graph.set_input(node, move.input, as_input(builder, move.attribute));
+    node.attributes.erase(move.attribute);
+  }
+  for (const Change& change : kChanges) {
+    if (version >= change.version || change.type != node.type) continue;
+    change.restate(builder);
+    if (builder.results() != node.outputs) return builder.results();
+  }
+  return elaborate(graph, node);
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "graph/attributes.h"
+#include "graph/dim.h"
+
+namespace graphkiln {
+
+// How a convolution or pool slides along one spatial axis.
+template <class Size>
+struct Sliding {
+  Size input, output, pad_begin, pad_end, kernel;
+  int64_t stride, dilation;
+};
+using WindowAxis = Sliding<int64_t>;
+
+// Reads and checks strides, dilations, pads, auto_pad and ceil_mode. `input` and `kernel` hold the
+// spatial axes only.
+std::vector<Sliding<Dim>> slide(const Attributes& attributes, std::span<const Dim> input,
+                                std::span<const Dim> kernel);
+std::vector<WindowAxis> slide(const Attributes& attributes, std::span<const int64_t> input,
+                              std::span<const int64_t> kernel);
+
+// Batch, channels, and each window axis's output.
+Dims windowed_shape(const Dim& batch, const Dim& channels, const std::vector<Sliding<Dim>>& axes);
+
+}  // namespace graphkiln

@@ -1,0 +1,7 @@
+#include "optimizer/simplify.h"
+
+namespace graphkiln {
+
+void simplify(Graph& graph) { graph.sweep(); }
+
+}  // namespace graphkiln

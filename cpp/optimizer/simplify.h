@@ -1,0 +1,10 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace graphkiln {
+
+// Rewrites a graph and its bodies into a cheaper equal one, whatever the backend.
+void simplify(Graph& graph);
+
+}  // namespace graphkiln

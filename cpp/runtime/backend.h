@@ -1,0 +1,22 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "runtime/binder.h"
+
+namespace graphkiln {
+
+// What a backend adds to the one planner and executor. The base class adds nothing, and so runs
+// every node on its portable kernel.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Rewrites a simplified graph and its bodies into fused nodes with packed weights.
+  virtual void lower(Graph&) const {}
+
+  // Emits the steps of one node for concrete shapes. Returns false to leave it to the portable
+  // kernel.
+  virtual bool bind(Binder&) const { return false; }
+};
+
+}  // namespace graphkiln

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "runtime/schedule.h"
+#include "runtime/segment.h"
+
+namespace graphkiln {
+
+class Backend;
+class Inference;
+
+// One kernel call, as a backend describes it.
+struct Launch {
+  std::string_view kernel;  // a literal, for profiles
+  std::vector<View> reads, writes;
+  size_t workspace = 0;   // bytes per thread
+  bool in_place = false;  // the first write may overwrite a read of the same layout
+  int64_t flops = 0;
+  std::function<void(const Frame&)> run;
+};
+
+// Turns nodes into the steps of a segment, for the values at hand. Kernels state their own memory
+// through it: the layouts they read and write, their temporaries and their workspace.
+class Binder {
+ public:
+  static Segment bind(const Schedule& schedule, size_t begin, std::span<const Slot> slots,
+                      const Backend& backend);
+
+  const Node& node() const { return *entry_->node; }
+  const Attributes& attributes() const { return node().attributes; }
+  bool has(size_t input) const { return node().input(input) != nullptr; }
+  const Fact& in(size_t input) { return *state(entry_->inputs.at(input)).fact; }
+  const Fact& out(size_t output = 0) { return *state(entry_->outputs.at(output)).fact; }
+  Shape output_shape(size_t output = 0);
+
+  // An input as it lies in memory, with any strides.
+  View input(size_t index);
+  // An input without gaps, its axes in `order` from outermost to innermost; row-major by default.
+  View dense_input(size_t index, const Ints& order = {});
+  // The same for any view. It is copied only if need be.
+  View dense(const View& view, const Ints& order = {});
+  // Allocates an output.
+  View output(size_t index = 0, const Ints& order = {});
+  void set_output(size_t index, View view);
+  View temporary(DType dtype, const Shape& shape, const Ints& order = {});
+  View constant(const Tensor& tensor);
+
+  void emit(Launch launch);
+  void copy(const View& from, const View& to);
+
+ private:
+  struct State {
+    const Fact* fact = nullptr;
+    Fact bound;
+    View view;
+    std::vector<View> copies;  // in other layouts
+    int guard = -1;            // if it comes from before the segment
+    bool pending = false;      // its shape is not known until its step has run
+  };
+
+  Binder(const Schedule& schedule, std::span<const Slot> slots, const Backend& backend)
+      : schedule_(schedule), slots_(slots), backend_(backend) {}
+
+  State& state(int slot);
+  View view_of(int slot);
+  View add_buffer(Buffer buffer, Layout layout);
+  const Tensor* peek(int slot);
+  bool bind_node(bool first);
+  void bind_views(Inference& rule);
+  void bind_portable();
+  void export_live_values();
+
+  const Schedule& schedule_;
+  std::span<const Slot> slots_;
+  const Backend& backend_;
+  const Schedule::Entry* entry_ = nullptr;
+  std::unordered_map<int, State> states_;
+  std::vector<int> defined_;
+  Segment segment_;
+};
+
+}  // namespace graphkiln

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/segment.h"
+
+namespace graphkiln {
+
+// Gives each arena buffer an offset, so that buffers live at the same step never overlap unless one
+// is computed in place of the other. Returns the arena's size.
+size_t plan_arena(std::span<Buffer> buffers);
+
+}  // namespace graphkiln

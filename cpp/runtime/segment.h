@@ -1,0 +1,110 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "graph/graph.h"
+#include "ops/call.h"
+
+namespace graphkiln {
+
+// A strided window on a buffer. `start` takes the place of the layout's offset, which stays zero.
+struct View : Layout {
+  DType dtype = DType::Undefined;
+  int buffer = -1;
+  int64_t start = 0;
+
+  explicit operator bool() const { return buffer >= 0; }
+  // Other elements of the same buffer, given relative to this view's first.
+  View with(Layout layout) const {
+    const int64_t offset = std::exchange(layout.offset, 0);
+    return {std::move(layout), dtype, buffer, start + offset};
+  }
+  bool operator==(const View&) const = default;
+};
+
+// A value that lives between segments.
+struct Slot {
+  Tensor tensor;
+  bool known = false;  // it follows from shapes alone
+};
+
+// The addresses of one step's operands in one run.
+struct Frame {
+  void* const* operands;  // the reads, then the writes, each at its view's first element
+  std::byte* workspace;
+  size_t workspace_bytes;  // per thread
+  Slot* slots;
+  const Call::RunBody* run_body;
+
+  template <class T = float>
+  T* at(size_t operand) const {
+    return static_cast<T*>(operands[operand]);
+  }
+  template <class T = float>
+  T* scratch(int thread) const {
+    return reinterpret_cast<T*>(workspace + thread * workspace_bytes);
+  }
+};
+
+struct Buffer {
+  enum class Home : uint8_t {
+    Arena,
+    Heap,      // outlives the segment, or has elements to construct
+    Constant,  // in `constant`
+    Slot,      // made before the segment
+  };
+
+  Home home = Home::Arena;
+  DType dtype = DType::UInt8;
+  int64_t count = 0;
+  Tensor constant;
+  int slot = -1;
+  int first = -1, last = -1;  // the steps that touch it
+  std::vector<int> donors;    // buffers that its first step may overwrite
+  size_t offset = 0;          // in the arena
+
+  size_t bytes() const { return checked_multiply(count, static_cast<int64_t>(size_of(dtype))); }
+};
+
+struct Step {
+  struct Operand {
+    int buffer;
+    int64_t byte_offset;
+  };
+
+  const Node* node;
+  std::string_view kernel;
+  std::vector<Operand> operands;
+  int workspace = -1;
+  size_t workspace_bytes = 0;
+  int64_t flops = 0, traffic = 0;  // for profiles
+  std::function<void(const Frame&)> run;
+};
+
+// A stretch of the schedule bound to concrete shapes. It ends where a shape depends on data.
+struct Segment {
+  // What the segment assumed about an incoming value.
+  struct Guard {
+    int slot;
+    DType dtype;
+    Shape shape;
+    Tensor contents;  // only if they decided a shape
+  };
+  struct Export {
+    int slot;
+    View view;
+    bool known;
+  };
+
+  size_t end = 0;  // the first node after it
+  std::vector<Guard> guards;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+  std::vector<Export> exports;
+  std::vector<int> expired;  // slots that nothing reads afterwards
+  size_t arena_bytes = 0;
+};
+
+}  // namespace graphkiln

@@ -1,0 +1,69 @@
+"""Conversions for the values that the core cannot take or give as plain NumPy buffers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# By ONNX element type number.
+_NAMES = (
+    *("", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool"),
+    *("float16", "float64", "uint32", "uint64", "complex64", "complex128", "bfloat16"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "uint4", "int4"),
+    *("float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn", "float6_e3m2fn"),
+)
+STRING = _NAMES.index("object")
+_FIRST_ML_DTYPE = _NAMES.index("bfloat16")
+SEQUENCE = len(_NAMES)
+MAP = SEQUENCE + 1
+
+
+def numpy_type(code: int) -> np.dtype[Any]:
+    """The NumPy type of an ONNX element type."""
+    if code < _FIRST_ML_DTYPE:
+        return np.dtype(_NAMES[code])
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, _NAMES[code]))
+
+
+def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
+    """Restates a value as a type number, a payload that the core can read, and a shape."""
+    if isinstance(value, list | tuple):
+        return SEQUENCE, value, ()
+    if isinstance(value, Mapping):
+        return MAP, [np.array(list(value)), np.array(list(value.values()))], ()
+    array = _as_array(value)
+    if array.dtype.kind in "OUST":
+        return STRING, [_utf8(item) for item in array.flat], array.shape
+    if array.dtype.name not in _NAMES:
+        raise TypeError(f"ONNX has no type {array.dtype}")
+    code = _NAMES.index(array.dtype.name)
+    if code >= _FIRST_ML_DTYPE:
+        array = array.view(f"u{array.itemsize}")
+    return code, np.array(array, array.dtype.name, order="C"), array.shape
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, bytes):
+        return np.array(value, object)
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    return np.from_dlpack(value)
+
+
+def _utf8(item: object) -> bytes:
+    if isinstance(item, str):
+        return item.encode(errors="surrogateescape")
+    if isinstance(item, bytes):
+        return bytes(item)
+    raise TypeError(f"expected an array of numbers or strings, but found {type(item).__name__}")
+
+
+def string_array(items: list[str], shape: list[int]) -> NDArray[np.object_]:
+    return np.array(items, object).reshape(shape)
+
+
+def mapping(keys: NDArray[Any], values: NDArray[Any]) -> dict[Any, Any]:
+    return dict(zip(keys.tolist(), values.tolist(), strict=True))
