@@ -72,4 +72,14 @@ Dims windowed_shape(const Dim& batch, const Dim& channels, const std::vector<Sli
   return shape;
 }
 
+std::vector<WindowAxis> pool_axes(const Attributes& attributes, const Shape& input) {
+  return slide(attributes, std::span(input).subspan(2), attributes.get<Ints>("kernel_shape"));
+}
+
+ConvGeometry conv_geometry(const Attributes& attributes, const Shape& input, const Shape& weights) {
+  const int64_t groups = attributes.integer("group", 1);
+  return {input[0], groups, weights[1], weights[0] / groups,
+          slide(attributes, std::span(input).subspan(2), std::span(weights).subspan(2))};
+}
+
 }  // namespace graphkiln

@@ -25,4 +25,14 @@ std::vector<WindowAxis> slide(const Attributes& attributes, std::span<const int6
 // Batch, channels, and each window axis's output.
 Dims windowed_shape(const Dim& batch, const Dim& channels, const std::vector<Sliding<Dim>>& axes);
 
+// The axes of a pool over an input of this shape, from its attribute kernel_shape.
+std::vector<WindowAxis> pool_axes(const Attributes& attributes, const Shape& input);
+
+// A Conv whose shape rule has passed. Channels and filters are those of one group.
+struct ConvGeometry {
+  int64_t batch, groups, channels, filters;
+  std::vector<WindowAxis> axes;
+};
+ConvGeometry conv_geometry(const Attributes& attributes, const Shape& input, const Shape& weights);
+
 }  // namespace graphkiln

@@ -1,0 +1,97 @@
+#include "ops/indexing.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/thread_pool.h"
+#include "ops/inference.h"
+
+namespace graphkiln {
+
+void take(const Tensor& data, AxisSplit split, const Ints& picks, const Tensor& result) {
+  if (result.count() == 0) return;
+  const int64_t count = std::ssize(picks);
+  const int64_t inner = split.inner;
+  dispatch_storage(data.dtype, [&]<class T>() {
+    parallel_ranges(split.outer * count, inner, [&](int64_t begin, int64_t end) {
+      const T* from = elements_of<T>(data) + begin / count * split.length * inner;
+      T* to = elements_of<T>(result) + begin * inner;
+      for (int64_t first = begin % count; begin < end; first = 0, from += split.length * inner) {
+        const auto part = std::span(picks).subspan(first, std::min(count - first, end - begin));
+        if (inner == 1) {
+          for (const int64_t pick : part) *to++ = from[pick];
+        } else {
+          for (const int64_t pick : part) to = std::copy_n(from + pick * inner, inner, to);
+        }
+        begin += std::ssize(part);
+      }
+    });
+  });
+}
+
+Rows element_rows(const Shape& data, const Tensor& indices, size_t axis) {
+  Ints numbers = indices.to_ints();
+  if (numbers.empty()) return {{}, 1};
+  Layout others{indices.shape, dense_strides(data)};
+  const int64_t stride = std::exchange(others.strides[axis], 0);
+  const int64_t size = data[axis];
+  const int64_t width = others.shape.back();
+  const int64_t step = others.strides.back();
+  parallel_ranges(std::ssize(numbers) / width, width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t start = offset_of(others, row, others.rank() - 1);
+      int64_t* number = &numbers[row * width];
+      for (int64_t i = 0; i < width; ++i) {
+        number[i] = start + i * step + checked_index(number[i], size) * stride;
+      }
+    }
+  });
+  return {std::move(numbers), 1};
+}
+
+void check_element_indices(Inference& rule) {
+  rule.expect(1, Integers);
+  const Dims& data = rule.shape(0);
+  const Dims& indices = rule.shape(1, data.size());
+  const size_t axis = rule.axis(0);
+  for (size_t a = 0; a < data.size(); ++a) {
+    if (a == axis || !data[a].is_constant() || !indices[a].is_constant()) continue;
+    require(indices[a].value() <= data[a].value(), "indices of shape ", indices,
+            " do not fit data of shape ", data);
+  }
+}
+
+Rows tuple_rows(const Shape& data, const Tensor& indices, size_t batch_axes) {
+  const Ints tuples = indices.to_ints();
+  const auto addressed = std::span(data).subspan(batch_axes, indices.shape.back());
+  const auto leading = std::span(indices.shape).first(indices.rank() - 1);
+  const int64_t per_batch = count_of(leading.subspan(batch_axes));
+  Rows rows{Ints(count_of(leading)),
+            count_of(std::span(data).subspan(batch_axes + addressed.size()))};
+  auto index = tuples.begin();
+  for (int64_t i = 0; i < std::ssize(rows.numbers); ++i) {
+    int64_t number = batch_axes > 0 ? i / per_batch : 0;
+    for (const int64_t size : addressed) number = number * size + checked_index(*index++, size);
+    rows.numbers[i] = number;
+  }
+  return rows;
+}
+
+Dims tuple_rows_shape(Inference& rule, int64_t batch_axes) {
+  rule.expect(1, Integers);
+  const Dims& data = rule.shape(0);
+  Dims shape = rule.shape(1);
+  require(batch_axes >= 0 && batch_axes < std::min(std::ssize(data), std::ssize(shape)),
+          "data of shape ", data, " and indices of shape ", shape, " need more than ", batch_axes,
+          " axes");
+  if (!shape.back().is_constant()) Inference::postpone();
+  const int64_t depth = shape.back().value();
+  require(depth <= std::ssize(data) - batch_axes, "tuples of ", depth,
+          " indices do not fit data of shape ", data);
+  shape.pop_back();
+  for (int64_t a = 0; a < batch_axes; ++a) shape[a] = unify(shape[a], data[a], "batch sizes");
+  shape.insert(shape.end(), data.begin() + batch_axes + depth, data.end());
+  return shape;
+}
+
+}  // namespace graphkiln
