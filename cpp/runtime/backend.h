@@ -2,6 +2,7 @@
 
 #include "graph/graph.h"
 #include "runtime/binder.h"
+#include "runtime/device.h"
 
 namespace graphkiln {
 
@@ -17,6 +18,9 @@ class Backend {
   // Emits the steps of one node for concrete shapes. Returns false to leave it to the portable
   // kernel.
   virtual bool bind(Binder&) const { return false; }
+
+  // Null if its kernels work in the host's memory.
+  virtual const Device* device() const { return nullptr; }
 };
 
 }  // namespace graphkiln

@@ -25,6 +25,7 @@ Segment Binder::bind(const Schedule& schedule, size_t begin, std::span<const Slo
   }
   binder.export_live_values();
   segment.arena_bytes = plan_arena(segment.buffers);
+  if (backend.device() != nullptr) segment.device_arena_bytes = plan_arena(segment.buffers, true);
   return std::move(segment);
 }
 
@@ -92,10 +93,10 @@ bool Binder::bind_node(bool first) {
 void Binder::bind_views(Inference& rule) {
   for (size_t i = 0; i < entry_->outputs.size(); ++i) {
     require(!state(entry_->outputs[i]).pending, "the shape of its result cannot be determined");
-    View source = input(0);
+    View source = view_of(entry_->inputs[0]);
     Layout layout = static_cast<const Layout&>(source);
     if (!node().op->view(rule, i, layout)) {
-      source = dense_input(0);
+      source = backend_.device() != nullptr ? rearranged(source) : dense_input(0);
       layout = static_cast<const Layout&>(source);
       node().op->view(rule, i, layout);
     }
@@ -146,7 +147,7 @@ void Binder::export_live_values() {
   for (const int slot : defined_) {
     if (expires(slot) || state(slot).pending) continue;
     entry_ = &schedule_.entries[segment_.end - 1];
-    const View view = dense(view_of(slot));
+    const View view = moved(rearranged(view_of(slot)), false);
     Buffer& buffer = segment_.buffers[view.buffer];
     if (buffer.home == Buffer::Home::Arena) buffer.home = Buffer::Home::Heap;
     segment_.exports.push_back({slot, view, static_cast<bool>(state(slot).fact->constant)});
@@ -173,7 +174,7 @@ Shape Binder::output_shape(size_t output) { return out(output).concrete_shape().
 
 View Binder::input(size_t index) {
   require(has(index), "its input ", index, " is missing");
-  return view_of(entry_->inputs[index]);
+  return moved(view_of(entry_->inputs[index]), false);
 }
 
 View Binder::dense_input(size_t index, const Ints& order) {
@@ -225,6 +226,7 @@ void Binder::emit(Launch launch) {
   Step step{.node = &node(),
             .kernel = launch.kernel,
             .flops = launch.flops,
+            .recordable = launch.recordable,
             .run = std::move(launch.run)};
   const auto touch = [&](int index) {
     Buffer& buffer = segment_.buffers[index];

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <map>
 #include <span>
 #include <unordered_map>
 
@@ -18,6 +20,7 @@ struct Launch {
   size_t workspace = 0;   // bytes per thread
   bool in_place = false;  // the first write may overwrite a read of the same layout
   int64_t flops = 0;
+  bool recordable = false;  // it only queues work on a device, and the same work each time
   std::function<void(const Frame&)> run;
 };
 
@@ -50,6 +53,12 @@ class Binder {
   void emit(Launch launch);
   void copy(const View& from, const View& to);
 
+  // For backends with a device. The views from the functions above are always on the host.
+  View device_input(size_t index);
+  View device_temporary(DType dtype, const Shape& shape);
+  // The same elements on the device or on the host. They are transferred only if need be.
+  View moved(View view, bool to_device);
+
  private:
   struct State {
     const Fact* fact = nullptr;
@@ -65,6 +74,9 @@ class Binder {
 
   State& state(int slot);
   View view_of(int slot);
+  bool on_device(const View& view) const;
+  // Like `dense`, but done by the device if there is one.
+  View rearranged(const View& view);
   View add_buffer(Buffer buffer, Layout layout);
   const Tensor* peek(int slot);
   bool bind_node(bool first);
@@ -78,6 +90,7 @@ class Binder {
   const Schedule::Entry* entry_ = nullptr;
   std::unordered_map<int, State> states_;
   std::vector<int> defined_;
+  std::map<std::array<int64_t, 3>, View> transfers_;  // by buffer, first and last element
   Segment segment_;
 };
 

@@ -58,12 +58,13 @@ int64_t place(std::vector<Block>& blocks) {
 
 }  // namespace
 
-size_t plan_arena(std::span<Buffer> buffers) {
+size_t plan_arena(std::span<Buffer> buffers, bool on_device) {
   std::vector<Block> blocks;
   std::vector<int> block_of(buffers.size(), -1);
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = buffers[i];
-    if (buffer.home != Buffer::Home::Arena || buffer.first < 0) continue;
+    if (buffer.home != Buffer::Home::Arena || buffer.on_device != on_device || buffer.first < 0)
+      continue;
     const int64_t bytes =
         checked_add(static_cast<int64_t>(buffer.bytes()), kAlignment - 1) & -int64_t{kAlignment};
     const auto donor = std::ranges::find_if(buffer.donors, [&](int other) {

@@ -32,7 +32,10 @@ void run_timed(const Step& step, const Frame& frame, std::vector<StepTiming>& pr
 }  // namespace
 
 Program::Program(std::shared_ptr<const Graph> graph, std::shared_ptr<const Backend> backend)
-    : graph_(std::move(graph)), backend_(std::move(backend)), schedule_(*graph_) {
+    : graph_(std::move(graph)),
+      backend_(std::move(backend)),
+      device_(backend_->device()),
+      schedule_(*graph_) {
   for (const Node& node : graph_->nodes) {
     for (const Graph* body : node.bodies()) {
       bodies_[body] =
@@ -62,16 +65,23 @@ void Program::execute(const Segment& segment, Arena& arena, std::span<Slot> slot
   if (!arena.memory || arena.bytes < segment.arena_bytes) {
     // Untouched pages cost nothing, and the slack saves a growing shape from mapping each time.
     const size_t bytes = segment.arena_bytes + segment.arena_bytes / 4;
-    arena = {};
-    arena = {allocate_pages(bytes), bytes};
+    arena.memory.reset();
+    arena.memory = allocate_pages(bytes);
+    arena.bytes = bytes;
   }
+  if (arena.device_bytes < segment.device_arena_bytes) {
+    arena.device_memory.reset();
+    arena.device_memory = device_->allocate(segment.device_arena_bytes);
+    arena.device_bytes = segment.device_arena_bytes;
+  }
+  const std::array<void*, 2> arenas{arena.memory.get(), arena.device_memory.get()};
   std::vector<std::byte*> bases(segment.buffers.size());
   std::vector<std::shared_ptr<void>> owners(segment.buffers.size());
   for (size_t i = 0; i < bases.size(); ++i) {
     const Buffer& buffer = segment.buffers[i];
     switch (buffer.home) {
       case Buffer::Home::Arena:
-        bases[i] = static_cast<std::byte*>(arena.memory.get()) + buffer.offset;
+        bases[i] = static_cast<std::byte*>(arenas[buffer.on_device]) + buffer.offset;
         break;
       case Buffer::Home::Constant: bases[i] = static_cast<std::byte*>(buffer.constant.data); break;
       case Buffer::Home::Slot:
@@ -88,17 +98,24 @@ void Program::execute(const Segment& segment, Arena& arena, std::span<Slot> slot
     return bodies_.at(&body)->run(std::move(inputs), options);
   };
   std::vector<void*> operands;
-  for (const Step& step : segment.steps) {
-    operands.clear();
-    for (const auto& [buffer, offset] : step.operands)
-      operands.push_back(buffer >= 0 ? bases[buffer] + offset : nullptr);
-    const Frame frame{operands.data(), step.workspace >= 0 ? bases[step.workspace] : nullptr,
-                      step.workspace_bytes, slots.data(), &run_body};
-    try {
-      options.profile != nullptr ? run_timed(step, frame, *options.profile) : step.run(frame);
-    } catch (const Error& error) {
-      throw blame(*step.node, error);
+  const auto launch = [&](std::span<const Step> steps) {
+    for (const Step& step : steps) {
+      operands.clear();
+      for (const auto& [buffer, offset] : step.operands)
+        operands.push_back(buffer >= 0 ? bases[buffer] + offset : nullptr);
+      const Frame frame{operands.data(), step.workspace >= 0 ? bases[step.workspace] : nullptr,
+                        step.workspace_bytes, slots.data(), &run_body};
+      try {
+        options.profile != nullptr ? run_timed(step, frame, *options.profile) : step.run(frame);
+      } catch (const Error& error) {
+        throw blame(*step.node, error);
+      }
     }
+  };
+  if (device_ == nullptr) {
+    launch(segment.steps);
+  } else {
+    device_->run(segment, arena.device_memory.get(), options.profile != nullptr, launch);
   }
 
   for (const auto& [slot, view, known] : segment.exports) {

@@ -30,6 +30,8 @@ class Program {
   struct Arena {
     std::shared_ptr<void> memory;
     size_t bytes = 0;
+    std::shared_ptr<void> device_memory;
+    size_t device_bytes = 0;
   };
 
   std::shared_ptr<const Segment> segment_at(size_t begin, std::span<const Slot> slots) const;
@@ -38,6 +40,7 @@ class Program {
 
   std::shared_ptr<const Graph> graph_;
   std::shared_ptr<const Backend> backend_;
+  const Device* device_;
   Schedule schedule_;
   std::unordered_map<const Graph*, std::unique_ptr<Program>> bodies_;
 

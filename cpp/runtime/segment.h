@@ -59,6 +59,7 @@ struct Buffer {
   Home home = Home::Arena;
   DType dtype = DType::UInt8;
   int64_t count = 0;
+  bool on_device = false;
   Tensor constant;
   int slot = -1;
   int first = -1, last = -1;  // the steps that touch it
@@ -80,6 +81,7 @@ struct Step {
   int workspace = -1;
   size_t workspace_bytes = 0;
   int64_t flops = 0, traffic = 0;  // for profiles
+  bool recordable = false;
   std::function<void(const Frame&)> run;
 };
 
@@ -104,7 +106,8 @@ struct Segment {
   std::vector<Step> steps;
   std::vector<Export> exports;
   std::vector<int> expired;  // slots that nothing reads afterwards
-  size_t arena_bytes = 0;
+  size_t arena_bytes = 0, device_arena_bytes = 0;
+  mutable std::shared_ptr<void> recordings;  // the device's own
 };
 
 }  // namespace graphkiln
