@@ -1,0 +1,251 @@
+// Matrix products and convolutions of 8-bit integers, with exact 32-bit sums.
+
+#include <algorithm>
+
+#include "base/convert.h"
+#include "base/thread_pool.h"
+#include "ops/call.h"
+#include "ops/inference.h"
+#include "ops/window.h"
+
+namespace graphkiln {
+namespace {
+
+// Rows are padded with zeros to a multiple of this, so that sums along them vectorize.
+constexpr int64_t kLanes = 8;
+constexpr int64_t kTile = 32;
+
+// Writes the product of each of `rows` rows of `a` with each of `columns` rows of `b`. A sum that
+// leaves 32 bits wraps.
+void multiply_rows(const int16_t* a, int64_t rows, const int16_t* b, int64_t columns, int64_t depth,
+                   int32_t* y, int64_t y_stride) {
+  depth = depth / kLanes * kLanes;  // no change, but now the compiler knows
+  for (int64_t m = 0; m < rows; ++m) {
+    for (int64_t n = 0; n < columns; ++n) {
+      uint32_t sum = 0;
+      for (int64_t k = 0; k < depth; ++k) sum += a[m * depth + k] * b[n * depth + k];
+      y[m * y_stride + n] = static_cast<int32_t>(sum);
+    }
+  }
+}
+
+// The elements of `x` that `layout` picks, less those of `zero` that `zero_layout` picks, in padded
+// rows.
+Tensor centered(const Tensor& x, const Layout& layout, const Tensor& zero,
+                const Layout& zero_layout) {
+  const size_t last = layout.rank() - 1;
+  const int64_t depth = layout.shape[last];
+  Shape shape = layout.shape;
+  shape[last] = round_up(depth, kLanes);
+  Tensor result = Tensor::zeros(DType::Int16, shape);
+  if (depth == 0) return result;
+  dispatch<int8_t, uint8_t>(x.dtype, [&]<class T>() {
+    parallel_ranges(layout.count() / depth, depth, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const T* from = x.as<T>() + offset_of(layout, row, last);
+        const int shift = zero.as<T>()[offset_of(zero_layout, row, last)];
+        int16_t* to = result.as<int16_t>() + row * shape[last];
+        for (int64_t k = 0; k < depth; ++k)
+          to[k] = static_cast<int16_t>(from[k * layout.strides[last]] - shift);
+      }
+    });
+  });
+  return result;
+}
+
+// The zero point of input 0 or 1.
+Tensor zero_point(const Call& call, size_t operand) {
+  return call.has(operand + 2) ? call.in(operand + 2) : Tensor::zeros(call.in(operand).dtype, {});
+}
+
+void check_types(Inference& rule) {
+  rule.set_type(0, DType::Int32);
+  for (size_t operand = 0; operand < 2; ++operand) {
+    const DType dtype = rule.dtype(operand);
+    require(dtype == DType::Int8 || dtype == DType::UInt8 || dtype == DType::Undefined,
+            "its input ", operand, " cannot have type ", dtype);
+    rule.expect_same_types(operand, operand + 2);
+  }
+}
+
+// A vector stands for one row on the left, and for one column on the right.
+template <class Sizes>
+Sizes as_matrices(Sizes shape, size_t operand) {
+  if (shape.size() == 1) shape.insert(operand == 0 ? shape.begin() : shape.end(), 1);
+  return shape;
+}
+
+// The zero points of the left operand belong to its rows, even when they come as a vector.
+template <class Sizes>
+Sizes as_zero_points(Sizes shape, size_t operand) {
+  if (shape.size() == 1) shape.insert(operand == 0 ? shape.end() : shape.begin(), 1);
+  return shape;
+}
+
+void check_zero_points(Inference& rule, size_t operand) {
+  if (!rule.has(operand + 2)) return;
+  Dims lines = as_matrices(rule.shape(operand), operand);
+  lines[lines.size() - 1 - operand] = 1;
+  const Dims zeros = as_zero_points(rule.shape(operand + 2), operand);
+  const auto fits = [](const Dim& zero, const Dim& line) {
+    return !differ(zero, 1) || !differ(zero, line);
+  };
+  require(zeros.size() <= lines.size() &&
+              std::equal(zeros.rbegin(), zeros.rend(), lines.rbegin(), fits),
+          "a zero point of shape ", rule.shape(operand + 2), " does not fit an input of shape ",
+          rule.shape(operand));
+}
+
+void infer_matmul_integer(Inference& rule) {
+  check_types(rule);
+  require(rule.rank(0) > 0 && rule.rank(1) > 0, "it cannot multiply scalars");
+  const Dims a = as_matrices(rule.shape(0), 0);
+  const Dims b = as_matrices(rule.shape(1), 1);
+  require(!differ(a.back(), b[b.size() - 2]), "cannot multiply shapes ", rule.shape(0), " and ",
+          rule.shape(1));
+  Dims shape = broadcast(Dims(a.begin(), a.end() - 2), Dims(b.begin(), b.end() - 2));
+  if (rule.rank(0) > 1) shape.push_back(a[a.size() - 2]);
+  if (rule.rank(1) > 1) shape.push_back(b.back());
+  rule.set_shape(std::move(shape));
+  check_zero_points(rule, 0);
+  check_zero_points(rule, 1);
+}
+
+// An operand less its zero points, with the summed axis last.
+Tensor centered_operand(const Call& call, size_t operand) {
+  const Tensor zero = zero_point(call, operand);
+  Layout layout = Layout::dense(as_matrices(call.in(operand).shape, operand));
+  Layout zero_layout = Layout::dense(as_zero_points(zero.shape, operand)).broadcast(layout.shape);
+  if (operand == 1) {
+    for (Ints* axes : {&layout.shape, &layout.strides, &zero_layout.shape, &zero_layout.strides})
+      std::iter_swap(axes->end() - 2, axes->end() - 1);
+  }
+  return centered(call.in(operand), layout, zero, zero_layout);
+}
+
+void matmul_integer(Call& call) {
+  const Tensor a = centered_operand(call, 0);
+  const Tensor b = centered_operand(call, 1);
+  const int64_t rows = a.shape[a.rank() - 2];
+  const int64_t columns = b.shape[b.rank() - 2];
+  const int64_t depth = a.shape.back();
+  const size_t batch_axes = std::max(a.rank(), b.rank()) - 2;
+  const auto batched = [&](const Tensor& operand) {
+    Shape shape = call.out().shape;
+    shape.resize(batch_axes);
+    shape.insert(shape.end(), operand.shape.end() - 2, operand.shape.end());
+    return operand.layout().broadcast(shape);
+  };
+  const Layout a_layout = batched(a);
+  const Layout b_layout = batched(b);
+  const int64_t tiles = ceil_div(columns, kTile);
+  const int64_t batches = call.out().count() / (rows * columns);
+  parallel_for(batches * tiles, call.out().count() * depth, [&](int64_t task, int) {
+    const int64_t batch = task / tiles;
+    const int64_t first = task % tiles * kTile;
+    multiply_rows(a.as<int16_t>() + offset_of(a_layout, batch, batch_axes), rows,
+                  b.as<int16_t>() + offset_of(b_layout, batch, batch_axes) + first * depth,
+                  std::min(kTile, columns - first), depth,
+                  call.out().as<int32_t>() + batch * rows * columns + first, columns);
+  });
+}
+
+void infer_conv_integer(Inference& rule) {
+  check_types(rule);
+  const Dims& x = rule.shape(0);
+  require(x.size() >= 3, "its input has shape ", x, ", but needs at least 3 axes");
+  const Dims& w = rule.shape(1, x.size());
+  const int64_t groups = rule.attributes.integer("group", 1);
+  require(groups > 0 && !differ(x[1], w[1] * groups) && !differ(w[0] / groups * groups, w[0]),
+          "weights of shape ", w, " in ", groups, " groups do not fit an input of shape ", x);
+  rule.set_shape(windowed_shape(
+      x[0], w[0], slide(rule.attributes, std::span(x).subspan(2), std::span(w).subspan(2))));
+  require(!rule.has(2) || !differ(product(rule.shape(2)), 1),
+          "its input needs a single zero point");
+  const Dim zeros = rule.has(3) ? product(rule.shape(3)) : 1;
+  require(!differ(zeros, 1) || !differ(zeros, w[0]), "it has ", zeros, " zero points for ", w[0],
+          " filters");
+}
+
+// For each of `count` output positions from `first` on, the offset in an input plane of each of the
+// window's taps, or -1 in the padding.
+Ints tap_offsets(const std::vector<WindowAxis>& axes, int64_t first, int64_t count) {
+  Shape kernel;
+  for (const WindowAxis& axis : axes) kernel.push_back(axis.kernel);
+  Ints offsets;
+  Ints corner(axes.size());
+  Ints tap(axes.size());
+  for (int64_t position = first; position < first + count; ++position) {
+    int64_t rest = position;
+    for (size_t a = axes.size(); a-- > 0; rest /= axes[a].output)
+      corner[a] = rest % axes[a].output * axes[a].stride - axes[a].pad_begin;
+    do {
+      int64_t offset = 0;
+      for (size_t a = 0; a < axes.size() && offset >= 0; ++a) {
+        const int64_t at = corner[a] + tap[a] * axes[a].dilation;
+        offset = at >= 0 && at < axes[a].input ? offset * axes[a].input + at : -1;
+      }
+      offsets.push_back(offset);
+    } while (graphkiln::advance(tap, kernel));
+  }
+  return offsets;
+}
+
+void conv_integer(Call& call) {
+  const Tensor x = converted(call.in(0), DType::Int16);
+  const Tensor& w = call.in(1);
+  const Tensor& y = call.out();
+  const auto spatial = [](const Tensor& t) { return std::span(t.shape).subspan(2); };
+  const std::vector<WindowAxis> axes = slide(call.attributes, spatial(x), spatial(w));
+  const int64_t groups = call.attributes.integer("group", 1);
+  const int64_t filters = w.shape[0] / groups;
+  const int64_t channels = w.shape[1];
+  const int64_t taps = count_of(spatial(w));
+  const int64_t plane = count_of(spatial(x));
+  const int64_t positions = count_of(spatial(y));
+
+  const int64_t x_zero = zero_point(call, 0).to_int();
+  const Tensor w_zero = zero_point(call, 1);
+  const Shape matrix{w.shape[0], channels * taps};
+  const Tensor weights = centered(w, Layout::dense(matrix), w_zero,
+                                  Layout::dense({w_zero.count(), 1}).broadcast(matrix));
+  const int64_t depth = weights.shape[1];
+  const int64_t tiles = ceil_div(positions, kTile);
+  parallel_for(x.shape[0] * tiles, y.count() * depth, [&](int64_t task, int) {
+    const int64_t first = task % tiles * kTile;
+    const int64_t count = std::min(kTile, positions - first);
+    const Ints offsets = tap_offsets(axes, first, channels > 0 ? count : 0);
+    std::vector<int16_t> patches(count * depth);
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t image_group = task / tiles * groups + group;
+      for (int64_t c = 0; c < channels; ++c) {
+        const int16_t* from = x.as<int16_t>() + (image_group * channels + c) * plane;
+        for (int64_t p = 0; p < count; ++p) {
+          for (int64_t t = 0; t < taps; ++t) {
+            const int64_t at = offsets[p * taps + t];
+            patches[p * depth + c * taps + t] =
+                static_cast<int16_t>(at < 0 ? 0 : from[at] - x_zero);
+          }
+        }
+      }
+      multiply_rows(weights.as<int16_t>() + group * filters * depth, filters, patches.data(), count,
+                    depth, y.as<int32_t>() + image_group * filters * positions + first, positions);
+    }
+  });
+}
+
+const Operators registered{
+    {.name = "MatMulInteger",
+     .inputs = {2, 4},
+     .types = Integers,
+     .infer = infer_matmul_integer,
+     .kernel = matmul_integer},
+    {.name = "ConvInteger",
+     .inputs = {2, 4},
+     .types = Integers,
+     .infer = infer_conv_integer,
+     .kernel = conv_integer},
+};
+
+}  // namespace
+}  // namespace graphkiln
