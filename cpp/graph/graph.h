@@ -31,6 +31,7 @@ struct Node {
   std::string origin;  // for messages: the model's node that this one came from
   const Op* op = nullptr;
   Attributes attributes;
+  std::shared_ptr<const void> prepared;  // see ops/prepared.h
   Values inputs;  // null where an optional input is left out
   Values outputs;
   bool erased = false;
