@@ -68,7 +68,7 @@ def _machine(stack: Stack) -> Verdicts:
 
 
 def _torch(stack: Stack) -> Verdicts:
-    if not stack.uses_torch:
+    if "torch" not in stack.modules:
         return
     python, built = stack.interpreter, stack.record.torch
     if python.torch_version is None:

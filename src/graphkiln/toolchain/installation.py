@@ -1,6 +1,5 @@
-"""Checks the installed package against this machine, and readies the Infini plugin for loading."""
+"""Checks the installed package against this machine, before the Infini plugin is loaded."""
 
-import ctypes
 import dataclasses
 import functools
 import json
@@ -9,8 +8,10 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from ..errors import UnsupportedError
+from graphkiln.errors import UnsupportedError
+
 from . import checks, elf, options, probe
 from .checks import Finding
 from .stack import Record, Stack, gather
@@ -72,21 +73,23 @@ def diagnose() -> tuple[list[Finding], list[str]]:
     return findings, ["infini:cpu" if backend == "cpu" else backend for backend in backends]
 
 
-@functools.cache
-def prepare_plugin() -> Path:
-    """Returns the plugin's path once it and all it needs are checked and loaded in this process.
+class CheckedPlugin(NamedTuple):
+    """To load it, import the modules, open the libraries, then open the path: each in order."""
 
-    PyTorch is imported first where InfiniOps needs it, then the provider modules.
-    """
+    path: str
+    modules: list[str]
+    libraries: list[str]
+
+
+@functools.cache
+def checked_plugin() -> CheckedPlugin:
+    """The Infini plugin, once it passes every check in this process. This imports its modules."""
     if not _installed(_PLUGIN):
         raise UnsupportedError(f'this Graphkiln has only the device "cpu". {_HOW_TO_REBUILD}')
     stack, findings = _examine(probe.this_process)
     if not stack or checks.failures(findings):
         problems = "\n".join(map(str, checks.failures(findings)))
         raise UnsupportedError(f"the Infini backend cannot be loaded:\n{problems}")
-    for library in stack.linker.order:
-        try:
-            ctypes.CDLL(str(library.path))
-        except OSError as error:
-            raise UnsupportedError(f"the Infini backend cannot be loaded: {error}") from error
-    return stack.libraries["the plugin"].path
+    plugin, extension = stack.libraries["the plugin"], stack.libraries.get("the extension")
+    needed = [str(each.path) for each in stack.linker.order if each not in (plugin, extension)]
+    return CheckedPlugin(str(plugin.path), stack.modules, needed)

@@ -31,9 +31,10 @@ class Linker:
     def __init__(self, roots: Sequence[Library], loaded: Sequence[str], folders: Sequence[Path]):
         self.loaded = [Path(path) for path in loaded]
         self._folders = folders
-        self._found: dict[str, Library | None] = {root.path.name: root for root in roots}
+        self._roots = {root.path.name: root for root in roots}
+        self._found: dict[str, Library | None] = dict(self._roots)
         self._visited: set[Path] = set()
-        # What is not in the process yet, dependencies first.
+        # The roots and whatever they need that is not loaded yet, dependencies first.
         self.order: list[Library] = []
         # Each library that cannot be found, and the one that needs it.
         self.missing: dict[str, Library] = {}
@@ -72,7 +73,7 @@ class Linker:
                 self._visit(dependency)
             elif not is_loaded:
                 self.missing.setdefault(name, library)
-        if not is_loaded:
+        if not is_loaded or library.path.name in self._roots:
             self.order.append(library)
 
     def _candidates(self, name: str, user: Library) -> Iterator[Path]:

@@ -40,18 +40,11 @@ class Stack:
     record: Record
     interpreter: Interpreter
     providers: list[str]
+    # What to import before loading InfiniOps: torch where it is needed, then the providers.
+    modules: list[str]
     # By the name that messages use: "InfiniRT", "InfiniOps", "the plugin", "the extension".
     libraries: dict[str, Library]
     linker: Linker
-
-    @property
-    def uses_torch(self) -> bool:
-        return _uses_torch(self.libraries, self.providers)
-
-
-def _uses_torch(libraries: dict[str, Library], providers: list[str]) -> bool:
-    needed = libraries["InfiniOps"].needed if "InfiniOps" in libraries else []
-    return bool(providers) or any(name.startswith(("libtorch", "libc10")) for name in needed)
 
 
 def gather(
@@ -68,12 +61,14 @@ def gather(
         providers = settings.listed("INFINIOPS_PROVIDER_MODULES")
         providers = providers or settings.listed("PROVIDER_MODULES")
     libraries = {name: elf.read(path) for name, path in (paths | ours).items()}
-    # The order of a real run, since the first import to need libstdc++ chooses the copy.
-    modules = ["numpy", *(["torch"] if _uses_torch(libraries, providers) else []), *providers]
-    interpreter = probe(modules if libraries else [])
+    needed = libraries["InfiniOps"].needed if paths else []
+    uses_torch = providers or any(name.startswith(("libtorch", "libc10")) for name in needed)
+    modules = ["torch", *providers] if uses_torch else []
+    # NumPy comes first as in a real run, since the first import to need libstdc++ picks the copy.
+    interpreter = probe(["numpy", *modules] if libraries else [])
     folders = [*settings.listed("INFINIOPS_PROVIDER_LIBRARY_DIRS"), interpreter.torch_folder]
     linker = Linker([*libraries.values()], interpreter.loaded, [Path(f) for f in folders if f])
-    return Stack(settings, record, interpreter, providers, libraries, linker)
+    return Stack(settings, record, interpreter, providers, modules, libraries, linker)
 
 
 def cxx11_abi(library: Library) -> int | None:

@@ -1,0 +1,5 @@
+import sys
+
+from graphkiln.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Times engines against each other, for `graphkiln bench` and the benchmark suite."""

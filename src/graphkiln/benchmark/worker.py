@@ -1,0 +1,111 @@
+"""One engine in a process of its own. Reads pickled requests on stdin and replies on stdout.
+
+It runs as a script, outside the package, so that importing Graphkiln is timed like any other
+engine and adds nothing to a peer's memory.
+"""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy  # noqa: F401  (already imported when the clock starts)
+
+Feeds = dict[str, Any]
+# The call to time, and what turns its result into a list in the graph's order.
+Engine = tuple[Callable[[Feeds], Any], Callable[[Any], list[Any]]]
+
+_FEWEST_RUNS = 3
+
+
+def _graphkiln(path: str, threads: int, **options: Any) -> Engine:
+    import graphkiln
+
+    return graphkiln.load(path, threads=threads, **options).run, lambda r: list(r.values())
+
+
+def _onnxruntime(path: str, threads: int, optimize: bool = True) -> Engine:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds), list
+
+
+def _openvino(path: str, threads: int) -> Engine:
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # Otherwise it may take fewer threads than the others.
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    return openvino.Core().compile_model(path, "CPU", settings), lambda r: list(r.to_tuple())
+
+
+ENGINES: dict[str, Callable[..., Engine]] = {
+    "graphkiln": _graphkiln,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}
+
+
+class Server:
+    """Each method is a request."""
+
+    def preload(self, engine: str) -> None:
+        """Brings the engine's own files into the page cache."""
+        module = __import__(engine)
+        for library in Path(module.__path__[0]).rglob("*.so*"):
+            library.read_bytes()
+
+    def start(self, engine: str, feeds: Feeds, options: dict[str, Any]) -> tuple[float, list[Any]]:
+        """Returns the time from import to the first result, and that result."""
+        began = time.perf_counter()
+        self.run, to_list = ENGINES[engine](**options)
+        self.feeds = feeds
+        result = self.run(feeds)
+        return time.perf_counter() - began, to_list(result)
+
+    def turn(self, seconds: float) -> float:
+        """Runs for about `seconds`, and returns the median time of a call."""
+        run, feeds, clock = self.run, self.feeds, time.perf_counter
+        run(feeds)  # Wakes the threads and refills the caches after the pause.
+        times: list[float] = []
+        deadline = clock() + seconds
+        while len(times) < _FEWEST_RUNS or clock() < deadline:
+            began = clock()
+            run(feeds)
+            times.append(clock() - began)
+        return sorted(times)[len(times) // 2]
+
+    def peak_bytes(self) -> int:
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def serve() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever an engine prints must not mix with the replies.
+    server = Server()
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        request, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            reply = None, getattr(server, request)(*arguments)
+        except Exception as error:
+            reply = f"{type(error).__name__}: {error}", None  # type: ignore[assignment]
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,70 @@
+"""Reads and writes the array files that the command line names."""
+
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln import _core
+from graphkiln.errors import Error, InputError, ResourceError
+
+Array = NDArray[Any]
+
+
+def read(path: Path) -> dict[str, Array]:
+    """The arrays of an .npy, .npz or ONNX .pb file. One that has no name is under ""."""
+    if path.suffix not in (".npy", ".npz", ".pb"):
+        raise InputError(f'"{path}" is not an .npy, .npz or .pb file')
+    try:
+        if path.suffix == ".pb":
+            name, array = _core.read_tensor(path.read_bytes())
+            return {name: array}
+        with path.open("rb") as file:
+            if path.suffix == ".npy":
+                return {"": np.lib.format.read_array(file)}
+            return dict(np.lib.npyio.NpzFile(file))
+    except OSError as error:
+        raise InputError(f'cannot read "{path}": {error.strerror or error}') from error
+    except Exception as error:  # NumPy and zipfile raise many kinds for a damaged file.
+        raise InputError(f'"{path}" is not a valid {path.suffix} file: {error}') from error
+
+
+def flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """The tensors in `values`: NAME.0, NAME.1 for a sequence, NAME.keys, NAME.values for a map."""
+    for name, value in values.items():
+        if isinstance(value, list):
+            yield from flatten({f"{name}.{index}": item for index, item in enumerate(value)})
+        elif isinstance(value, dict):
+            yield f"{name}.keys", np.array(list(value))
+            yield f"{name}.values", np.array(list(value.values()))
+        elif value is not None:
+            yield name, np.asarray(value)
+
+
+def write(path: Path, values: Mapping[str, Any]) -> None:
+    """Writes an .npz file, or an .npy file of one tensor, whole or not at all."""
+    # Strings would be pickled as objects, which np.load refuses.
+    tensors = {name: a.astype(str) if a.dtype == object else a for name, a in flatten(values)}
+    if path.suffix == ".npy" and len(tensors) != 1:
+        raise Error(f'"{path}" can hold one tensor, not {len(tensors)}: use .npz, or --select one')
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            if path.suffix == ".npy":
+                np.save(file, next(iter(tensors.values())))
+            else:
+                # np.savez takes names as keywords, so it cannot save an output called "file".
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in tensors.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, array)
+        draft.replace(path)
+    except OSError as error:
+        raise ResourceError(f'cannot write "{path}": {error.strerror or error}') from error
+    finally:
+        if draft.exists():
+            draft.unlink()

@@ -1,0 +1,38 @@
+"""The arguments with which every subcommand names and loads its model."""
+
+import argparse
+from pathlib import Path
+
+from graphkiln import Model, hub, load
+from graphkiln.cli.terminal import progress
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a positive whole number')
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
+    parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
+    parser.add_argument(
+        "--no-optimize",
+        dest="optimize",
+        action="store_false",
+        help="run the graph as imported, on the portable kernels",
+    )
+
+
+def model_path(arguments: argparse.Namespace) -> Path:
+    source: str = arguments.model
+    return hub.download(source) if source.startswith("hf://") else Path(source)
+
+
+def load_model(arguments: argparse.Namespace) -> Model:
+    path = model_path(arguments)  # A download draws its own progress bar.
+    with progress(f"Loading {arguments.model}"):
+        return load(
+            path, device=arguments.device, threads=arguments.threads, optimize=arguments.optimize
+        )

@@ -1,0 +1,62 @@
+"""`graphkiln run`: runs a model once, then summarizes and saves its outputs."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.cli import arrays, feeds, loading
+from graphkiln.cli.terminal import note, print_json, print_table, progress
+
+_FIRST_VALUES = 4
+
+
+def _array_file(text: str) -> Path:
+    if Path(text).suffix not in (".npz", ".npy"):
+        raise argparse.ArgumentTypeError(f'"{text}" does not end in .npz or .npy')
+    return Path(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_arguments(parser)
+    feeds.add_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", type=_array_file, metavar="FILE", help="save outputs as .npz or .npy"
+    )
+    parser.add_argument("--select", action="append", metavar="NAME", help="only this output")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def _summarize(name: str, array: arrays.Array) -> dict[str, Any]:
+    first = array.flat[:_FIRST_VALUES].tolist()
+    summary = {"name": name, "dtype": str(array.dtype), "shape": array.shape}
+    if array.dtype.kind in "OUSTc" or array.size == 0:
+        return summary | {"min": None, "mean": None, "max": None, "first": list(map(str, first))}
+    numbers = array if array.dtype.kind in "iu" else array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        low, mean, high = numbers.min().item(), numbers.mean().item(), numbers.max().item()
+    return summary | {"min": low, "mean": mean, "max": high, "first": first}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_cell, value))
+    return f"{value:.5g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    model = loading.load_model(arguments)
+    inputs = feeds.gather(model.inputs, arguments)
+    with progress("Running"):
+        results = model.run(inputs, outputs=arguments.select)
+    if arguments.output:
+        arrays.write(arguments.output, results)
+        note(f"Saved {arguments.output}")
+    summaries = [_summarize(name, array) for name, array in arrays.flatten(results)]
+    if arguments.json:
+        print_json({"outputs": summaries})
+    else:
+        header = ("output", "type", "shape", "min", "mean", "max", "first values")
+        print_table(header, ([*map(_cell, summary.values())] for summary in summaries), left=3)
+    return 0

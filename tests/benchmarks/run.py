@@ -1,0 +1,55 @@
+"""Times the suite's models against the peers: `nox -s bench [-- MODEL... --rounds N]`."""
+
+import argparse
+import statistics
+import sys
+
+import numpy as np
+from suite import SUITE, obtain
+
+from graphkiln import _core
+from graphkiln.benchmark.harness import PEERS, Method, compare
+from graphkiln.cli import bench, loading, terminal
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(SUITE)}")
+    parser.add_argument("--threads", type=loading.positive, default=2, metavar="N")
+    parser.add_argument("--obtain", action="store_true", help="only fill the cache of models")
+    bench.add_method_arguments(parser)
+    parser.set_defaults(against=PEERS)
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.models if name not in SUITE]:
+        parser.error(f"the suite has no {', '.join(unknown)}; it has {', '.join(SUITE)}")
+    return arguments
+
+
+def measure(name, model, inputs, arguments):
+    method = Method(
+        arguments.threads,
+        arguments.rounds,
+        tolerance=arguments.tolerance,
+        min_cosine=SUITE[name].min_cosine,
+    )
+    with terminal.progress(name, animate=False) as show:
+        feeds = dict(np.load(inputs))
+        return compare(model, feeds, arguments.against, method, lambda s: show(f"{name}: {s}"))
+
+
+def main():
+    arguments = parse()
+    files = {name: obtain(name) for name in arguments.models or SUITE}
+    if arguments.obtain:
+        return 0
+    comparisons = {name: measure(name, *paths, arguments) for name, paths in files.items()}
+    status = bench.report(comparisons, arguments.json)
+    ratios = [comparison.ratio for comparison in comparisons.values()]
+    if not arguments.json and None not in ratios:
+        mean = statistics.geometric_mean(ratios)
+        print(f"Geometric mean: {mean:.2f}× the faster peer, with {_core.instruction_set()}.")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
