@@ -1,0 +1,342 @@
+"""Builds, checks and packages Graphkiln. `nox -l` lists the sessions; plain `nox` is what CI runs.
+
+Words after `--` of the form NAME=value are build options (see docs/install.md). The others go to
+the session's own tool: `nox -s test-api -- TYPE=Debug -k hub`.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+# Last on the path, so that the package's other modules shadow nothing.
+sys.path.append(str(ROOT / "src" / "graphkiln"))
+
+from toolchain import options  # noqa: E402
+
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+BUILD_REQUIREMENTS = [*PROJECT["build-system"]["requires"], *PROJECT["dependency-groups"]["build"]]
+RUN_REQUIREMENTS = [
+    *PROJECT["project"]["dependencies"],
+    *PROJECT["project"]["optional-dependencies"]["hub"],
+]
+LAST_OPTIONS = ROOT / "build" / "last-options.json"
+GOOGLETEST = ROOT / "build" / "googletest"
+WHEELHOUSE = ROOT / "wheelhouse"
+CORES = len(os.sched_getaffinity(0))
+
+# The sessions share one environment and one build folder, which Workspace keeps.
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["build", "lint", "test-cpp", "test-onnx", "test-api"]
+
+
+def resolve(session, remember=False):
+    """The build options and the other words. Given no options, a session takes the last build's."""
+    given, words = options.split_words(session.posargs)
+    origin = "command line"
+    if not given and not remember and LAST_OPTIONS.exists():
+        given, origin = json.loads(LAST_OPTIONS.read_text()), "the last nox -s build"
+    try:
+        settings = options.resolve(given, origin=origin)
+    except options.OptionError as error:
+        session.error(str(error))
+    if remember:
+        LAST_OPTIONS.parent.mkdir(exist_ok=True)
+        LAST_OPTIONS.write_text(json.dumps(given))
+    if not settings["PYTHON"].value:
+        active = os.environ.get("VIRTUAL_ENV")
+        python = str(Path(active, "bin", "python")) if active else sys.executable
+        settings["PYTHON"] = options.Setting(python, "the active environment, or nox's own")
+    return settings, words
+
+
+def announce(session, settings):
+    for notice in settings.notices():
+        session.log(notice)
+
+
+def defines(values):
+    # Every option, every time: CMake's cache would keep one that is left out.
+    return [f"--config-setting=cmake.define.{name}={value}" for name, value in values.items()]
+
+
+def group(*names):
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+class Environment:
+    """A virtual environment made from the target interpreter."""
+
+    def __init__(self, session, python, folder):
+        self.session, self.python = session, str(folder / "bin" / "python")
+        self.variables = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+        if not Path(self.python).exists() or not (folder / "bin" / "pip").exists():
+            session.run(python, "-m", "venv", "--clear", folder)
+        self.site_packages = next(folder.glob("lib/python*/site-packages"))
+
+    def run(self, tool, *words, **keywords):
+        path = shutil.which(tool, path=self.variables["PATH"]) or tool
+        return self.session.run(path, *words, env=self.variables, **keywords)
+
+    def install(self, *words):
+        self.run("python", "-m", "pip", "install", "--quiet", *words, log=False)
+
+
+class Workspace(Environment):
+    """The environment and build folder of one target interpreter, kept between runs."""
+
+    # Whether this run of nox has built yet, and if so whether with the C++ tests.
+    built_with_tests = None
+
+    def __init__(self, session, *requirements, remember=False):
+        self.settings, self.words = resolve(session, remember)
+        target = self.settings["PYTHON"].value
+        version = subprocess.check_output([target, "-VV"])
+        name = f"nox-{hashlib.sha256(version).hexdigest()[:8]}"
+        self.build_folder = ROOT / "build" / name
+        super().__init__(session, target, ROOT / ".nox" / name)
+
+        # An Infini build must see the target's PyTorch and providers. pip must not, or it would
+        # take the target's tools for installed.
+        bridge = self.site_packages / "target.pth"
+        bridge.unlink(missing_ok=True)
+        self.install(*requirements)
+        if self.settings.is_on("INFINI"):
+            paths = "import sys; print(*sys.path[1:], sep='\\n')"
+            bridge.write_bytes(subprocess.check_output([target, "-c", paths]))
+
+
+def built(session, *requirements, cpp_tests=False, remember=False):
+    """The workspace with an up-to-date editable install, which it makes once per run of nox."""
+    space = Workspace(
+        session, *BUILD_REQUIREMENTS, *RUN_REQUIREMENTS, *requirements, remember=remember
+    )
+    cpp_tests = cpp_tests or space.settings.is_on("TEST")
+    if Workspace.built_with_tests in (True, cpp_tests):
+        return space
+    announce(session, space.settings)
+    if cpp_tests:
+        obtain_googletest(session)
+    values = space.settings.plain() | {"TEST": "ON" if cpp_tests else "OFF"}
+    session.log(f"Building in {space.build_folder.relative_to(ROOT)}")
+    # With build isolation, the headers' paths would change and everything would recompile.
+    space.run(
+        *("python", "-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", "-e", "."),
+        *(f"-Cbuild-dir={space.build_folder}", "-Ceditable.verbose=false", *defines(values)),
+        log=False,
+    )
+    # Beside the sources, where mypy and editors look.
+    shutil.copy(space.site_packages / "graphkiln" / "_core.pyi", ROOT / "src" / "graphkiln")
+    Workspace.built_with_tests = cpp_tests
+    return space
+
+
+def obtain_googletest(session):
+    """Unpacks the distribution's package into build/ unless GoogleTest is there. Needs no root."""
+    probe = shlex.split(f"{os.environ.get('CXX', 'c++')} -E -xc++ -include gtest/gtest.h /dev/null")
+    if (
+        GOOGLETEST.exists()
+        or Path("/usr/src/googletest").exists()
+        or subprocess.run(probe, capture_output=True).returncode == 0
+    ):
+        return
+    if not shutil.which("apt-get"):
+        session.error("Install GoogleTest first: your distribution may call it gtest-devel.")
+    GOOGLETEST.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=GOOGLETEST.parent) as folder, session.chdir(folder):
+        Path("lists", "partial").mkdir(parents=True)
+        apt = ["apt-get", "-qq", f"-oDir::State::Lists={folder}/lists", f"-oDir::Cache={folder}"]
+        # A broken third-party source fails the update, yet leaves the lists that we need.
+        session.run(*apt, "update", silent=True, success_codes=[0, 100])
+        session.run(*apt, "download", "googletest", silent=True)
+        session.run("dpkg-deb", "-x", next(Path(folder).glob("*.deb")), "unpacked")
+        Path("unpacked").rename(GOOGLETEST)
+
+
+def cpp_files():
+    folders = (ROOT / "cpp", ROOT / "tests", ROOT / "docs")
+    return sorted(path for f in folders for glob in ("*.h", "*.cpp") for path in f.rglob(glob))
+
+
+def pytest(session, *folders):
+    space = built(session, *group("test"))
+    is_narrowed = any(Path(word.partition("::")[0]).parts[:1] == ("tests",) for word in space.words)
+    space.run("python", "-m", "pytest", "-q", *(() if is_narrowed else folders), *space.words)
+
+
+@nox.session
+def build(session):
+    """Build incrementally, into the environment that the other sessions use."""
+    built(session, remember=True)
+
+
+@nox.session(name="options")
+def show_options(session):
+    """Print every build option with its value and where that came from."""
+    settings, _ = resolve(session)
+    print(settings.table())
+    announce(session, settings)
+
+
+@nox.session(name="check-abi")
+def check_abi(session):
+    """Check that Python, PyTorch, InfiniOps and InfiniRT fit together, without building."""
+    space = Workspace(session, *PROJECT["build-system"]["requires"])
+    values = [f"{name}={value}" for name, value in space.settings.plain().items()]
+    space.run("python", "cpp/cmake/configure.py", *values, log=False)
+
+
+@nox.session(name="install-python")
+def install_python(session):
+    """Install Graphkiln into the target interpreter (PYTHON, or the active environment)."""
+    space = built(session)
+    target = space.settings["PYTHON"].value
+    with tempfile.TemporaryDirectory() as folder:
+        space.run(
+            *(
+                "python",
+                "-m",
+                "pip",
+                "wheel",
+                "--no-build-isolation",
+                "--no-deps",
+                "-w",
+                folder,
+                ".",
+            ),
+            f"-Cbuild-dir={space.build_folder}",
+            *defines(space.settings.plain() | {"TEST": "OFF"}),
+            log=False,
+        )
+        Workspace.built_with_tests = False
+        (wheel,) = Path(folder).iterdir()
+        # pip would keep an installed build of the same version, whatever its options.
+        session.run(target, "-m", "pip", "install", "-q", "--force-reinstall", "--no-deps", wheel)
+        session.run(target, "-m", "pip", "install", "-q", wheel, *space.words)
+    session.run(target, "-m", "graphkiln", "doctor")
+
+
+@nox.session(name="test-cpp")
+def test_cpp(session):
+    """Run the C++ tests under CTest."""
+    space = built(session, cpp_tests=True)
+    flags = ("--output-on-failure", "--no-tests=error", f"-j{CORES}")
+    space.run("ctest", "--test-dir", space.build_folder, *flags, *space.words)
+
+
+@nox.session(name="test-onnx")
+def test_onnx(session):
+    """Test operators and models against the ONNX standard."""
+    pytest(session, "tests/onnx")
+
+
+@nox.session(name="test-api")
+def test_api(session):
+    """Test the Python API, the command, the examples and the toolchain."""
+    pytest(session, "tests/api", "tests/toolchain")
+
+
+@nox.session(name="test-infini")
+def test_infini(session):
+    """Test the Infini backend against the given prefixes. Fails without them."""
+    if not resolve(session)[0].is_on("INFINI"):
+        session.error("test-infini needs the prefixes: -- INFINIOPS_ROOT=... INFINIRT_ROOT=...")
+    pytest(session, "tests/infini")
+
+
+@nox.session
+def lint(session):
+    """Run ruff, mypy, clang-format and clang-tidy. Paths after -- narrow clang-tidy."""
+    space = built(session, *group("lint"), cpp_tests=True)
+    space.run("ruff", "check")
+    space.run("ruff", "format", "--check")
+    space.run("mypy")
+    session.log("clang-format")
+    space.run("clang-format", "--dry-run", "--Werror", *cpp_files(), log=False)
+
+    commands = json.loads((space.build_folder / "compile_commands.json").read_text())
+    chosen = [Path(word).resolve() for word in space.words if Path(word).exists()] or [ROOT]
+    compiled = {Path(command["file"]).resolve() for command in commands}
+    files = [f for f in cpp_files() if f.resolve() in compiled]
+    files = [f for f in files if any(map(f.resolve().is_relative_to, chosen))]
+    session.log(f"clang-tidy on {len(files)} files")
+    tidy = functools.partial(space.run, "clang-tidy", "--quiet", "-p", space.build_folder)
+    with ThreadPoolExecutor(CORES) as pool:
+        runs = [pool.submit(tidy, file, silent=True, log=False) for file in files]
+    for run in runs:
+        run.result()
+
+
+@nox.session(name="format")
+def format_sources(session):
+    """Format the Python and C++ sources in place."""
+    space = Workspace(session, *group("lint"))
+    space.run("ruff", "check", "--fix-only")
+    space.run("ruff", "format")
+    space.run("clang-format", "-i", *cpp_files(), log=False)
+
+
+@nox.session
+def bench(session):
+    """Obtain the suite's models and time them against ONNX Runtime and OpenVINO."""
+    space = built(session, *group("bench"))
+    space.install("--no-deps", "openvino")  # Its one other dependency is its telemetry.
+    space.run("python", "tests/benchmarks/run.py", *space.words)
+
+
+@nox.session
+def wheelhouse(session):
+    """Gather in wheelhouse/ all that building and running need, for use without a network."""
+    settings, words = resolve(session)
+    # cmake and ninja are among them, even where the system has its own.
+    requirements = [*BUILD_REQUIREMENTS, *RUN_REQUIREMENTS, *group("wheel"), "nox", *words]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = Environment(session, settings["PYTHON"].value, Path(folder))
+        environment.run("python", "-m", "pip", "wheel", "-q", "-w", WHEELHOUSE, *requirements)
+
+
+@nox.session
+def wheel(session):
+    """Build the sdist, and from it a wheel, into dist/ with no network."""
+    settings, _ = resolve(session)
+    announce(session, settings)
+    if not WHEELHOUSE.is_dir():
+        session.error("There is no wheelhouse/: run `nox -s wheelhouse` first, with a network.")
+    with tempfile.TemporaryDirectory() as folder:
+        environment = Environment(session, settings["PYTHON"].value, Path(folder, "tools"))
+        offline = ("--no-index", "--find-links", WHEELHOUSE)
+        environment.install(*offline, *BUILD_REQUIREMENTS, *group("wheel"))
+        # The sdist is unpacked and built under TMPDIR, so one search finds any path of the build.
+        environment.variables["TMPDIR"] = folder
+        drafts, values = Path(folder, "dist"), settings.plain() | {"TEST": "OFF"}
+        environment.run("python", "-m", "build", "--no-isolation", "-o", drafts, *defines(values))
+        (draft,) = drafts.glob("*.whl")
+        if settings["TYPE"].value == "Release" and not settings.is_on("BACKTRACE"):
+            with zipfile.ZipFile(draft) as archive:
+                for member in archive.namelist():
+                    if os.fsencode(folder) in archive.read(member):
+                        session.error(f"{member} holds a path of the build folder")
+        if not settings.is_on("INFINI"):
+            environment.run("auditwheel", "show", draft)
+        shutil.copytree(drafts, ROOT / "dist", dirs_exist_ok=True)
+        session.log(f"Wrote dist/{draft.name}")
+
+
+@nox.session
+def clean(session):
+    """Remove what the other sessions made, except the wheelhouse and the cached models."""
+    caches = [".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"]
+    for name in ("build", "dist", ".nox", *caches):
+        shutil.rmtree(ROOT / name, ignore_errors=True)
+    (ROOT / "src" / "graphkiln" / "_core.pyi").unlink(missing_ok=True)
