@@ -57,9 +57,14 @@ void write(DType dtype, const Wide* from, void* to, int64_t count, bool saturate
       for (int64_t i = 0; i < count; ++i) static_cast<T*>(to)[i] = cast<T>(from[i]);
     });
   } else if (is(dtype, Integers)) {
-    const int mask = (1 << bits_of(dtype)) - 1;
-    for (int64_t i = 0; i < count; ++i)
-      static_cast<uint8_t*>(to)[i] = cast<uint8_t>(from[i]) & mask;
+    const int range = 1 << bits_of(dtype);
+    const int lowest = is(dtype, Signed) ? -range / 2 : 0;
+    for (int64_t i = 0; i < count; ++i) {
+      // A float out of range is undefined in ONNX. It gives zero, as in ml_dtypes.
+      const auto value = cast<int64_t>(from[i]);
+      const bool fits = std::is_integral_v<Wide> || (value >= lowest && value < lowest + range);
+      static_cast<uint8_t*>(to)[i] = fits ? value & (range - 1) : 0;
+    }
   } else {
     std::array<double, kChunk> values;
     std::copy_n(from, count, values.begin());

@@ -75,10 +75,10 @@ Format format_of(DType dtype) {
 
 // float8_e8m0 is a bare exponent. It rounds up, as scales must.
 uint8_t encode_exponent(double value, bool saturate) {
-  if (std::isnan(value)) return 255;
-  const double exponent = std::ceil(std::log2(std::abs(value))) + 127;
-  if (!saturate && (exponent < 0 || exponent > 254)) return 255;
-  return static_cast<uint8_t>(std::clamp(exponent, 0.0, 254.0));
+  const double size = std::clamp(std::abs(value), 0x1p-127, 0x1p127);
+  if (std::isnan(value) || (!saturate && size != std::abs(value))) return 255;
+  const int exponent = std::ilogb(size);
+  return exponent + 127 + (size > power_of_two(exponent) ? 1 : 0);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "onnx/upgrade_math.h"
 #include "ops/builder.h"
 #include "ops/op.h"
 
@@ -67,6 +68,14 @@ struct Change {
 };
 
 constexpr auto kChanges = std::to_array<Change>({
+    {"BatchNormalization", 9, spell_out_batch_norm_per_element},
+    {"BatchNormalization", 14, name_training_mode},
+    {"Cast", 24, cast_infinity_to_nan},
+    {"CastLike", 24, cast_infinity_to_nan},
+    {"DFT", 20, default_to_first_signal_axis},
+    {"Dropout", 10, give_mask_the_input_type},
+    {"GroupNormalization", 21, spread_groups_over_channels},
+    {"HammingWindow", 29, name_hamming_coefficients},
     {"Hardmax", 13, flatten_softmax},
     {"LogSoftmax", 13, flatten_softmax},
     {"Softmax", 13, flatten_softmax},
@@ -89,6 +98,7 @@ Values upgrade(Graph& graph, Node& node, int64_t version) {
     graph.set_input(node, move.input, as_input(builder, move.attribute));
     node.attributes.erase(move.attribute);
   }
+  if (version < 7) align_second_operand(builder);
   for (const Change& change : kChanges) {
     if (version >= change.version || change.type != node.type) continue;
     change.restate(builder);

@@ -1,11 +1,16 @@
 // Matrix products and determinants.
 
+#include <map>
+#include <numeric>
+
 #include "base/convert.h"
+#include "base/copy.h"
 #include "base/thread_pool.h"
 #include "ops/broadcast.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/panel.h"
 #include "ops/scalar_math.h"
 
 namespace graphkiln {
@@ -29,27 +34,21 @@ void infer_matmul(Inference& rule) {
   rule.set_shape(std::move(shape));
 }
 
-// A task's share of a product: so many rows, of as many columns as registers can sum at once.
+// A task's share of a product, for which the right operand's part stays in cache.
 constexpr int64_t kRows = 256, kColumns = 32;
 
-// `b` and `c` have rows of `stride` elements, of which this takes the first `columns`.
+// `b` and `c` have rows of `pitch` elements, of which this takes the first `columns`.
 template <class T>
 void multiply_block(const T* a, const T* b, T* c, int64_t rows, int64_t depth, int64_t columns,
-                    int64_t stride) {
-  std::vector<T> panel(depth * kColumns);
-  for (int64_t k = 0; k < depth; ++k) std::copy_n(b + k * stride, columns, &panel[k * kColumns]);
-  for (int64_t i = 0; i < rows; ++i) {
-    std::array<T, kColumns> sums{};
-    for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll kColumns
-      for (int64_t j = 0; j < kColumns; ++j) sums[j] += a[i * depth + k] * panel[k * kColumns + j];
-    }
-    std::copy_n(sums.begin(), columns, c + i * stride);
-  }
+                    int64_t pitch) {
+  Panel<T> panel(depth, columns);
+  for (int64_t k = 0; k < depth; ++k) std::copy_n(b + k * pitch, columns, panel.row(k));
+  for (int64_t i = 0; i < rows; ++i) std::fill_n(c + i * pitch, columns, 0);
+  panel.multiply_add({a, depth, 1}, rows, c, pitch);
 }
 
 template <class T>
-void multiply(const Tensor& a, const Tensor& b, const Tensor& c) {
+void multiply_as(const Tensor& a, const Tensor& b, const Tensor& c) {
   const int64_t m = a.rank() > 1 ? a.shape[a.rank() - 2] : 1;
   const int64_t n = b.rank() > 1 ? b.shape.back() : 1;
   const int64_t depth = a.shape.back();
@@ -70,16 +69,87 @@ void multiply(const Tensor& a, const Tensor& b, const Tensor& c) {
   });
 }
 
-void matmul(Call& call) {
-  dispatch_numbers(call.in(0).dtype,
-                   [&]<class T>() { multiply<Wrapping<T>>(call.in(0), call.in(1), call.out()); });
+void multiply(const Tensor& a, const Tensor& b, const Tensor& c) {
+  if (is(a.dtype, Integers)) return multiply_as<uint64_t>(a, b, c);
+  dispatch_floats(a.dtype, [&]<class T>() { multiply_as<T>(a, b, c); });
+}
+
+void matmul(Call& call) { multiply(call.in(0), call.in(1), call.out()); }
+
+void infer_grouped_matmul(Inference& rule) {
+  rule.expect_same_types(0, 1);
+  rule.expect_same_types(0, 3);
+  rule.expect(2, Integers);
+  const bool transposed = rule.attributes.flag("transB");
+  const Dims& tokens = rule.shape(0, 2);
+  const Dims& weights = rule.shape(1, 3);
+  const Dims& choices = rule.shape(2, 2);
+  const Dim& width = weights[transposed ? 1 : 2];
+  unify(tokens[1], weights[transposed ? 2 : 1], "the depths of input and weights");
+  if (rule.has(3)) {
+    unify(rule.shape(3, 2)[0], weights[0], "the groups of bias and weights");
+    unify(rule.shape(3)[1], width, "the widths of bias and weights");
+  }
+  rule.set_shape(
+      {unify(tokens[0], choices[0], "the rows of input and indices"), choices[1], width});
+}
+
+// One item of a tensor's first axis, borrowed.
+Tensor item_of(const Tensor& tensor, int64_t index) {
+  const Shape shape(tensor.shape.begin() + 1, tensor.shape.end());
+  return {tensor.dtype, shape, tensor.at(index * count_of(shape))};
+}
+
+// Each group takes one product, of all the rows that chose it.
+void grouped_matmul(Call& call) {
+  const Tensor& tokens = call.in(0);
+  const DType dtype = tokens.dtype;
+  const int64_t depth = tokens.shape[1];
+  const int64_t selections = call.out().shape[1];
+  const int64_t width = call.out().shape[2];
+  const int64_t groups = call.in(1).shape[0];
+  std::map<int64_t, Ints> places_by_group;
+  for (int64_t place = 0; const int64_t group : call.in(2).to_ints()) {
+    require(group >= 0 && group < groups, "group ", group, " is out of range for ", groups,
+            " groups");
+    places_by_group[group].push_back(place++);
+  }
+  for (const auto& [group, places] : places_by_group) {
+    const int64_t count = std::ssize(places);
+    const Tensor rows = Tensor::empty(dtype, {count, depth});
+    const Tensor products = Tensor::empty(dtype, {count, width});
+    for (int64_t i = 0; i < count; ++i)
+      copy_elements(dtype, tokens.at(places[i] / selections * depth), rows.at(i * depth), depth);
+    Tensor weights = item_of(call.in(1), group);
+    if (call.attributes.flag("transB"))
+      weights = weights.gathered(weights.layout().transposed({1, 0}));
+    multiply(rows, weights, products);
+    if (call.has(3)) {
+      dispatch_floats(dtype, [&]<class T>() {
+        map_elements<T, T>(products, plus, products, item_of(call.in(3), group));
+      });
+    }
+    for (int64_t i = 0; i < count; ++i)
+      copy_elements(dtype, products.at(i * width), call.out().at(places[i] * width), width);
+  }
 }
 
 void infer_gemm(Inference& rule) {
   rule.expect_same_types(0, 2);
-  const Dims shape{rule.shape(0, 2)[rule.attributes.flag("transA") ? 1 : 0],
-                   rule.shape(1, 2)[rule.attributes.flag("transB") ? 0 : 1]};
+  const Dim& width = rule.shape(1, 2)[rule.attributes.flag("transB") ? 0 : 1];
+  Dims shape = rule.shape(0);
+  require(!shape.empty(), "A is a scalar");
+  if (rule.attributes.flag("transA") && shape.size() > 1) shape[shape.size() - 2] = shape.back();
+  shape.back() = width;
   if (rule.has(2)) expect_broadcasts_to(rule.shape(2), shape, "C");
+}
+
+Value* transposed_matrices(Builder& b, Value* value) {
+  Ints permutation(value->fact.shape ? value->fact.shape->size() : 2);
+  if (permutation.size() < 2) return value;
+  std::iota(permutation.begin(), permutation.end(), 0);
+  std::swap(permutation.back(), permutation[permutation.size() - 2]);
+  return b.op("Transpose", {value}, {{"perm", permutation}});
 }
 
 void expand_gemm(Builder& b) {
@@ -89,8 +159,7 @@ void expand_gemm(Builder& b) {
   const bool fractional =
       is(dtype, Integers) && (alpha != std::trunc(alpha) || beta != std::trunc(beta));
   const auto operand = [&](size_t input, std::string_view transposes) {
-    if (!b.attributes.flag(transposes)) return b.in(input);
-    return b.op("Transpose", {b.in(input)}, {{"perm", Ints{1, 0}}});
+    return b.attributes.flag(transposes) ? transposed_matrices(b, b.in(input)) : b.in(input);
   };
   const auto scaled = [&](Value* value, float factor) {
     if (fractional) value = b.cast(value, DType::Float64);
@@ -149,6 +218,12 @@ const Operators registered{
      .types = Numbers,
      .infer = infer_gemm,
      .expand = expand_gemm},
+    {.name = "GroupedMatMul",
+     .inputs = {3, 4},
+     .types = Floats,
+     .flags = Widens,
+     .infer = infer_grouped_matmul,
+     .kernel = grouped_matmul},
     {.name = "Det", .types = Floats, .infer = infer_det, .kernel = det},
 };
 

@@ -19,16 +19,17 @@ struct Moments {
   double mean, inverse_deviation;
 };
 
-// Gives each row along `axes` unit variance about its mean, or about zero without `centre`. The
-// variance takes a second pass, since the mean of squares cancels against the squared mean.
-std::vector<Moments> standardize(Call& call, AxisSet axes, bool centre = true) {
+// Gives each row along `axes` of the input, seen in `shape`, unit variance about its mean, or about
+// zero without `centre`. The variance takes a second pass, since the mean of squares cancels
+// against the squared mean.
+std::vector<Moments> standardize(Call& call, const Shape& shape, AxisSet axes, bool centre = true) {
   const double epsilon = epsilon_of(call.attributes);
-  const Tensor& input = call.in(0);
+  const Tensor input = call.in(0).reshaped(shape);
   int64_t rows = 1;
   for (size_t axis = 0; axis < input.rank(); ++axis) rows *= axes[axis] ? 1 : input.shape[axis];
   std::vector<Moments> moments(rows);
   dispatch_floats(input.dtype, [&]<class T>() {
-    map_rows<T>(input, call.out(), axes, [&](auto x, auto y, int64_t row) {
+    map_rows<T>(input, call.out().reshaped(shape), axes, [&](auto x, auto y, int64_t row) {
       const auto count = static_cast<double>(x.size());
       const double mean = centre ? std::accumulate(x.begin(), x.end(), 0.0) / count : 0;
       double squares = 0;
@@ -69,7 +70,8 @@ void infer_layer_norm(Inference& rule) {
 }
 
 void layer_norm(Call& call) {
-  const std::vector<Moments> moments = standardize(call, axes_from(call.axis(-1)));
+  const std::vector<Moments> moments =
+      standardize(call, call.in(0).shape, axes_from(call.axis(-1)));
   scale_and_shift(call.out(), call.in(1), call.has(2) ? call.in(2) : Tensor{});
   for (size_t output = 1; output < call.output_count(); ++output) {
     std::vector<double> values(moments.size());
@@ -95,7 +97,7 @@ void expand_rms_norm(Builder& b) {
 }
 
 void rms_norm(Call& call) {
-  standardize(call, axes_from(call.axis(-1)), false);
+  standardize(call, call.in(0).shape, axes_from(call.axis(-1)), false);
   scale_and_shift(call.out(), call.in(1), {});
 }
 
@@ -118,7 +120,26 @@ Tensor per_channel(Call& call, size_t input) {
 }
 
 void instance_norm(Call& call) {
-  standardize(call, axes_from(2));
+  standardize(call, call.in(0).shape, axes_from(2));
+  scale_and_shift(call.out(), per_channel(call, 1), per_channel(call, 2));
+}
+
+void expect_channels(Inference& rule) {
+  require(rule.rank(0) >= 2, "its input has shape ", rule.shape(0), ", which lacks channels");
+}
+
+void infer_group_norm(Inference& rule) {
+  const int64_t groups = rule.attributes.get<int64_t>("num_groups");
+  infer_channels(rule);
+  expect_channels(rule);
+  const Dim& channels = rule.shape(0)[1];
+  require(groups > 0 && !differ(channels / groups * groups, channels), "cannot divide ", channels,
+          " channels into ", groups, " groups");
+}
+
+void group_norm(Call& call) {
+  const int64_t rows = call.in(0).shape[0] * call.attributes.get<int64_t>("num_groups");
+  standardize(call, {rows, call.in(0).count() / rows}, only(1));
   scale_and_shift(call.out(), per_channel(call, 1), per_channel(call, 2));
 }
 
@@ -136,6 +157,19 @@ void batch_norm(Call& call) {
   });
 }
 
+struct Statistics {
+  Value *mean, *deviations, *variance;
+};
+
+// Of the first input, in at least float32 and with its rank.
+Statistics statistics_over(Builder& b, const Ints& axes) {
+  Value* x = b.cast(b.in(0), widened(b.in(0)->fact.dtype));
+  Value* mean = b.op("ReduceMean", {x, b.ints(axes)});
+  Value* deviations = b.op("Sub", {x, mean});
+  Value* squares = b.op("Mul", {deviations, deviations});
+  return {mean, deviations, b.op("ReduceMean", {squares, b.ints(axes)})};
+}
+
 // In training, the statistics are the batch's own.
 void expand_batch_norm(Builder& b) {
   if (!b.attributes.flag("training_mode")) {
@@ -144,13 +178,9 @@ void expand_batch_norm(Builder& b) {
   Ints others(Builder::shape(b.in(0)).size());
   std::iota(others.begin(), others.end(), 0);
   if (others.size() > 1) others.erase(others.begin() + 1);
-  const auto mean_of = [&](Value* x) { return b.op("ReduceMean", {x, b.ints(others)}); };
-  const auto flat = [&](Value* x) { return b.op("Reshape", {x, b.ints({-1})}); };
-  Value* x = b.cast(b.in(0), widened(b.in(0)->fact.dtype));
-  Value* centre = mean_of(x);
-  Value* deviation = b.op("Sub", {x, centre});
-  Value* mean = flat(centre);
-  Value* variance = flat(mean_of(b.op("Mul", {deviation, deviation})));
+  const Statistics batch = statistics_over(b, others);
+  Value* mean = b.op("Reshape", {batch.mean, b.ints({-1})});
+  Value* variance = b.op("Reshape", {batch.variance, b.ints({-1})});
   const double momentum = b.attributes.real("momentum", 0.9F);
   const auto running = [&](Value* old, Value* current) {
     Value* kept = b.op("Mul", {old, b.scalar(momentum, old)});
@@ -162,7 +192,75 @@ void expand_batch_norm(Builder& b) {
              running(b.in(3), mean), running(b.in(4), variance)});
 }
 
+void expand_mean_variance_norm(Builder& b) {
+  const auto [mean, deviations, variance] =
+      statistics_over(b, b.attributes.ints("axes", {0, 2, 3}));
+  Value* epsilon = b.scalar(b.attributes.real("epsilon", 1e-9F), mean);
+  Value* spread = b.op("Add", {b.op("Sqrt", {variance}), epsilon});
+  b.replace(b.cast(b.op("Div", {deviations, spread}), b.in(0)->fact.dtype));
+}
+
+void infer_lp_norm(Inference& rule) {
+  const int64_t order = rule.attributes.integer("p", 2);
+  require(order == 1 || order == 2, "p cannot be ", order);
+  infer_same_shape(rule);
+  rule.axis(-1);
+}
+
+void lp_norm(Call& call) {
+  const bool squares = call.attributes.integer("p", 2) == 2;
+  dispatch_floats(call.in(0).dtype, [&]<class T>() {
+    map_rows<T>(call.in(0), call.out(), only(call.axis(-1)), [&](auto x, auto y, int64_t) {
+      // In units of the largest element, the sum neither overflows nor vanishes.
+      double unit = 0;
+      for (const double value : x) unit = std::max(unit, std::abs(value));
+      if (unit == 0 || std::isinf(unit)) unit = 1;
+      double total = 0;
+      for (const T value : x)
+        total += squares ? value / unit * (value / unit) : std::abs(value / unit);
+      const double norm = total == 0 ? 1 : squares ? std::sqrt(total) : total;
+      for (size_t i = 0; i < x.size(); ++i) y[i] = static_cast<T>(x[i] / unit / norm);
+    });
+  });
+}
+
+void infer_lrn(Inference& rule) {
+  require(rule.attributes.get<int64_t>("size") > 0, "its size must be positive");
+  infer_same_shape(rule);
+  expect_channels(rule);
+}
+
+void lrn(Call& call) {
+  const int64_t size = call.attributes.get<int64_t>("size");
+  const double alpha = call.attributes.real("alpha", 1e-4F) / static_cast<double>(size);
+  const float beta = call.attributes.real("beta", 0.75F);
+  const float bias = call.attributes.real("bias", 1);
+  dispatch_floats(call.in(0).dtype, [&]<class T>() {
+    map_rows<T>(call.in(0), call.out(), only(1), [&](auto x, auto y, int64_t) {
+      for (int64_t channel = 0; channel < std::ssize(x); ++channel) {
+        const auto first = x.begin() + std::max<int64_t>(channel - (size - 1) / 2, 0);
+        const auto end = x.begin() + std::min<int64_t>(channel + size / 2 + 1, std::ssize(x));
+        const double squares = std::inner_product(first, end, first, 0.0);
+        y[channel] = x[channel] / std::pow(static_cast<T>(bias + alpha * squares), T{beta});
+      }
+    });
+  });
+}
+
 const Operators registered{
+    {.name = "GroupNormalization",
+     .inputs = {3},
+     .types = Floats,
+     .flags = Widens,
+     .infer = infer_group_norm,
+     .kernel = group_norm},
+    {.name = "MeanVarianceNormalization", .types = Floats, .expand = expand_mean_variance_norm},
+    {.name = "LpNormalization",
+     .types = Floats,
+     .flags = Widens,
+     .infer = infer_lp_norm,
+     .kernel = lp_norm},
+    {.name = "LRN", .types = Floats, .flags = Widens, .infer = infer_lrn, .kernel = lrn},
     {.name = "LayerNormalization",
      .inputs = {2, 3},
      .outputs = {1, 3},

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <concepts>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -19,10 +20,13 @@ using Total = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;
 
 // The ends of a type's range, infinite where it has infinities.
 template <class T>
-constexpr T kHighest =
-    std::is_integral_v<T> ? std::numeric_limits<T>::max() : std::numeric_limits<T>::infinity();
+inline constexpr T kHighest = std::numeric_limits<T>::max();
+template <std::floating_point T>
+inline constexpr T kHighest<T> = std::numeric_limits<T>::infinity();
 template <class T>
-constexpr T kLowest = std::is_integral_v<T> ? std::numeric_limits<T>::min() : 0 - kHighest<T>;
+inline constexpr T kLowest = std::numeric_limits<T>::min();
+template <std::floating_point T>
+inline constexpr T kLowest<T> = -kHighest<T>;
 
 inline constexpr auto plus = []<class T>(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); };
 inline constexpr auto minus = []<class T>(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); };

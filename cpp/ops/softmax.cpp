@@ -10,23 +10,29 @@
 namespace graphkiln {
 namespace {
 
-// Writes exp(x - top) for the largest element `top`. Returns that, and the sum.
+// Writes exp(x - top) for the largest element `top`. Returns that, and by how much the sum exceeds
+// the 1 of `top` itself, which would swamp a small excess.
 template <class T>
 std::pair<T, double> exponentiate(std::span<const T> x, std::span<T> y) {
   const T top = std::accumulate(x.begin(), x.end(), kLowest<T>, larger);
-  double total = 0;
-  for (size_t i = 0; i < x.size(); ++i) total += y[i] = std::exp(x[i] - top);
-  return {top, total};
+  double lesser = 0;
+  int64_t ones = 0;
+  for (size_t i = 0; i < x.size(); ++i) {
+    y[i] = std::exp(x[i] - top);
+    ones += y[i] == 1 ? 1 : 0;
+    lesser += y[i] == 1 ? 0 : y[i];
+  }
+  return {top, static_cast<double>(ones - 1) + lesser};
 }
 
 constexpr auto softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
-  const auto total = static_cast<T>(exponentiate(x, y).second);
+  const auto total = static_cast<T>(1 + exponentiate(x, y).second);
   for (T& share : y) share /= total;
 };
 
 constexpr auto log_softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
-  const auto [top, total] = exponentiate(x, y);
-  const auto shift = static_cast<T>(std::log(total));
+  const auto [top, excess] = exponentiate(x, y);
+  const auto shift = static_cast<T>(std::log1p(excess));
   for (size_t i = 0; i < x.size(); ++i) y[i] = x[i] - top - shift;
 };
 

@@ -75,13 +75,14 @@ void infer_gelu(Inference& rule) {
 
 // Both forms avoid 1 + erf and 1 + tanh, which cancel for negative x.
 void gelu(Call& call) {
-  using std::numbers::sqrt2;
-  static constexpr double slope = 2 * sqrt2 * std::numbers::inv_sqrtpi;
-  if (approximates(call.attributes)) {
-    apply(call, []<class T>(T x) { return x * sigmoid(T(slope) * (x + T(0.044715) * x * x * x)); });
-  } else {
-    apply(call, []<class T>(T x) { return x / 2 * std::erfc(x * T(-sqrt2 / 2)); });
+  if (!approximates(call.attributes)) {
+    return apply(call,
+                 []<class T>(T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<T>); });
   }
+  apply(call, []<class T>(T x) {
+    constexpr auto slope = T(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+    return x * sigmoid(slope * (x + T(0.044715) * x * x * x));
+  });
 }
 
 void leaky_relu(Call& call) {
