@@ -32,7 +32,7 @@ target_compile_options(graphkiln_flags INTERFACE -Wall -Wextra -Wno-missing-fiel
 # them. It is apart from the module, which nanobind compiles for size.
 file(GLOB core_sources CONFIGURE_DEPENDS
   cpp/base/*.cpp cpp/graph/*.cpp cpp/ops/*.cpp cpp/ops/*/*.cpp cpp/onnx/*.cpp cpp/optimizer/*.cpp
-  cpp/runtime/*.cpp cpp/backends/cpu/*.cpp)
+  cpp/runtime/*.cpp cpp/backends/cpu/*.cpp cpp/backends/device/*.cpp cpp/backends/device/*/*.cpp)
 add_library(graphkiln_core OBJECT ${core_sources})
 target_link_libraries(graphkiln_core PUBLIC graphkiln_flags Threads::Threads ${CMAKE_DL_LIBS})
 include(cpp/backends/cpu/simd/variants.cmake OPTIONAL)

@@ -243,8 +243,8 @@ def test_onnx(session):
 
 @nox.session(name="test-api")
 def test_api(session):
-    """Test the Python API, the command, the examples and the toolchain."""
-    pytest(session, "tests/api", "tests/toolchain")
+    """Test the Python API, the command, the examples, the device logic and the toolchain."""
+    pytest(session, "tests/api", "tests/devices", "tests/toolchain")
 
 
 @nox.session(name="test-infini")

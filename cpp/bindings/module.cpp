@@ -9,6 +9,7 @@
 
 #include "backends/cpu/backend.h"
 #include "bindings/arrays.h"
+#include "bindings/devices.h"
 #include "onnx/tensor_reader.h"
 #include "runtime/model.h"
 
@@ -47,9 +48,12 @@ Bytes copy_of(const nb::bytes& bytes) {
   return {{static_cast<const char*>(memory.get()), bytes.size()}, memory};
 }
 
-Model* load(const Bytes& file, std::optional<std::string> folder, int threads, bool optimize) {
+Model* load(const Bytes& file, std::optional<std::string> folder, int threads, bool optimize,
+            const DeviceHandle* device) {
   const nb::gil_scoped_release unlocked;
-  const auto backend = optimize ? cpu::backend() : std::make_shared<const Backend>();
+  const auto backend = device != nullptr ? device->backend
+                       : optimize        ? cpu::backend()
+                                         : std::make_shared<const Backend>();
   return new Model(import_onnx(file, std::move(folder)), backend, optimize, threads);
 }
 
@@ -149,6 +153,8 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
 
+  bind_devices(module);
+
   nb::class_<Model>(module, "Model")
       .def("inputs", describe_inputs)
       .def("outputs", describe_outputs)
@@ -163,17 +169,18 @@ NB_MODULE(_core, module) {
 
   module.def(
       "load_file",
-      [](const nb::bytes& path, const nb::bytes& folder, int threads, bool optimize) {
+      [](const nb::bytes& path, const nb::bytes& folder, int threads, bool optimize,
+         const DeviceHandle* device) {
         return load(map_file(std::string(view_of(path))), std::string(view_of(folder)), threads,
-                    optimize);
+                    optimize, device);
       },
-      "path"_a, "folder"_a, "threads"_a, "optimize"_a);
+      "path"_a, "folder"_a, "threads"_a, "optimize"_a, "device"_a = nb::none());
   module.def(
       "load_bytes",
-      [](const nb::bytes& data, int threads, bool optimize) {
-        return load(copy_of(data), std::nullopt, threads, optimize);
+      [](const nb::bytes& data, int threads, bool optimize, const DeviceHandle* device) {
+        return load(copy_of(data), std::nullopt, threads, optimize, device);
       },
-      "data"_a, "threads"_a, "optimize"_a);
+      "data"_a, "threads"_a, "optimize"_a, "device"_a = nb::none());
   module.def(
       "read_tensor",
       [](const nb::bytes& data) {

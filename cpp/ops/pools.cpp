@@ -81,23 +81,6 @@ void max_pool(Call& call) {
   });
 }
 
-// How many elements each window averages. What hangs over the padding never counts.
-std::vector<double> window_sizes(const std::vector<WindowAxis>& axes, bool with_padding) {
-  std::vector<double> sizes{1};
-  for (const WindowAxis& a : axes) {
-    const int64_t before = with_padding ? 0 : a.pad_begin;
-    const int64_t length = a.input + (with_padding ? a.pad_begin + a.pad_end : 0);
-    std::vector<double> next(sizes.size() * a.output);
-    for (int64_t o = 0; o < a.output; ++o) {
-      const int64_t count = Inside(o * a.stride - before, a.dilation, a.kernel, length).count();
-      for (size_t i = 0; i < sizes.size(); ++i)
-        next[i * a.output + o] = sizes[i] * static_cast<double>(count);
-    }
-    sizes = std::move(next);
-  }
-  return sizes;
-}
-
 void average_pool(Call& call) {
   const Sweep sweep(pool_axes(call.attributes, call.in(0).shape));
   const auto sizes = window_sizes(sweep.axes, call.attributes.flag("count_include_pad"));

@@ -66,4 +66,20 @@ void Sweep::for_each_tile(int64_t planes, int64_t width, int64_t work,
   });
 }
 
+std::vector<double> window_sizes(const std::vector<WindowAxis>& axes, bool with_padding) {
+  std::vector<double> sizes{1};
+  for (const WindowAxis& a : axes) {
+    const int64_t before = with_padding ? 0 : a.pad_begin;
+    const int64_t length = a.input + (with_padding ? a.pad_begin + a.pad_end : 0);
+    std::vector<double> next(sizes.size() * a.output);
+    for (int64_t o = 0; o < a.output; ++o) {
+      const int64_t count = Inside(o * a.stride - before, a.dilation, a.kernel, length).count();
+      for (size_t i = 0; i < sizes.size(); ++i)
+        next[i * a.output + o] = sizes[i] * static_cast<double>(count);
+    }
+    sizes = std::move(next);
+  }
+  return sizes;
+}
+
 }  // namespace graphkiln

@@ -50,4 +50,7 @@ struct Inside {
   int64_t count() const { return std::max<int64_t>(last - first, 0); }
 };
 
+// How many elements each window averages. What hangs over the padding never counts.
+std::vector<double> window_sizes(const std::vector<WindowAxis>& axes, bool with_padding);
+
 }  // namespace graphkiln

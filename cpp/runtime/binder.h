@@ -36,6 +36,8 @@ class Binder {
   bool has(size_t input) const { return node().input(input) != nullptr; }
   const Fact& in(size_t input) { return *state(entry_->inputs.at(input)).fact; }
   const Fact& out(size_t output = 0) { return *state(entry_->outputs.at(output)).fact; }
+  // An input's contents, which ties the segment to them; null if the segment itself computes them.
+  const Tensor* contents(size_t input) { return peek(entry_->inputs.at(input)); }
   Shape output_shape(size_t output = 0);
 
   // An input as it lies in memory, with any strides.

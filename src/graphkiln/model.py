@@ -25,6 +25,14 @@ class ValueSpec(NamedTuple):
     optional: bool = False
 
 
+class Placement(NamedTuple):
+    """Where a node runs, and why if that is not the device that was asked for."""
+
+    node: str
+    device: str
+    reason: str = ""
+
+
 def _spec(code: int, item: int, shape: Shape | None, optional: bool) -> ValueSpec:
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     if code >= _values.SEQUENCE:
@@ -45,8 +53,12 @@ def _quoted(name: object) -> str:
 class Model:
     """A model ready to run, from `graphkiln.load`. Any number of threads may run it at once."""
 
-    def __init__(self, core: _core.Model) -> None:
+    def __init__(
+        self, core: _core.Model, device: str = "cpu", opened: _core.Device | None = None
+    ) -> None:
         self._core = core
+        self._device = device
+        self._opened = opened
         self._inputs = {name: _spec(*rest) for name, *rest in core.inputs()}
         described = core.outputs()
         self._outputs = {name: _spec(*rest) for name, *rest in described}
@@ -61,6 +73,12 @@ class Model:
     def outputs(self) -> dict[str, ValueSpec]:
         """The outputs by name, in the graph's order."""
         return dict(self._outputs)
+
+    @property
+    def placement(self) -> list[Placement]:
+        """Where each node of the optimized graph runs. Empty for a model loaded on "cpu"."""
+        nodes = self._opened.placements() if self._opened else []
+        return [Placement(node, "cpu" if why else self._device, why) for node, why in nodes]
 
     def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Runs the model, and returns all its outputs by name, or those named in `outputs`.

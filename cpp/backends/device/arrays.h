@@ -1,0 +1,61 @@
+// Moving and computing with arrays. Each function emits operators, and falls back on others where
+// the device lacks the obvious one. Operands broadcast, and have one type.
+#pragma once
+
+#include "backends/device/emitter.h"
+
+namespace graphkiln::device {
+
+void copy(const Array& from, const Array& to);
+Array dense(const Array& x);
+// Without negative strides, which no operator takes.
+Array forwards(const Array& x);
+Array reshaped(const Array& x, const Shape& shape);
+Array broadcast(const Array& x, const Shape& shape);
+Array reversed(const Array& x, size_t axis);
+Array slice(const Array& x, size_t axis, int64_t start, int64_t length);
+// `x` with `fill` around it. Negative pads cut.
+Array padded(const Array& x, const Ints& before, const Ints& after, const Array& fill);
+// The slices of `x` along an axis at a list of valid indices.
+Array take(const Array& x, size_t axis, const Array& indices);
+Array take(const Array& x, size_t axis, const Ints& indices);
+// `x` as any type of its size that an operator which only moves elements can take.
+Array carried_by(const char* name, const Array& x);
+
+// An element-wise operator. `options` follow the operands.
+Array map(const char* name, const std::vector<Array>& operands, std::vector<Argument> options = {},
+          DType result = DType::Undefined);
+Array cast(const Array& x, DType dtype);
+Array like(const Array& x, double number);  // a scalar of the same type
+
+Array operator-(const Array& x);
+Array operator+(const Array& a, const Array& b);
+Array operator-(const Array& a, const Array& b);
+Array operator*(const Array& a, const Array& b);
+Array operator/(const Array& a, const Array& b);  // of floats
+inline Array operator+(const Array& a, double b) { return a + like(a, b); }
+inline Array operator*(const Array& a, double b) { return b == 1 ? a : a * like(a, b); }
+inline Array exp(const Array& x) { return map("Exp", {x}); }
+inline Array log(const Array& x) { return map("Log", {x}); }
+Array abs(const Array& x);
+Array reciprocal(const Array& x);
+Array sqrt(const Array& x);
+
+inline Array equal(const Array& a, const Array& b) { return map("Eq", {a, b}, {}, DType::UInt8); }
+inline Array less(const Array& a, const Array& b) { return map("Lt", {a, b}, {}, DType::UInt8); }
+inline Array negation(const Array& flags) { return like(flags, 1) - flags; }
+Array where(const Array& condition, const Array& a, const Array& b);
+
+// These keep the reduced axes, with size one.
+Array reduce(const char* name, const Array& x, const Ints& axes);
+Array sum(const Array& x, const Ints& axes);
+Array mean(const Array& x, const Ints& axes);
+
+// The matrix product of the last two axes.
+Array matmul(const Array& a, const Array& b);
+
+Shape common_shape(Shape a, Shape b);
+Shape collapsed(Shape shape, const Ints& axes);
+Ints axes_between(size_t begin, size_t end);
+
+}  // namespace graphkiln::device

@@ -1,0 +1,176 @@
+#include "backends/device/backend.h"
+
+#include <algorithm>
+
+#include "backends/device/recipe.h"
+#include "ops/call.h"
+#include "ops/inference.h"
+
+namespace graphkiln::device {
+namespace {
+
+constexpr size_t kMostNodesNamed = 3;  // for each obstacle
+
+std::map<std::string_view, Recipe>& registry() {
+  static std::map<std::string_view, Recipe> recipes;
+  return recipes;
+}
+
+// In the node's own types or in wider ones, whichever the device can do.
+void follow(const Recipe& recipe, Emitter& e) {
+  const bool widens_first = recipe.precise && is(e.fact(0).dtype, Floats);
+  const auto emit = [&](bool widens) {
+    e.widens = widens;
+    recipe.emit(e);
+    return Array{};
+  };
+  e.either({[&] { return emit(widens_first); }, [&] { return emit(!widens_first); }});
+}
+
+// Whether the binder works the node out from shapes and constants, so that no run computes it.
+bool is_settled_at_bind(const Node& node, const std::unordered_set<const Value*>& settled) {
+  const auto is_short = [](const Value* value) {
+    const auto shape = value->fact.concrete_shape();
+    return shape && count_of(*shape) <= Fact::kMostElements && is(value->fact.dtype, Tensors);
+  };
+  const auto is_known = [&](const Value* value) {
+    return value == nullptr || value->constant() || settled.contains(value);
+  };
+  if (node.type == "Shape" || node.type == "Size") return true;
+  return can_evaluate(node) && std::ranges::all_of(node.inputs, is_known) &&
+         std::ranges::all_of(node.outputs, is_short);
+}
+
+// Control flow is the executor's work, on whatever device its bodies run.
+bool only_directs(const Node& node) {
+  return node.op->enter != nullptr || node.type == "graphkiln.Fail";
+}
+
+std::string refusal(const std::vector<PluginBackend::Placement>& placements,
+                    std::string_view device) {
+  std::map<std::string_view, std::vector<std::string_view>> nodes_by_obstacle;
+  size_t refused = 0;
+  for (const auto& [node, obstacle] : placements) {
+    if (obstacle.empty()) continue;
+    nodes_by_obstacle[obstacle].push_back(node);
+    ++refused;
+  }
+  std::string text =
+      cat(refused, " of ", placements.size(), " nodes cannot run on ", device, ":\n");
+  for (const auto& [obstacle, nodes] : nodes_by_obstacle) {
+    for (size_t i = 0; i < std::min(nodes.size(), kMostNodesNamed); ++i) {
+      text += cat(i == 0 ? "  " : ", ", nodes[i]);
+    }
+    if (nodes.size() > kMostNodesNamed)
+      text += cat(" and ", nodes.size() - kMostNodesNamed, " more");
+    text += cat(": ", obstacle, "\n");
+  }
+  return text + "Pass fallback=\"cpu\" to run these nodes on the CPU.";
+}
+
+}  // namespace
+
+Recipes::Recipes(std::initializer_list<Recipe> recipes) {
+  for (const Recipe& recipe : recipes) registry().emplace(recipe.name, recipe);
+}
+
+const Recipe* find_recipe(std::string_view name) {
+  const auto found = registry().find(name);
+  return found != registry().end() ? &found->second : nullptr;
+}
+
+std::string PluginBackend::obstacle_to(const Node& node, const ValueSet& settled) const {
+  for (const Value* input : node.inputs) {
+    if (input != nullptr && !is_plain(input->fact.dtype)) {
+      return cat("a device cannot hold ", input->fact.dtype, " values");
+    }
+  }
+  if (node.op->view != nullptr) return "";
+  const Recipe* recipe = find_recipe(node.type);
+  if (recipe == nullptr)
+    return cat("Graphkiln cannot express ", node.type, " in InfiniOps operators");
+  const Value* setting = node.input(recipe->setting);
+  if (setting != nullptr && setting->producer != nullptr && !settled.contains(setting)) {
+    return cat("its input ", recipe->setting, " is computed during the run");
+  }
+
+  Emitter rehearsal(*queue_, findings_, node, nullptr);
+  try {
+    follow(*recipe, rehearsal);
+  } catch (const Emitter::UnknownRank&) {
+    return "";  // its first run will tell
+  } catch (const Error& error) {
+    if (error.fault() != Fault::Unsupported) throw blame(node, error);
+    return error.what();
+  }
+  std::string needs;
+  for (const std::string& what : rehearsal.missing()) {
+    needs += cat(needs.empty() ? "it needs InfiniOps' " : "; ", what);
+  }
+  for (const size_t input : rehearsal.inputs_read()) {
+    const Tensor& weight = node.input(input)->constant();
+    if (needs.empty() && weight && weight.count() > 0) weights_.push_back(weight);
+  }
+  return needs;
+}
+
+void PluginBackend::place(const Graph& graph) const {
+  ValueSet settled;
+  for (const Node& node : graph.nodes) {
+    for (const Graph* body : node.bodies()) place(*body);
+    if (only_directs(node)) {
+      on_host_.insert(&node);
+    } else if (is_settled_at_bind(node, settled)) {
+      settled.insert(node.outputs.begin(), node.outputs.end());
+    } else {
+      placements_.push_back({node.origin, obstacle_to(node, settled)});
+      if (!placements_.back().obstacle.empty()) on_host_.insert(&node);
+    }
+  }
+}
+
+void PluginBackend::lower(Graph& graph) const {
+  place(graph);
+  const auto is_refused = [](const Placement& placement) { return !placement.obstacle.empty(); };
+  if (!fallback_ && std::ranges::any_of(placements_, is_refused)) {
+    unsupported(refusal(placements_, name_));
+  }
+  for (Tensor& weight : weights_) weight = resident(weight);
+}
+
+bool PluginBackend::bind(Binder& binder) const {
+  if (on_host_.contains(&binder.node())) return false;
+  const Recipe* recipe = find_recipe(binder.node().type);
+  if (recipe == nullptr) unsupported("it cannot run on ", name_);
+  Emitter emitter(*queue_, findings_, binder.node(), &binder);
+  follow(*recipe, emitter);
+  return true;
+}
+
+void PluginBackend::upload(void* to, const void* from, size_t bytes) const {
+  queue_->ask(&gk_plugin::copy, GK_UPLOAD, to, from, bytes);
+}
+
+void PluginBackend::download(void* to, const void* from, size_t bytes) const {
+  queue_->ask(&gk_plugin::copy, GK_DOWNLOAD, to, from, bytes);
+}
+
+void PluginBackend::copy(Binder& binder, const View& from, const View& to) const {
+  Emitter emitter(*queue_, findings_, binder.node(), &binder);
+  device::copy({from, &emitter}, {to, &emitter});
+}
+
+void PluginBackend::run(const Segment& segment, const void* arena, bool timed,
+                        FunctionRef<void(std::span<const Step>)> launch) const {
+  if (!timed) return run_segment(*queue_, segment, arena, launch);
+  for (const Step& step : segment.steps) {
+    Step awaited = step;
+    awaited.run = [&](const Frame& frame) {
+      step.run(frame);
+      queue_->ask(&gk_plugin::wait);
+    };
+    launch({&awaited, 1});
+  }
+}
+
+}  // namespace graphkiln::device

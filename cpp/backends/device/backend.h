@@ -1,0 +1,59 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "backends/device/emitter.h"
+#include "runtime/backend.h"
+
+namespace graphkiln::device {
+
+// Runs one model on a device that a plugin drives.
+class PluginBackend final : public Backend, Device {
+ public:
+  struct Placement {
+    std::string node;
+    std::string obstacle;  // what keeps it off the device; empty if nothing does
+  };
+
+  // `name` is the device as the user spelt it. With `fallback`, a node that the device cannot run
+  // goes to the CPU; without, it is an error at load.
+  PluginBackend(std::shared_ptr<const Queue> queue, Findings findings, std::string name,
+                bool fallback)
+      : queue_(std::move(queue)),
+        findings_(std::move(findings)),
+        name_(std::move(name)),
+        fallback_(fallback) {}
+
+  void lower(Graph& graph) const override;
+  bool bind(Binder& binder) const override;
+  const Device* device() const override { return this; }
+
+  // Every node that computes something in a run, those of bodies included.
+  const std::vector<Placement>& placements() const { return placements_; }
+
+ private:
+  using ValueSet = std::unordered_set<const Value*>;
+
+  void place(const Graph& graph) const;
+  std::string obstacle_to(const Node& node, const ValueSet& settled) const;
+
+  std::shared_ptr<void> allocate(size_t bytes) const override { return queue_->allocate(bytes); }
+  Tensor resident(const Tensor& constant) const override { return queue_->resident(constant); }
+  void upload(void* to, const void* from, size_t bytes) const override;
+  void download(void* to, const void* from, size_t bytes) const override;
+  void copy(Binder& binder, const View& from, const View& to) const override;
+  void run(const Segment& segment, const void* arena, bool timed,
+           FunctionRef<void(std::span<const Step>)> launch) const override;
+
+  std::shared_ptr<const Queue> queue_;
+  Findings findings_;
+  std::string name_;
+  bool fallback_;
+
+  // Written by `lower` alone, before anything runs.
+  mutable std::vector<Placement> placements_;
+  mutable std::unordered_set<const Node*> on_host_;
+  mutable std::vector<Tensor> weights_;  // keeps those that recipes read on the device
+};
+
+}  // namespace graphkiln::device

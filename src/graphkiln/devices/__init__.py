@@ -1,0 +1,39 @@
+"""Opens the devices that a plugin drives. Imported only when a load asks for one."""
+
+import ctypes
+import re
+
+from graphkiln import _core
+from graphkiln.devices.plugin import Plugin
+from graphkiln.devices.survey import best_slots, survey
+from graphkiln.errors import InputError, ResourceError, UnsupportedError
+from graphkiln.toolchain.installation import checked_plugin
+
+_NAME = re.compile(r"(?:infini:|(?!cpu\b))(?P<kind>[a-z]+)(?::(?P<index>[0-9]{1,6}))?")
+
+
+def installed_plugin() -> Plugin:
+    """The Infini plugin of this installation, once it has passed the ABI checks."""
+    return Plugin(*checked_plugin())
+
+
+def open_device(name: str, fallback: bool) -> _core.Device:
+    """A device for one model, with the operators that its trials found to work."""
+    parts = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if parts is None:
+        raise InputError(f'a device is named like "cpu", "infini:cpu" or "nvidia:1", not {name!r}')
+    kind, index = parts["kind"], int(parts["index"] or 0)
+    plugin = installed_plugin()
+    table = plugin.load()
+    kinds = table.kinds.decode().split()
+    if kind not in kinds:
+        known = ", ".join(f'"infini:{k}"' if k == "cpu" else f'"{k}"' for k in kinds)
+        raise UnsupportedError(
+            f'there is no device "{name}": this build has "cpu", {known}. For another, rebuild '
+            "Graphkiln against an InfiniRT and an InfiniOps that were built for it."
+        )
+    try:
+        slots = best_slots(survey(plugin, kind, index), kind)
+        return _core.open_device(ctypes.addressof(table), kind, index, slots, name, fallback)
+    except ResourceError as error:
+        raise ResourceError(f'cannot open the device "{name}": {error}') from None

@@ -1,0 +1,140 @@
+"""What the backend takes each InfiniOps operator to mean: the answers that trials are held to.
+
+Parameters are InfiniOps' own, less the results. No model is ever computed with these.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Sizes = list[int]
+
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+def _gelu(x: Array, approximate: str) -> Any:
+    if approximate == "tanh":
+        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return x / 2 * (1 + _erf(x / math.sqrt(2)))
+
+
+def _log_softmax(x: Array, axis: int, _dtype: None) -> Any:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _divide(a: Array, b: Array, rounding: str | None = None) -> Any:
+    return (a - np.fmod(a, b)) // b if rounding == "trunc" else a / b
+
+
+def _windows(
+    x: Array, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes, fill: float
+) -> Any:
+    """Indexed by batch, channel, row and column of the result, then row and column of the kernel."""
+    padded = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in pad)], constant_values=fill)
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))  # type: ignore[call-overload]
+    return windows[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+
+
+def _convolution(x: Array, w: Array, bias: Array | None, *options: Any) -> Any:
+    stride, pad, dilation, _transposed, _output_padding, groups = options
+    windows = _windows(x, list(w.shape[2:]), stride, pad, dilation, 0)
+    pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    y = np.concatenate([np.einsum("nchwij,mcij->nmhw", *pair) for pair in pairs], 1)
+    return y if bias is None else y + bias[:, None, None]
+
+
+def _max_pool(
+    x: Array, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes, _ceil: int
+) -> Any:
+    return _windows(x, kernel, stride, pad, dilation, -np.inf).max((4, 5))
+
+
+def _gemm(
+    a: Array, b: Array, _c: None, alpha: float, _beta: float, flip_a: int, flip_b: int
+) -> Any:
+    return alpha * ((a.swapaxes(-1, -2) if flip_a else a) @ (b.swapaxes(-1, -2) if flip_b else b))
+
+
+MEANINGS: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs,
+    "Acos": np.arccos,
+    "Acosh": np.arccosh,
+    "Add": np.add,
+    "Amax": lambda x, axes, keep: x.max(tuple(axes), keepdims=bool(keep)),
+    "Amin": lambda x, axes, keep: x.min(tuple(axes), keepdims=bool(keep)),
+    "Argmax": lambda x, axis, keep: x.argmax(axis, keepdims=bool(keep)),
+    "Argmin": lambda x, axis, keep: x.argmin(axis, keepdims=bool(keep)),
+    "Asin": np.arcsin,
+    "Asinh": np.arcsinh,
+    "Atan": np.arctan,
+    "Atanh": np.arctanh,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+    "Cast": lambda x: x,
+    "Ceil": np.ceil,
+    "Convolution": _convolution,
+    "Copy": lambda x, _non_blocking: x,
+    "Cos": np.cos,
+    "Cosh": np.cosh,
+    "Cumsum": lambda x, axis, _dtype: x.cumsum(axis),
+    "Div": _divide,
+    "Eq": np.equal,
+    "Erf": _erf,
+    "Exp": np.exp,
+    "Expm1": np.expm1,
+    "Floor": np.floor,
+    "Fmod": np.fmod,
+    "Gelu": _gelu,
+    "Gemm": _gemm,
+    "IndexSelect": np.take,
+    "Le": np.less_equal,
+    "Log": np.log,
+    "Log1p": np.log1p,
+    "LogSoftmax": _log_softmax,
+    "Lt": np.less,
+    "Matmul": np.matmul,
+    "MaxPool2dWithIndices": _max_pool,
+    "Maximum": np.maximum,
+    "Mean": lambda x, axes, keep, _dtype: x.mean(tuple(axes), keepdims=bool(keep)),
+    "Minimum": np.minimum,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Pow": np.power,
+    "Reciprocal": np.reciprocal,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Remainder": np.remainder,
+    "Round": np.round,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Sign": np.sign,
+    "Sin": np.sin,
+    "Sinh": np.sinh,
+    "Softmax": lambda *arguments: np.exp(_log_softmax(*arguments)),
+    "Sqrt": np.sqrt,
+    "Sub": lambda a, b, _alpha: a - b,
+    "Sum": lambda x, axes, keep, _dtype: x.sum(tuple(axes), keepdims=bool(keep)),
+    "Tan": np.tan,
+    "Tanh": np.tanh,
+    "ThnnConv2d": lambda x, w, bias, _kernel, stride, pad: _convolution(
+        x, w, bias, stride, pad, [1, 1], 0, [0, 0], 1
+    ),
+    "Tril": np.tril,
+    "Triu": np.triu,
+    "Where": np.where,
+}
+
+
+def answer(name: str, arguments: list[Any]) -> Array:
+    """An operator's first result, computed in double precision if its operands are floats."""
+    wide = [
+        value.astype(float) if isinstance(value, np.ndarray) and value.dtype.kind in "fV" else value
+        for value in arguments
+    ]
+    with np.errstate(all="ignore"):
+        return np.asarray(MEANINGS[name](*wide))

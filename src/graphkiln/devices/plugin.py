@@ -1,0 +1,170 @@
+"""Loads a device plugin, and mirrors enough of its C interface to try single operators."""
+
+import ctypes
+import importlib
+from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln.errors import ResourceError, UnsupportedError
+
+INTERFACE_VERSION = 1
+ABSENT, TENSOR, INTEGER, REAL, INTEGERS, TEXT = range(6)
+UPLOAD, DOWNLOAD = range(2)
+ONNX_TYPES = {
+    "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7,
+    "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16,
+}  # fmt: skip
+
+# A kernel that misreads its types overruns a tensor by at most this factor.
+_SLACK = 8
+
+
+class Argument(ctypes.Structure):
+    """gk_argument."""
+
+    _fields_ = (
+        ("kind", c_int32),
+        ("dtype", c_int32),
+        ("integer", c_int64),
+        ("real", ctypes.c_double),
+        ("values", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("text", c_char_p),
+    )
+
+
+class Table(ctypes.Structure):
+    """gk_plugin, without the recording functions at its end."""
+
+    _P = c_void_p
+    _fields_ = (
+        ("version", ctypes.c_uint32),
+        ("kinds", c_char_p),
+        ("count", CFUNCTYPE(c_char_p, c_char_p, _P)),
+        ("open", CFUNCTYPE(c_char_p, c_char_p, c_int32, _P)),
+        ("close", CFUNCTYPE(None, _P)),
+        ("allocate", CFUNCTYPE(c_char_p, _P, c_size_t, _P)),
+        ("release", CFUNCTYPE(None, _P, _P)),
+        ("copy", CFUNCTYPE(c_char_p, _P, c_int32, _P, _P, c_size_t)),
+        ("wait", CFUNCTYPE(c_char_p, _P)),
+        ("slots", CFUNCTYPE(ctypes.c_uint32, _P, c_char_p)),
+        ("prepare", CFUNCTYPE(c_char_p, _P, c_char_p, c_int32, _P, c_size_t, _P, _P)),
+        ("launch", CFUNCTYPE(c_char_p, _P, _P, _P)),
+        ("discard", CFUNCTYPE(None, _P, _P)),
+    )
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A plugin's file, and the modules and libraries to load before it, in order."""
+
+    path: str
+    modules: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+
+    def load(self) -> Table:
+        """Bring the plugin into this process, for good."""
+        try:
+            for module in self.modules:
+                importlib.import_module(module)
+            for library in self.libraries:
+                ctypes.CDLL(library)
+            entry = ctypes.CDLL(self.path).graphkiln_device_plugin
+        except (ImportError, OSError, AttributeError) as error:
+            raise UnsupportedError(f"cannot load the device plugin {self.path}: {error}") from error
+        entry.restype = POINTER(Table)
+        table: Table = entry().contents
+        if table.version != INTERFACE_VERSION:
+            raise UnsupportedError(
+                f"the device plugin {self.path} has interface version {table.version}, but this "
+                f"Graphkiln has version {INTERFACE_VERSION}. Build both from the same source."
+            )
+        return table
+
+
+def check(error: bytes | None) -> None:
+    """Raise what a function of the plugin returned, if anything."""
+    if error is not None:
+        raise ResourceError(error.decode(errors="replace"))
+
+
+def _integers(values: Sequence[int]) -> Any:
+    return (c_int64 * len(values))(*values)
+
+
+def _encode(value: Any) -> Argument:
+    match value:
+        case None:
+            return Argument(ABSENT)
+        case np.ndarray():
+            shape = _integers(value.shape)
+            strides = _integers([stride // value.itemsize for stride in value.strides])
+            return Argument(TENSOR, ONNX_TYPES[value.dtype.name], value.ndim, 0, shape, strides)
+        case int():
+            return Argument(INTEGER, integer=value)
+        case float():
+            return Argument(REAL, real=value)
+        case str():
+            return Argument(TEXT, text=value.encode())
+        case _:
+            return Argument(INTEGERS, integer=len(value), values=_integers(value))
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How far a view's last element lies from its first."""
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+class Queue:
+    """An open device, for the life of a trial process."""
+
+    def __init__(self, table: Table, kind: str, index: int) -> None:
+        self._table = table
+        self._queue = c_void_p()
+        check(table.open(kind.encode(), index, byref(self._queue)))
+
+    def slots(self, name: str) -> list[int]:
+        """The slots in which the device claims to have an operator."""
+        mask = self._table.slots(self._queue, name.encode())
+        return [slot for slot in range(32) if mask >> slot & 1]
+
+    def call(self, name: str, slot: int, values: Sequence[Any]) -> None:
+        """Run one operator on device copies of the arrays in `values`, and copy them back."""
+        arguments = [_encode(value) for value in values]
+        packed = (Argument * len(values))(*arguments)
+
+        def launch(addresses: Any) -> None:
+            call = c_void_p()
+            prepare = self._table.prepare
+            check(
+                prepare(
+                    self._queue, name.encode(), slot, packed, len(packed), addresses, byref(call)
+                )
+            )
+            try:
+                check(self._table.launch(self._queue, call, addresses))
+            finally:
+                self._table.discard(self._queue, call)
+
+        self.round_trip([value for value in values if isinstance(value, np.ndarray)], launch)
+
+    def round_trip(self, arrays: Sequence[NDArray[Any]], work: Callable[[Any], None]) -> None:
+        """Upload the arrays, give their device addresses to `work`, and download them."""
+        table, queue = self._table, self._queue
+        sizes = [extent(array.shape, array.strides) + array.itemsize for array in arrays]
+        addresses = [c_void_p() for _ in arrays]
+        try:
+            for array, size, address in zip(arrays, sizes, addresses, strict=True):
+                check(table.allocate(queue, size * _SLACK, byref(address)))
+                check(table.copy(queue, UPLOAD, address, array.ctypes.data, size))
+            work((c_void_p * len(addresses))(*addresses))
+            for array, size, address in zip(arrays, sizes, addresses, strict=True):
+                check(table.copy(queue, DOWNLOAD, array.ctypes.data, address, size))
+        finally:
+            for address in filter(None, addresses):
+                table.release(queue, address)

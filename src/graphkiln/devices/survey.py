@@ -1,0 +1,105 @@
+"""Which operators work on a device: found once in a child process, then remembered."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from graphkiln.devices.plugin import ONNX_TYPES, Plugin
+from graphkiln.errors import ResourceError
+
+
+class Finding(NamedTuple):
+    """How one implementation of an operator did, from one element type to another."""
+
+    name: str
+    operand: str
+    result: str
+    slot: int
+    fault: str  # empty if it works
+
+
+def _record_for(request: dict[str, Any], plugin: Plugin) -> Path:
+    """The file named after everything that could change the findings."""
+    files = [plugin.path, *plugin.libraries, *sorted(Path(__file__).parent.glob("*.py"))]
+    states = [(s.st_size, s.st_mtime_ns, s.st_ino) for s in map(os.stat, files)]
+    versions = [str(getattr(sys.modules.get(name), "__version__", "")) for name in plugin.modules]
+    digest = hashlib.sha256(json.dumps([request, states, versions]).encode()).hexdigest()[:32]
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "graphkiln", "trials", f"{digest}.json")
+
+
+def _run_trials(request: dict[str, Any]) -> list[Finding]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment.pop("INFINI_OPS_TRACE_CALLS", None)
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        module = f"{__package__}.trial_process"
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", module, json.dumps(request), report],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        if not report.exists():
+            raise ResourceError(
+                f"a process that loaded the device's libraries ended with status "
+                f"{child.returncode}:\n{child.stderr[-2000:]}"
+            )
+        outcome = json.loads(report.read_text())
+    if "error" in outcome:
+        raise ResourceError(outcome["error"])
+    return [Finding(*row) for row in outcome["rows"]]
+
+
+def _check_addition(findings: list[Finding]) -> None:
+    additions = [f for f in findings if f[:3] == ("Add", "float32", "float32")]
+    if additions and all(finding.fault for finding in additions):
+        raise ResourceError(
+            f"a trial of InfiniOps' Add {additions[0].fault}. The usual cause is an InfiniOps "
+            "built against another InfiniRT than the one in use: rebuild it against this one."
+        )
+
+
+def survey(plugin: Plugin, kind: str, index: int) -> list[Finding]:
+    """The findings for every operator that the device claims to have."""
+    request = {"plugin": dataclasses.asdict(plugin), "kind": kind, "index": index}
+    try:
+        record = _record_for(request, plugin)
+    except OSError as error:
+        raise ResourceError(f"cannot read {error.filename}: {error.strerror}") from error
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return [Finding(*row) for row in json.loads(record.read_text())]
+    findings = _run_trials(request)
+    _check_addition(findings)
+    with contextlib.suppress(OSError):  # without a writable cache, the trials just run each time
+        record.parent.mkdir(parents=True, exist_ok=True)
+        draft = record.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(findings))
+        draft.replace(record)
+    return findings
+
+
+def best_slots(findings: list[Finding], kind: str) -> list[tuple[str, int, int, int, str]]:
+    """One finding for each operator and pair of ONNX types: the best slot that works, if any does.
+
+    Slot 0 is InfiniOps' own kernel. That is the tuned one on an accelerator, but a plain loop on
+    the CPU, where ATen's in the higher slots are far faster.
+    """
+    order = -1 if kind == "cpu" else 1
+    best: dict[tuple[str, str, str], Finding] = {}
+    for finding in sorted(findings, key=lambda f: (bool(f.fault), f.slot * order)):
+        best.setdefault(finding[:3], finding)
+    return [
+        (name, ONNX_TYPES[operand], ONNX_TYPES[result], slot, fault)
+        for name, operand, result, slot, fault in best.values()
+    ]

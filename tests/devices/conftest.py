@@ -1,0 +1,46 @@
+import ctypes
+import json
+
+import hidden
+import hidden_operators
+import pytest
+
+import graphkiln.devices
+
+
+@pytest.fixture(scope="session")
+def hidden_library(tmp_path_factory):
+    return hidden.build(tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture
+def device(hidden_library, tmp_path_factory, monkeypatch):
+    """The name of the test plugin's device, which stands in for the installed plugin."""
+    plugin = graphkiln.devices.Plugin(hidden_library)
+    monkeypatch.setattr(graphkiln.devices, "installed_plugin", lambda: plugin)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))
+    hidden_operators.launched.clear()
+    return "hidden"
+
+
+@pytest.fixture
+def equip(device, tmp_path, monkeypatch):
+    """Changes the device's operators. See hidden_operators.py for the settings."""
+
+    def apply(**settings):
+        monkeypatch.setenv("HIDDEN_OPERATORS", json.dumps(settings))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    return apply
+
+
+class Counters(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("uploaded_bytes", "downloaded_bytes", "allocations", "live_bytes", "replays")
+    )
+
+
+@pytest.fixture
+def counters(hidden_library):
+    return Counters.in_dll(ctypes.CDLL(hidden_library), "hidden_counters")

@@ -1,0 +1,201 @@
+// A device plugin for tests, as unforgiving as an accelerator. Its addresses fault when the host
+// touches them, its work runs only when something waits for it, and it can record and replay.
+// The operators themselves are in hidden_operators.py.
+#include <Python.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/device/interface.h"
+
+using Work = std::vector<std::function<gk_error()>>;
+
+struct gk_queue {
+  Work pending;
+  std::optional<Work> recorded;
+};
+
+struct gk_call {
+  long long handle;  // of the Python side
+  size_t tensors;
+};
+
+struct gk_recording {
+  Work work;
+};
+
+extern "C" {
+struct {
+  int64_t uploaded_bytes, downloaded_bytes, allocations, live_bytes, replays;
+} hidden_counters;
+}
+
+namespace {
+
+std::mutex blocks_mutex;
+std::map<const char*, std::vector<char>> blocks;  // the real bytes behind each device address
+
+// The real address, and how many bytes may be used from there.
+std::pair<char*, size_t> reveal(const void* address) {
+  const std::lock_guard lock(blocks_mutex);
+  auto block = blocks.upper_bound(static_cast<const char*>(address));
+  if (block == blocks.begin()) abort();
+  const size_t offset = static_cast<const char*>(address) - (--block)->first;
+  if (offset >= block->second.size()) abort();
+  return {block->second.data() + offset, block->second.size() - offset};
+}
+
+char* reveal(const void* address, size_t bytes) {
+  const auto [real, room] = reveal(address);
+  if (bytes > room) abort();
+  return real;
+}
+
+// Calls a function of hidden_operators, which returns a number or a message.
+gk_error ask(long long* number, const char* function, const char* format, auto... arguments) {
+  thread_local std::string message;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* module = PyImport_ImportModule("hidden_operators");
+  PyObject* reply = module ? PyObject_CallMethod(module, function, format, arguments...) : nullptr;
+  if (reply == nullptr) PyErr_Print(), abort();
+  const bool failed = PyUnicode_Check(reply);
+  if (failed) message = PyUnicode_AsUTF8(reply);
+  if (!failed && number != nullptr) *number = PyLong_AsLongLong(reply);
+  Py_DECREF(reply);
+  Py_DECREF(module);
+  PyGILState_Release(state);
+  return failed ? message.c_str() : nullptr;
+}
+
+gk_error enqueue(gk_queue* queue, const std::function<gk_error()>& work) {
+  (queue->recorded ? *queue->recorded : queue->pending).push_back(work);
+  return nullptr;
+}
+
+gk_error finish(gk_queue* queue) {
+  if (queue->recorded) abort();  // waiting is not allowed while recording
+  for (const auto& work : std::exchange(queue->pending, {})) {
+    if (gk_error error = work()) return error;
+  }
+  return nullptr;
+}
+
+gk_error count(const char* /*kind*/, int32_t* devices) {
+  *devices = 1;
+  return nullptr;
+}
+
+gk_error open_queue(const char* kind, int32_t index, gk_queue** queue) {
+  if (index != 0) return "there is no such device";
+  if (gk_error error = ask(nullptr, "open_device", "s", kind)) return error;
+  *queue = new gk_queue;
+  return nullptr;
+}
+
+gk_error allocate(gk_queue* /*queue*/, size_t bytes, void** address) {
+  if (bytes > size_t{1} << 30) return "out of memory";
+  *address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (*address == MAP_FAILED) return "out of memory";
+  const std::lock_guard lock(blocks_mutex);
+  blocks[static_cast<char*>(*address)].assign(bytes, '\xff');  // NaN to whoever reads it unwritten
+  ++hidden_counters.allocations;
+  hidden_counters.live_bytes += static_cast<int64_t>(bytes);
+  return nullptr;
+}
+
+void release(gk_queue* queue, void* address) {
+  finish(queue);
+  const std::lock_guard lock(blocks_mutex);
+  const size_t bytes = blocks.at(static_cast<char*>(address)).size();
+  blocks.erase(static_cast<char*>(address));
+  munmap(address, bytes);
+  hidden_counters.live_bytes -= static_cast<int64_t>(bytes);
+}
+
+gk_error copy(gk_queue* queue, int32_t direction, void* to, const void* from, size_t bytes) {
+  enqueue(queue, [=]() -> gk_error {
+    std::memcpy(direction == GK_DOWNLOAD ? to : reveal(to, bytes),
+                direction == GK_UPLOAD ? from : reveal(from, bytes), bytes);
+    return nullptr;
+  });
+  if (direction == GK_ON_DEVICE) return nullptr;
+  (direction == GK_UPLOAD ? hidden_counters.uploaded_bytes : hidden_counters.downloaded_bytes) +=
+      static_cast<int64_t>(bytes);
+  return finish(queue);
+}
+
+uint32_t slots(gk_queue* /*queue*/, const char* name) {
+  long long mask = 0;
+  ask(&mask, "slots", "s", name);
+  return mask;
+}
+
+gk_error prepare(gk_queue* queue, const char* name, int32_t slot, const gk_argument* arguments,
+                 size_t count, void* const* /*addresses*/, gk_call** call) {
+  if (queue->recorded) abort();  // a real operator may allocate here
+  gk_call made{};
+  for (size_t i = 0; i < count; ++i) made.tensors += arguments[i].kind == GK_TENSOR;
+  gk_error error = ask(&made.handle, "prepare", "siKn", name, slot, arguments, count);
+  if (error == nullptr) *call = new gk_call(made);
+  return error;
+}
+
+gk_error launch(gk_queue* queue, gk_call* call, void* const* addresses) {
+  return enqueue(queue, [call, hidden = std::vector(addresses, addresses + call->tensors)] {
+    std::vector<std::pair<char*, size_t>> real;
+    for (const void* address : hidden) real.push_back(reveal(address));
+    return ask(nullptr, "launch", "LK", call->handle, real.data());
+  });
+}
+
+void discard(gk_queue* queue, gk_call* call) {
+  finish(queue);
+  delete call;
+}
+
+gk_error begin_recording(gk_queue* queue) {
+  queue->recorded.emplace();
+  return nullptr;
+}
+
+gk_error end_recording(gk_queue* queue, gk_recording** recording) {
+  *recording = new gk_recording{*std::exchange(queue->recorded, std::nullopt)};
+  return nullptr;
+}
+
+gk_error replay(gk_queue* queue, gk_recording* recording) {
+  ++hidden_counters.replays;
+  for (const auto& work : recording->work) enqueue(queue, work);
+  return nullptr;
+}
+
+}  // namespace
+
+const gk_plugin* graphkiln_device_plugin() {
+  static const gk_plugin table = {
+      .version = GK_INTERFACE_VERSION + VERSION_SKEW,
+      .kinds = "hidden",
+      .count = count,
+      .open = open_queue,
+      .close = [](gk_queue* queue) { delete queue; },
+      .allocate = allocate,
+      .release = release,
+      .copy = copy,
+      .wait = finish,
+      .slots = slots,
+      .prepare = prepare,
+      .launch = launch,
+      .discard = discard,
+      .begin_recording = begin_recording,
+      .end_recording = end_recording,
+      .replay = replay,
+      .forget = [](gk_queue* /*queue*/, gk_recording* recording) { delete recording; }};
+  return &table;
+}
