@@ -3,6 +3,7 @@
 #include <array>
 
 #include "onnx/upgrade_math.h"
+#include "onnx/upgrade_spatial.h"
 #include "ops/builder.h"
 #include "ops/op.h"
 
@@ -34,6 +35,7 @@ constexpr auto kMoves = std::to_array<Move>({
     {"Squeeze", 13, "axes", 1},
     {"TopK", 10, "k", 1},
     {"Unsqueeze", 13, "axes", 1},
+    {"Upsample", 9, "scales", 1},
 });
 
 bool matches(std::string_view pattern, std::string_view type) {
@@ -45,6 +47,9 @@ Value* as_input(Builder& b, std::string_view name) {
   const Attribute& attribute = *b.attributes.find(name);
   if (const auto* real = std::get_if<float>(&attribute)) return b.scalar(*real, b.in(0));
   if (const auto* integer = std::get_if<int64_t>(&attribute)) return b.ints({*integer});
+  if (const auto* reals = std::get_if<std::vector<float>>(&attribute)) {
+    return b.constant(Tensor::of(*reals));
+  }
   return b.ints(b.attributes.get<Ints>(name));
 }
 
@@ -74,10 +79,14 @@ constexpr auto kChanges = std::to_array<Change>({
     {"CastLike", 24, cast_infinity_to_nan},
     {"DFT", 20, default_to_first_signal_axis},
     {"Dropout", 10, give_mask_the_input_type},
+    {"GridSample", 20, rename_grid_sample_modes},
     {"GroupNormalization", 21, spread_groups_over_channels},
     {"HammingWindow", 29, name_hamming_coefficients},
     {"Hardmax", 13, flatten_softmax},
     {"LogSoftmax", 13, flatten_softmax},
+    {"OneHot", 11, ignore_negative_classes},
+    {"Resize", 11, resize_asymmetrically},
+    {"RoiAlign", 16, align_regions_unshifted},
     {"Softmax", 13, flatten_softmax},
 });
 

@@ -30,18 +30,13 @@ void gather(Call& call) {
   take(call.in(0), split, picks, call.out());
 }
 
-void take_rows(Call& call, const Rows& rows) {
-  const Shape matrix{call.in(0).count() / rows.length, rows.length};
-  take(call.in(0), {matrix, 0}, rows.numbers, call.out());
-}
-
 void infer_gather_elements(Inference& rule) {
   rule.out().shape = rule.in(1).shape;
   check_element_indices(rule);
 }
 
 void gather_elements(Call& call) {
-  take_rows(call, element_rows(call.in(0).shape, call.in(1), call.axis(0)));
+  take_rows(call.in(0), element_rows(call.in(0).shape, call.in(1), call.axis(0)), call.out());
 }
 
 void infer_gather_nd(Inference& rule) {
@@ -50,7 +45,33 @@ void infer_gather_nd(Inference& rule) {
 
 void gather_nd(Call& call) {
   const int64_t batch_axes = call.attributes.integer("batch_dims", 0);
-  take_rows(call, tuple_rows(call.in(0).shape, call.in(1), batch_axes));
+  take_rows(call.in(0), tuple_rows(call.in(0).shape, call.in(1), batch_axes), call.out());
+}
+
+void infer_reverse_sequence(Inference& rule) {
+  infer_same_shape(rule);
+  rule.expect(1, Integers);
+  const int64_t batch = rule.attributes.integer("batch_axis", 1);
+  require((batch == 0 || batch == 1) && rule.attributes.integer("time_axis", 0) == 1 - batch,
+          "one of its batch_axis and time_axis must be 0, and the other 1");
+  require(rule.rank(0) >= 2, "its input needs at least 2 axes");
+  unify(rule.shape(1, 1)[0], rule.shape(0)[batch], "its number of lengths and its batch size");
+}
+
+void reverse_sequence(Call& call) {
+  const Shape& shape = call.in(0).shape;
+  const int64_t batch_axis = call.attributes.integer("batch_axis", 1);
+  const int64_t steps = shape[1 - batch_axis];
+  const Ints strides{shape[1], 1};
+  const Ints lengths = sequence_lengths(call.in(1), steps);
+  IndexedRows rows{first_integers(shape[0] * shape[1]), AxisSplit(shape, 1).inner};
+  for (int64_t item = 0; item < std::ssize(lengths); ++item) {
+    const auto row = [&](int64_t t) {
+      return item * strides[batch_axis] + t * strides[1 - batch_axis];
+    };
+    for (int64_t t = 0; t < lengths[item]; ++t) rows.numbers[row(t)] = row(lengths[item] - 1 - t);
+  }
+  take_rows(call.in(0), rows, call.out());
 }
 
 const Operators registered{
@@ -60,6 +81,10 @@ const Operators registered{
      .infer = infer_gather_elements,
      .kernel = gather_elements},
     {.name = "GatherND", .inputs = {2}, .infer = infer_gather_nd, .kernel = gather_nd},
+    {.name = "ReverseSequence",
+     .inputs = {2},
+     .infer = infer_reverse_sequence,
+     .kernel = reverse_sequence},
 };
 
 }  // namespace

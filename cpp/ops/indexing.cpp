@@ -1,12 +1,125 @@
 #include "ops/indexing.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/thread_pool.h"
 #include "ops/inference.h"
 
 namespace graphkiln {
+namespace {
+
+// Writes one row of `take_per_axis`, in which each pick stands for `inner` elements.
+class RowPicker {
+ public:
+  RowPicker(const Ints& picks, int64_t inner) : picks_(picks) {
+    for (size_t i = 0; i < picks.size(); ++i) {
+      const bool outside = picks[i] == kOutside;
+      if (i == 0 || outside != (picks[i - 1] == kOutside) ||
+          (!outside && picks[i] != picks[i - 1] + 1)) {
+        pieces_.push_back({outside ? kOutside : picks[i] * inner, 0});
+      }
+      pieces_.back().count += inner;
+    }
+    by_element_ = inner == 1 && pieces_.size() * 8 > picks.size();
+  }
+
+  template <class T>
+  void operator()(const T* from, const T fill, T* to) const {
+    if (by_element_) {
+      for (const int64_t pick : picks_) *to++ = pick == kOutside ? fill : from[pick];
+      return;
+    }
+    for (const auto& [start, count] : pieces_) {
+      to = start == kOutside ? std::fill_n(to, count, fill) : std::copy_n(from + start, count, to);
+    }
+  }
+
+ private:
+  struct Piece {
+    int64_t start, count;
+  };
+  const Ints& picks_;
+  std::vector<Piece> pieces_;
+  bool by_element_;
+};
+
+// Where the row at `position` starts, or `kOutside`.
+int64_t picked_offset(const std::vector<Ints>& picks, const Ints& position, const Ints& strides) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < position.size(); ++axis) {
+    const int64_t pick = picks[axis][position[axis]];
+    if (pick == kOutside) return kOutside;
+    offset += pick * strides[axis];
+  }
+  return offset;
+}
+
+}  // namespace
+
+Ints first_integers(int64_t count) {
+  Ints integers(count);
+  std::iota(integers.begin(), integers.end(), 0);
+  return integers;
+}
+
+Ints position_of(int64_t index, std::span<const int64_t> shape) {
+  Ints position(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
+    position[axis] = index % shape[axis];
+  }
+  return position;
+}
+
+int64_t reflected(int64_t index, int64_t size) {
+  if (size == 1) return 0;
+  const int64_t phase = wrapped(index, 2 * (size - 1));
+  return std::min(phase, 2 * (size - 1) - phase);
+}
+
+void take_per_axis(const Tensor& data, const std::vector<Ints>& picks, const Tensor& fill,
+                   const Tensor& result) {
+  if (picks.empty()) return copy_elements(data.dtype, data.data, result.data, 1);
+  const auto unchanged = [&](size_t axis) {
+    return result.shape[axis] == data.shape[axis] &&
+           picks[axis] == first_integers(data.shape[axis]);
+  };
+  size_t last = picks.size() - 1;
+  while (last > 0 && unchanged(last)) --last;
+  const AxisSplit split(result.shape, last);
+  const int64_t width = split.length * split.inner;
+  const Ints strides = dense_strides(data.shape);
+  const RowPicker pick_row(picks[last], split.inner);
+  dispatch_storage(data.dtype, [&]<class T>() {
+    parallel_ranges(split.outer, width, [&](int64_t begin, int64_t end) {
+      Ints position = position_of(begin, std::span(result.shape).first(last));
+      int64_t previous = kOutside;
+      for (int64_t row = begin; row < end; ++row, advance(position, std::span(result.shape))) {
+        const int64_t offset = picked_offset(picks, position, strides);
+        T* to = elements_of<T>(result) + row * width;
+        if (offset == kOutside) {
+          std::fill_n(to, width, *elements_of<T>(fill));
+        } else if (offset == previous) {
+          std::copy_n(to - width, width, to);
+        } else {
+          pick_row(elements_of<T>(data) + offset, *elements_of<T>(fill), to);
+        }
+        previous = offset;
+      }
+    });
+  });
+}
+
+Ints sequence_lengths(const Tensor& lengths, int64_t steps) {
+  Ints values = lengths.to_ints();
+  for (const int64_t length : values) {
+    require(length >= 0 && length <= steps, "a sequence length of ", length, " does not fit ",
+            steps, " steps");
+  }
+  return values;
+}
 
 void take(const Tensor& data, AxisSplit split, const Ints& picks, const Tensor& result) {
   if (result.count() == 0) return;
@@ -29,7 +142,12 @@ void take(const Tensor& data, AxisSplit split, const Ints& picks, const Tensor& 
   });
 }
 
-Rows element_rows(const Shape& data, const Tensor& indices, size_t axis) {
+void take_rows(const Tensor& data, const IndexedRows& rows, const Tensor& result) {
+  const Shape matrix{data.count() / rows.length, rows.length};
+  take(data, {matrix, 0}, rows.numbers, result);
+}
+
+IndexedRows element_rows(const Shape& data, const Tensor& indices, size_t axis) {
   Ints numbers = indices.to_ints();
   if (numbers.empty()) return {{}, 1};
   Layout others{indices.shape, dense_strides(data)};
@@ -61,13 +179,13 @@ void check_element_indices(Inference& rule) {
   }
 }
 
-Rows tuple_rows(const Shape& data, const Tensor& indices, size_t batch_axes) {
+IndexedRows tuple_rows(const Shape& data, const Tensor& indices, size_t batch_axes) {
   const Ints tuples = indices.to_ints();
   const auto addressed = std::span(data).subspan(batch_axes, indices.shape.back());
   const auto leading = std::span(indices.shape).first(indices.rank() - 1);
   const int64_t per_batch = count_of(leading.subspan(batch_axes));
-  Rows rows{Ints(count_of(leading)),
-            count_of(std::span(data).subspan(batch_axes + addressed.size()))};
+  IndexedRows rows{Ints(count_of(leading)),
+                   count_of(std::span(data).subspan(batch_axes + addressed.size()))};
   auto index = tuples.begin();
   for (int64_t i = 0; i < std::ssize(rows.numbers); ++i) {
     int64_t number = batch_axes > 0 ? i / per_batch : 0;

@@ -2,7 +2,11 @@
 
 #include <cmath>
 
+#include "base/convert.h"
+#include "base/copy.h"
+#include "base/thread_pool.h"
 #include "ops/call.h"
+#include "ops/indexing.h"
 #include "ops/inference.h"
 
 namespace graphkiln {
@@ -42,6 +46,86 @@ void range(Call& call) {
   });
 }
 
+void fill(const Tensor& tensor, const void* element) {
+  const Layout repeated{tensor.shape, Ints(tensor.rank())};
+  StridedCopy(tensor.dtype, repeated, tensor.layout())(element, tensor.data);
+}
+
+void infer_eye_like(Inference& rule) {
+  if (rule.attributes.has("dtype"))
+    rule.set_type(0, dtype_from_onnx(rule.attributes.get<int64_t>("dtype")));
+  rule.set_shape(unknown_dims(2));
+  rule.set_shape(rule.shape(0, 2));
+}
+
+void eye_like(Call& call) {
+  const Tensor& y = call.out();
+  const Tensor values = converted(Tensor::of(Ints{0, 1}), y.dtype);
+  const int64_t rows = y.shape[0];
+  const int64_t columns = y.shape[1];
+  const int64_t k = std::clamp(call.attributes.integer("k", 0), -rows, columns);
+  fill(y, values.at(0));
+  for (int64_t row = std::max<int64_t>(-k, 0); row < std::min(rows, columns - k); ++row) {
+    copy_elements(y.dtype, values.at(1), y.at(row * columns + row + k), 1);
+  }
+}
+
+void infer_trilu(Inference& rule) {
+  infer_same_shape(rule);
+  if (rule.has(1)) rule.expect(1, Integers);
+  require(rule.rank(0) >= 2, "its input needs at least 2 axes");
+}
+
+void trilu(Call& call) {
+  const Tensor& x = call.in(0);
+  const AxisSplit split(x.shape, x.rank() - 2);
+  const int64_t columns = split.inner;
+  const int64_t k = std::clamp(call.has(1) ? call.in(1).to_int() : 0, -split.length, columns);
+  const bool upper = call.attributes.flag("upper", true);
+  dispatch_storage(x.dtype, [&]<class T>() {
+    parallel_ranges(split.outer * split.length, columns, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t edge =
+            std::clamp<int64_t>(row % split.length + k + (upper ? 0 : 1), 0, columns);
+        const T* from = elements_of<T>(x) + row * columns;
+        T* to = elements_of<T>(call.out()) + row * columns;
+        if (upper) {
+          std::copy(from + edge, from + columns, std::fill_n(to, edge, T{}));
+        } else {
+          std::fill_n(std::copy_n(from, edge, to), columns - edge, T{});
+        }
+      }
+    });
+  });
+}
+
+void infer_one_hot(Inference& rule) {
+  rule.set_type(0, rule.dtype(2));
+  rule.expect(1, Numbers);
+  Dims shape = rule.shape(0);
+  const size_t axis = normalize_axis(rule.attributes.integer("axis", -1), shape.size() + 1);
+  Dim& depth = *shape.insert(shape.begin() + static_cast<int64_t>(axis), Dim::unknown());
+  rule.set_shape(shape);
+  require(!differ(product(rule.shape(1)), 1), "its depth must be one number");
+  require(!differ(product(rule.shape(2)), 2), "it needs two values, but has ", rule.shape(2));
+  depth = is(rule.dtype(1), Integers) ? rule.elements(1)[0] : rule.tensor(1).to_int();
+  rule.set_shape(shape);
+}
+
+void one_hot(Call& call) {
+  const Tensor& y = call.out();
+  const auto [outer, depth, inner] =
+      AxisSplit(y.shape, normalize_axis(call.attributes.integer("axis", -1), y.rank()));
+  const Ints indices = call.in(0).to_ints();
+  const int64_t lowest = is(call.in(0).dtype, Unsigned) ? 0 : -depth;
+  fill(y, call.in(2).at(0));
+  for (int64_t i = 0; i < outer * inner; ++i) {
+    if (indices[i] < lowest || indices[i] >= depth) continue;
+    const int64_t row = i / inner * depth + checked_index(indices[i], depth);
+    copy_elements(y.dtype, call.in(2).at(1), y.at(row * inner + i % inner), 1);
+  }
+}
+
 const Operators registered{
     {.name = "Range",
      .inputs = {3},
@@ -49,6 +133,9 @@ const Operators registered{
      .flags = Widens,
      .infer = infer_range,
      .kernel = range},
+    {.name = "EyeLike", .infer = infer_eye_like, .kernel = eye_like},
+    {.name = "Trilu", .inputs = {1, 2}, .infer = infer_trilu, .kernel = trilu},
+    {.name = "OneHot", .inputs = {3}, .types = Numbers, .infer = infer_one_hot, .kernel = one_hot},
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/operands.h"
 #include "ops/sweep.h"
 
 namespace graphkiln {

@@ -1,16 +1,8 @@
 #include "ops/sweep.h"
 
 #include "base/thread_pool.h"
-#include "ops/inference.h"
 
 namespace graphkiln {
-
-const Dims& image_shape(Inference& rule, size_t input) {
-  const Dims& shape = rule.shape(input);
-  require(shape.size() >= 3, "its input ", input, " has shape ", shape,
-          ", but needs at least 3 axes");
-  return shape;
-}
 
 Sweep::Sweep(std::vector<WindowAxis> window) : axes(std::move(window)), step(axes.back().stride) {
   for (const WindowAxis& axis : axes) {

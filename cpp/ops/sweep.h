@@ -1,17 +1,12 @@
 #pragma once
 
-#include <span>
+#include <algorithm>
 #include <vector>
 
 #include "base/function_ref.h"
 #include "ops/window.h"
 
 namespace graphkiln {
-
-class Inference;
-
-// The shape of an input that has a batch, channels and at least one spatial axis.
-const Dims& image_shape(Inference& rule, size_t input = 0);
 
 // Turns a window of any rank into loops over rows, with the padding already cut away. Positions and
 // taps are row-major indices into one channel's plane and into the kernel.

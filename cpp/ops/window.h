@@ -22,6 +22,11 @@ std::vector<Sliding<Dim>> slide(const Attributes& attributes, std::span<const Di
 std::vector<WindowAxis> slide(const Attributes& attributes, std::span<const int64_t> input,
                               std::span<const int64_t> kernel);
 
+// The same for a ConvTranspose, with output_padding and output_shape. Tap `k` of input `i` adds to
+// output `i * stride + k * dilation - pad_begin`. `pad_end` is negative where the output is longer.
+std::vector<Sliding<Dim>> slide_transposed(const Attributes& attributes, std::span<const Dim> input,
+                                           std::span<const Dim> kernel);
+
 // Batch, channels, and each window axis's output.
 Dims windowed_shape(const Dim& batch, const Dim& channels, const std::vector<Sliding<Dim>>& axes);
 
@@ -34,5 +39,7 @@ struct ConvGeometry {
   std::vector<WindowAxis> axes;
 };
 ConvGeometry conv_geometry(const Attributes& attributes, const Shape& input, const Shape& weights);
+ConvGeometry conv_transpose_geometry(const Attributes& attributes, const Shape& input,
+                                     const Shape& weights);
 
 }  // namespace graphkiln

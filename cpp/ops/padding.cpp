@@ -1,0 +1,104 @@
+// Operators that add borders, or cut them off.
+
+#include "ops/call.h"
+#include "ops/choice.h"
+#include "ops/indexing.h"
+#include "ops/operands.h"
+
+namespace graphkiln {
+namespace {
+
+enum class Mode : uint8_t { Constant, Reflect, Edge, Wrap };
+
+Mode mode_of(const Attributes& attributes) {
+  return choice<Mode>(attributes, "mode", {"constant", "reflect", "edge", "wrap"});
+}
+
+// Where each of `length` outputs comes from. Negative pads crop before the others extend.
+Ints sources(int64_t size, int64_t before, int64_t length, Mode mode) {
+  const int64_t first = std::max<int64_t>(-before, 0);
+  const int64_t kept = std::min(size, length - before) - first;
+  require(kept > 0 || mode == Mode::Constant, "it cannot repeat the elements of an empty axis");
+  const auto source = [&](int64_t i) {
+    if (i >= 0 && i < kept) return first + i;
+    switch (mode) {
+      case Mode::Reflect: return first + reflected(i, kept);
+      case Mode::Edge: return i < 0 ? first : first + kept - 1;
+      case Mode::Wrap: return first + wrapped(i, kept);
+      default: return kOutside;
+    }
+  };
+  Ints picks(length);
+  for (int64_t i = 0; i < length; ++i) picks[i] = source(i - before - first);
+  return picks;
+}
+
+void pad_with(Call& call, const Ints& before, Mode mode, const Tensor& fill) {
+  const Tensor& x = call.in(0);
+  std::vector<Ints> picks(x.rank());
+  for (size_t axis = 0; axis < x.rank(); ++axis) {
+    picks[axis] = sources(x.shape[axis], before[axis], call.out().shape[axis], mode);
+  }
+  take_per_axis(x, picks, fill, call.out());
+}
+
+void infer_pad(Inference& rule) {
+  rule.expect_same_types(0, 2);
+  mode_of(rule.attributes);
+  Dims shape = rule.shape(0);
+  rule.set_shape(unknown_dims(shape.size()));
+  const Ints axes =
+      rule.has(3) ? normalized_axes(rule.ints(3), shape.size()) : first_integers(std::ssize(shape));
+  const Dims pads = rule.elements(1);
+  require(pads.size() == 2 * axes.size(), "it needs ", 2 * axes.size(), " pads, but has ", pads);
+  constexpr int64_t kMost = int64_t{1} << 60;
+  for (const Dim& pad : pads) {
+    require(!pad.is_constant() || (pad.value() > -kMost && pad.value() < kMost), "its pads ", pads,
+            " are out of range");
+  }
+  for (size_t i = 0; i < axes.size(); ++i)
+    shape[axes[i]] = shape[axes[i]] + pads[i] + pads[axes.size() + i];
+  rule.set_shape(std::move(shape));
+}
+
+void pad(Call& call) {
+  const Tensor& x = call.in(0);
+  const Ints axes = call.has(3) ? normalized_axes(call.in(3).to_ints(), x.rank())
+                                : first_integers(std::ssize(x.shape));
+  const Ints pads = call.in(1).to_ints();
+  Ints before(x.rank());
+  for (size_t i = 0; i < axes.size(); ++i) before[axes[i]] = pads[i];
+  const bool filled = call.has(2) && call.in(2).count() > 0;
+  require(!filled || call.in(2).count() == 1, "its constant value must be one element");
+  pad_with(call, before, mode_of(call.attributes),
+           filled ? call.in(2) : Tensor::zeros(x.dtype, {}));
+}
+
+void infer_center_crop_pad(Inference& rule) {
+  Dims shape = rule.shape(0);
+  rule.set_shape(unknown_dims(shape.size()));
+  const Ints axes = listed_axes(rule.attributes, shape.size());
+  const Dims sizes = rule.elements(1);
+  require(sizes.size() == axes.size(), "it needs ", axes.size(), " sizes, but has ", sizes);
+  for (size_t i = 0; i < axes.size(); ++i) shape[axes[i]] = sizes[i];
+  rule.set_shape(std::move(shape));
+}
+
+void center_crop_pad(Call& call) {
+  const Tensor& x = call.in(0);
+  Ints before(x.rank());
+  for (size_t axis = 0; axis < x.rank(); ++axis)
+    before[axis] = (call.out().shape[axis] - x.shape[axis]) / 2;
+  pad_with(call, before, Mode::Constant, Tensor::zeros(x.dtype, {}));
+}
+
+const Operators registered{
+    {.name = "Pad", .inputs = {2, 4}, .infer = infer_pad, .kernel = pad},
+    {.name = "CenterCropPad",
+     .inputs = {2},
+     .infer = infer_center_crop_pad,
+     .kernel = center_crop_pad},
+};
+
+}  // namespace
+}  // namespace graphkiln
