@@ -1,0 +1,39 @@
+"""The examples and the README's commands, as a reader would run them."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
+
+
+def example(name):
+    script = ROOT / "docs" / "examples" / name
+    return subprocess.check_output([sys.executable, script], text=True).splitlines()
+
+
+def test_small_network():
+    lines = example("small_network.py")
+    assert lines[0] == "takes ('batch', 4) gives ('batch', 3)"
+    assert lines[2].startswith("batch of 5")
+
+
+@pytest.mark.hub
+def test_sentence_similarity():
+    _, *ranking = example("sentence_similarity.py")
+    assert [line.split()[1] for line in ranking] == ["Stoneware", "Bake", "The"]
+
+
+@pytest.mark.hub
+def test_the_readme_runs_a_pretrained_model(command):
+    status, out, _ = command(*shlex.split(re.search(r"bin/graphkiln (run .*)", README)[1]))
+    assert status == 0 and re.search(r"last_hidden_state +float32 +\(1, 16, 384\)", out)
+
+
+def test_ci_runs_the_readme_test_command():
+    assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in README.splitlines()

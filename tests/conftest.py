@@ -1,0 +1,45 @@
+import functools
+import os
+from typing import NamedTuple
+
+import pytest
+
+from graphkiln import cli
+
+
+@functools.cache
+def hub_failure():
+    try:
+        import huggingface_hub
+
+        url = huggingface_hub.hf_hub_url("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        huggingface_hub.get_hf_file_metadata(url, timeout=10)
+    except Exception as error:
+        return error
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not os.environ.get("CI") and hub_failure():
+        pytest.skip(f"needs the model hub, which is unreachable: {hub_failure()}")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capfd, tmp_path, monkeypatch):
+    """Runs `graphkiln WORD...` in this process, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        try:
+            status = cli.main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capfd.readouterr())
+
+    return run
