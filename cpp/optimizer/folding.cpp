@@ -1,0 +1,126 @@
+#include "optimizer/folding.h"
+
+#include <algorithm>
+
+#include "base/memory.h"
+#include "ops/builder.h"
+#include "ops/call.h"
+#include "ops/inference.h"
+
+namespace graphkiln {
+namespace {
+
+// Folding may widen weights, but may not blow a few numbers up into a large tensor.
+constexpr int64_t kAlwaysFolded = 1 << 18, kMostGrowth = 2;
+constexpr size_t kLargestShared = 256;
+
+bool is_worth_folding(const Node& node, const std::vector<Fact>& facts) {
+  int64_t given = 0;
+  for (const Value* input : node.inputs) {
+    if (input == nullptr) continue;
+    if (!input->constant()) return false;
+    given += input->constant().count();
+  }
+  return can_evaluate(node) && std::ranges::all_of(facts, [&](const Fact& fact) {
+           const auto shape = fact.concrete_shape();
+           return shape && is(fact.dtype, Tensors) &&
+                  count_of(*shape) <= std::max(kAlwaysFolded, kMostGrowth * given);
+         });
+}
+
+}  // namespace
+
+bool fold_constants(Graph& graph, Node& node) {
+  try {
+    Inference rule(node);
+    std::vector<Fact>& facts = rule.run();
+    const auto known = [](const Fact& fact) { return static_cast<bool>(fact.constant); };
+    if (!std::ranges::all_of(facts, known) && is_worth_folding(node, facts)) {
+      const std::vector<Tensor> results = evaluate(rule);
+      std::ranges::transform(results, facts.begin(), Fact::of);
+      for (const Value* input : node.inputs) {
+        if (input != nullptr)
+          release_pages(input->constant().owner, input->constant().data, input->constant().bytes());
+      }
+    }
+    for (size_t i = 0; i < facts.size(); ++i) {
+      Value* output = node.outputs[i];
+      if (known(facts[i])) graph.replace_uses(output, graph.add_value("", facts[i]));
+      output->fact = facts[i];
+      output->fact.constant = {};
+    }
+    return std::ranges::all_of(facts, known);
+  } catch (const Error& error) {
+    // The node will report this itself, if it ever runs.
+    if (error.fault() == Fault::Resource) throw;
+    return false;
+  }
+}
+
+bool inline_taken_branch(Graph& graph, Node& node) {
+  if (node.type != "If") return false;
+  const Tensor& condition = node.inputs[0]->constant();
+  if (!condition || condition.count() != 1) return false;
+  const Graph& branch =
+      *node.attributes.get<Body>(condition.to_int() != 0 ? "then_branch" : "else_branch");
+  std::unordered_map<const Value*, Value*> outer{{nullptr, nullptr}};
+  for (size_t i = 0; i < branch.inputs.size(); ++i) outer[branch.inputs[i]] = node.inputs[i + 1];
+  const auto translate = [&](Values values) {
+    for (Value*& value : values) {
+      if (!outer.contains(value)) outer[value] = graph.add_value(value->name, value->fact);
+      value = outer[value];
+    }
+    return values;
+  };
+  for (const Node& inner : branch.nodes) {
+    Node& copy = graph.add_node(inner.type, translate(inner.inputs), inner.outputs.size(),
+                                inner.attributes, &node);
+    copy.op = inner.op;
+    copy.origin = inner.origin;
+    for (size_t i = 0; i < inner.outputs.size(); ++i) {
+      copy.outputs[i]->name = inner.outputs[i]->name;
+      copy.outputs[i]->fact = inner.outputs[i]->fact;
+      outer[inner.outputs[i]] = copy.outputs[i];
+    }
+  }
+  Builder(graph, node).replace(translate(branch.outputs()));
+  return true;
+}
+
+void Repeats::share_constants(Graph& graph, Node& node) {
+  for (Value* input : node.inputs) {
+    if (input == nullptr || !input->constant()) continue;
+    const Tensor& tensor = input->constant();
+    if (!is_plain(tensor.dtype) || tensor.bytes() > kLargestShared) continue;
+    const size_t hash =
+        std::hash<std::string_view>()({static_cast<const char*>(tensor.data), tensor.bytes()});
+    auto [entry, end] = constants_.equal_range(hash);
+    while (entry != end && !identical(entry->second->constant(), tensor)) ++entry;
+    if (entry == end) {
+      constants_.emplace(hash, input);
+    } else {
+      graph.replace_uses(input, entry->second);
+    }
+  }
+}
+
+bool Repeats::merge(Graph& graph, Node& node) {
+  share_constants(graph, node);
+  if ((node.op->flags & Random) != 0 || node.op->enter != nullptr) return false;
+  size_t hash = std::hash<std::string>()(node.type);
+  for (const Value* input : node.inputs) hash = hash * 31 + std::hash<const Value*>()(input);
+  for (auto [entry, end] = nodes_.equal_range(hash); entry != end; ++entry) {
+    const Node& earlier = *entry->second;
+    if (&earlier == &node) return false;
+    if (earlier.erased || earlier.op != node.op || earlier.inputs != node.inputs ||
+        earlier.outputs.size() != node.outputs.size() || earlier.attributes != node.attributes) {
+      continue;
+    }
+    Builder(graph, node).replace(earlier.outputs);
+    return true;
+  }
+  nodes_.emplace(hash, &node);
+  return false;
+}
+
+}  // namespace graphkiln

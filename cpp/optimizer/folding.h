@@ -1,0 +1,28 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "graph/graph.h"
+
+// Rewrites that apply to any operator. Each returns whether it replaced the node.
+namespace graphkiln {
+
+// Infers the node's facts afresh, and puts constants in place of results that can be computed now.
+bool fold_constants(Graph& graph, Node& node);
+
+// Puts the branch that an If always takes in its place.
+bool inline_taken_branch(Graph& graph, Node& node);
+
+// Finds nodes that repeat an earlier one, and small constants that equal an earlier one.
+class Repeats {
+ public:
+  bool merge(Graph& graph, Node& node);
+
+ private:
+  void share_constants(Graph& graph, Node& node);
+
+  std::unordered_multimap<size_t, Node*> nodes_;
+  std::unordered_multimap<size_t, Value*> constants_;
+};
+
+}  // namespace graphkiln
