@@ -10,6 +10,25 @@
 #include "runtime/planner.h"
 
 namespace graphkiln {
+namespace {
+
+// Whether every read of a buffer is of just the elements that the first write puts in their place.
+bool may_overwrite(const Launch& launch, int buffer) {
+  const View& write = launch.writes[0];
+  for (size_t i = 0; i < launch.reads.size(); ++i) {
+    const View& read = launch.reads[i];
+    if (read.buffer != buffer) continue;
+    if (std::ranges::count(launch.overwritable, i) == 0) return false;
+    if (read.start != write.start || read.shape != write.shape || read.dtype != write.dtype)
+      return false;
+    for (size_t axis = 0; axis < write.rank(); ++axis) {
+      if (write.shape[axis] != 1 && read.strides[axis] != write.strides[axis]) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
 
 Segment Binder::bind(const Schedule& schedule, size_t begin, std::span<const Slot> slots,
                      const Backend& backend) {
@@ -248,21 +267,10 @@ void Binder::emit(Launch launch) {
     step.workspace = temporary(DType::UInt8, {ThreadLimit::current(), bytes}).buffer;
     touch(step.workspace);
   }
-  for (const View& read : launch.reads) {
-    if (!launch.in_place || !read) continue;
-    const View& write = launch.writes[0];
-    const auto lines_up = [&](const View& other) {
-      if (other.buffer != read.buffer) return true;
-      bool same =
-          other.start == write.start && other.shape == write.shape && other.dtype == write.dtype;
-      for (size_t axis = 0; same && axis < write.rank(); ++axis) {
-        same = write.shape[axis] == 1 || other.strides[axis] == write.strides[axis];
-      }
-      return same;
-    };
-    Buffer& target = segment_.buffers[write.buffer];
-    if (target.first == now && std::ranges::all_of(launch.reads, lines_up))
-      target.donors.push_back(read.buffer);
+  for (const size_t read : launch.overwritable) {
+    Buffer& target = segment_.buffers[launch.writes[0].buffer];
+    const int donor = launch.reads[read].buffer;
+    if (target.first == now && may_overwrite(launch, donor)) target.donors.push_back(donor);
   }
   segment_.steps.push_back(std::move(step));
 }

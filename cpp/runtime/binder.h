@@ -17,8 +17,8 @@ class Inference;
 struct Launch {
   std::string_view kernel;  // a literal, for profiles
   std::vector<View> reads, writes;
-  size_t workspace = 0;   // bytes per thread
-  bool in_place = false;  // the first write may overwrite a read of the same layout
+  size_t workspace = 0;              // bytes per thread
+  std::vector<size_t> overwritable;  // reads that the first write may replace, if laid out alike
   int64_t flops = 0;
   bool recordable = false;  // it only queues work on a device, and the same work each time
   std::function<void(const Frame&)> run;

@@ -1,0 +1,106 @@
+// Finds softmax(q k * scale + mask) v in the spellings that exporters use.
+
+#include <cmath>
+
+#include "backends/cpu/kernels.h"
+#include "ops/axes.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+std::vector<std::string> spellings() {
+  std::vector<std::string> patterns;
+  for (const char* scores :
+       {"Mul(MatMul(q, k), #times)", "Div(MatMul(q, k), #over)", "MatMul(q, k)"}) {
+    for (const std::string& masked : {cat("Add(", scores, ", mask)"), cat(scores)}) {
+      const std::string weights = cat("weights:Softmax(", masked, ")");
+      patterns.push_back(cat("MatMul(", weights, ", v)"));
+      patterns.push_back(cat("MatMul(guard:Where(IsNaN(", weights, "), 0, weights), v)"));
+    }
+  }
+  return patterns;
+}
+
+// Moves a constant factor of an operand into `scale`.
+Value* unscaled(Value* operand, double& scale) {
+  static const Pattern scaled("Mul(x, #factor)");
+  scaled.match(operand, [&](const Match& m) {
+    scale *= m.number("factor");
+    operand = m["x"];
+    return true;
+  });
+  return operand;
+}
+
+// Keys or values whose heads are repeated for a group of queries, as batch, heads, repeats, length
+// and width. The repeats are then strides and not copies. Null if they are not spelt so.
+Value* grouped(Value* operand) {
+  static const Pattern repeated("Reshape(expanded:Expand(x, target), shape)");
+  Value* result = nullptr;
+  repeated.match(operand, [&](const Match& m) {
+    const auto& target = m["target"]->fact.elements;
+    const auto& shape = m["expanded"]->fact.shape;
+    if (!target || target->size() != 5 || !shape || shape->size() != 5) return false;
+    const Dim heads = (*shape)[1] * (*shape)[2];
+    if (!heads.is_constant() ||
+        operand->fact.shape != Dims{(*target)[0], heads, (*target)[3], (*target)[4]})
+      return false;
+    result = m["expanded"];
+    return true;
+  });
+  return result;
+}
+
+Value* grouped_attention(Builder& b, Value* q, Value* k, Value* v, Value* mask,
+                         const Attributes& attributes) {
+  const Node* transpose = k->producer;
+  if (transpose == nullptr || transpose->type != "Transpose" || Builder::shape(q).size() != 4)
+    return nullptr;
+  k = grouped(transpose->inputs[0]);
+  v = grouped(v);
+  if (k == nullptr || v == nullptr || permutation_of(transpose->attributes, 4) != Ints{0, 1, 3, 2})
+    return nullptr;
+  const Dim heads = Builder::shape(k)[1];
+  const Dim repeats = Builder::shape(k)[2];
+  if (Builder::shape(v)[1] != heads || Builder::shape(v)[2] != repeats) return nullptr;
+  if (mask != nullptr && (Builder::shape(mask).size() != 4 || Builder::shape(mask)[1] != 1))
+    return nullptr;
+  // Only a query with one head, broadcast to all, would be reshaped wrongly; it fails instead.
+  const Dim query_heads = Builder::shape(q)[1];
+  if (differ(query_heads, heads * repeats)) return nullptr;
+
+  Value* axis = b.ints({2});
+  q = b.op("Reshape",
+           {b.op("Unsqueeze", {q, axis}), b.ints({0, heads.value(), repeats.value(), 0, 0})});
+  k = b.op("Transpose", {k}, {{"perm", Ints{0, 1, 2, 4, 3}}});
+  if (mask != nullptr) mask = b.op("Unsqueeze", {mask, axis});
+  Value* result = b.op("graphkiln.Attention", {q, k, v, mask}, attributes);
+  return b.op("Squeeze",
+              {b.op("Reshape", {result, b.ints({0, (heads * repeats).value(), 1, 0, 0})}), axis});
+}
+
+Value* lower(Builder& b, const Match& m) {
+  for (const Value* operand : {m["q"], m["k"], m["v"]}) {
+    if (!is_float(operand) || Builder::shape(operand).size() < 2) return nullptr;
+  }
+  const size_t rank = Builder::shape(m["weights"]).size();
+  if (!m.is_closed() ||
+      normalize_axis(m.node("weights").attributes.integer("axis", -1), rank) + 1 != rank)
+    return nullptr;
+  double scale = m["times"] != nullptr  ? m.number("times")
+                 : m["over"] != nullptr ? 1 / m.number("over")
+                                        : 1;
+  Value* q = unscaled(m["q"], scale);
+  Value* k = unscaled(m["k"], scale);
+  if (!std::isnormal(static_cast<float>(scale))) return nullptr;
+  const Attributes attributes{{"scale", static_cast<float>(scale)},
+                              {"zero_for_nan", int64_t{m["guard"] != nullptr}}};
+  Value* result = grouped_attention(b, q, k, m["v"], m["mask"], attributes);
+  return result != nullptr ? result
+                           : b.op("graphkiln.Attention", {q, k, m["v"], m["mask"]}, attributes);
+}
+
+const Lowerings lowerings{Pass::Regions, {{"attention", spellings(), lower}}};
+
+}  // namespace
+}  // namespace graphkiln::cpu

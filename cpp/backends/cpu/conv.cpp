@@ -1,0 +1,160 @@
+// Convolution as a product whose rows are read straight from the channel-last input.
+
+#include <algorithm>
+
+#include "backends/cpu/fusion.h"
+#include "backends/cpu/image.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/product.h"
+#include "backends/cpu/stencils.h"
+#include "backends/cpu/winograd.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+// With fewer channels, a tap is too short a piece of a row.
+constexpr int64_t kFewChannels = 16;
+
+int64_t taps_of(const Shape& weights) { return count_of(std::span(weights).subspan(2)); }
+
+// Dense weights as one matrix per group, of depth by output channels.
+Layout as_matrices(const Shape& weights, int64_t groups) {
+  return Layout::dense({groups, weights[0] / groups, weights[1] * taps_of(weights)})
+      .transposed({0, 2, 1});
+}
+
+bool is_depthwise(const Shape& weights, int64_t groups) {
+  return groups > 1 && weights[0] == groups && weights[1] == 1;
+}
+
+Value* lower(Builder& b, const Match& m) {
+  Value* w = m["w"];
+  const size_t rank = Builder::shape(w).size();
+  if (!is_float(m["x"]) || rank < 3 || rank > 5 || product(Builder::shape(w)) == 0) return nullptr;
+  const int64_t groups = b.attributes.integer("group", 1);
+  const Tensor& weights = w->constant();
+  if (!weights || is_depthwise(weights.shape, groups))
+    return head(b, "graphkiln.Conv", {m["x"], w, m["bias"]}, w);
+  // With an input of unknown rank, the shape rule has not checked this yet.
+  if (groups < 1 || weights.shape[0] % groups != 0) return nullptr;
+  if (const int64_t tile = choose_winograd_tile(b.node)) {
+    return head(b, "graphkiln.WinogradConv",
+                {m["x"], b.constant(winograd_weights(weights, tile)), m["bias"]}, w,
+                {{"tile", tile}});
+  }
+  Value* packed =
+      b.constant(pack_weights(weights, as_matrices(weights.shape, groups), taps_of(weights.shape)));
+  return head(b, "graphkiln.Conv", {m["x"], packed, m["bias"]}, w);
+}
+
+// Copies the input between zeros along its last axis, so that no window is cut short there.
+View pad_width(Binder& binder, WindowAxis& width) {
+  const View x = binder.input(0);
+  Shape shape = x.shape;
+  shape.back() += width.pad_begin + width.pad_end;
+  const View padded = binder.temporary(x.dtype, shape, channels_last(x.rank()));
+  const auto columns = [&](int64_t first, int64_t count) {
+    Layout part{padded.shape, padded.strides, first * padded.strides.back()};
+    part.shape.back() = count;
+    return padded.with(part);
+  };
+  const View zero = binder.constant(Tensor::scalar(0.0F));
+  for (const View& margin :
+       {columns(0, width.pad_begin), columns(width.pad_begin + width.input, width.pad_end)}) {
+    if (margin.count() > 0) binder.copy(zero.with(zero.broadcast(margin.shape)), margin);
+  }
+  binder.copy(x, columns(width.pad_begin, width.input));
+  width.input = shape.back();
+  width.pad_begin = width.pad_end = 0;
+  return padded;
+}
+
+// Fills in the address that each tap of `count` output pixels reads: a pixel of `x`, or `zeros`.
+void locate_taps(const ImageWindow& window, const float* x, const float* zeros, int64_t first,
+                 int64_t count, const float** table) {
+  const auto [depth, height, width] = window.axes;
+  const int64_t step = width.stride * window.channels;
+  for (int64_t done = 0; done < count;) {
+    const int64_t line = (first + done) / width.output;
+    const int64_t column = (first + done) % width.output;
+    const int64_t length = std::min(count - done, width.output - column);
+    const int64_t plane = line / height.output;
+    const float** entries = table + done;
+    for (int64_t d = 0; d < depth.kernel; ++d) {
+      const int64_t z = position(depth, plane % depth.output, d);
+      for (int64_t h = 0; h < height.kernel; ++h) {
+        const int64_t y = position(height, line % height.output, h);
+        const int64_t start =
+            ((plane / depth.output * depth.input + z) * height.input + y) * width.input;
+        const uint64_t limit = is_inside(depth, z) && is_inside(height, y) ? width.input : 0;
+        for (int64_t w = 0; w < width.kernel; ++w, entries += count) {
+          int64_t at = position(width, column, w);
+          int64_t offset = (start + at) * window.channels;
+          for (int64_t i = 0; i < length; ++i, at += width.stride, offset += step) {
+            entries[i] = static_cast<uint64_t>(at) < limit ? x + offset : zeros;
+          }
+        }
+      }
+    }
+    done += length;
+  }
+}
+
+bool bind(Binder& binder) {
+  const Shape weights = binder.attributes().ints("packed_from", binder.input(1).shape);
+  const int64_t groups = binder.attributes().integer("group", 1);
+  ImageWindow window(binder.attributes(), binder.input(0).shape, std::span(weights).subspan(2));
+  const View bias = binder.has(2) ? binder.dense_input(2) : View{};
+  if (is_depthwise(weights, groups)) {
+    emit_depthwise(binder, window, bias);
+    return true;
+  }
+  const Shape shape = window.output_shape(weights[0]);
+  if (weights[1] == 0) unsupported("its weights have no input channels");
+  View packed = binder.input(1);
+  if (!binder.attributes().has("packed_from")) {
+    packed = pack_in_run(binder, binder.dense_input(1).with(as_matrices(weights, groups)),
+                         window.taps());
+  }
+  const int64_t depth = weights[1] * window.taps();
+
+  // Taps that are neighbours in memory make one piece.
+  WindowAxis& width = window.axes[2];
+  const bool padded = width.pad_begin + width.pad_end > 0;
+  const bool joins = groups == 1 && width.dilation == 1 && width.kernel > 1 &&
+                     (!padded || window.channels < kFewChannels);
+  const Ints order = channels_last(window.rank);
+  const View x = joins && padded ? pad_width(binder, width) : binder.dense_input(0, order);
+  if (joins) width.kernel = 1;
+  const View zeros = binder.constant(Tensor::zeros(DType::Float32, {depth / window.taps()}));
+
+  const Product product{.groups = groups,
+                        .rows = window.batch * window.output_pixels(),
+                        .taps = window.taps(),
+                        .depth = depth,
+                        .columns = weights[0] / groups};
+  Launch launch{.kernel = "conv",
+                .reads = {x, packed, zeros},
+                .workspace = product.workspace(),
+                .flops = product.flops()};
+  const Epilogue epilogue(binder, launch, shape, order, weights[0], bias);
+  launch.run = [=, half = packed.dtype == DType::BFloat16](const Frame& frame) {
+    product.run(frame, epilogue,
+                [&](int64_t, int64_t group, int64_t first, int64_t count, const float** table) {
+                  locate_taps(window, frame.at(0) + group * (window.channels / groups), frame.at(2),
+                              first, count, table);
+                  return Panels{frame.operands[1], product.depth, product.columns, half}.nth(group);
+                });
+  };
+  epilogue.emit(binder, std::move(launch));
+  return true;
+}
+
+const Lowerings lowerings{Pass::Nodes, {{"conv", {"Conv(x, w, bias?)"}, lower}}};
+const Operators operators{{.name = "graphkiln.Conv",
+                           .inputs = {2, kMany},
+                           .infer = [](Inference& rule) { infer_head(rule, "Conv"); }}};
+const Kernels kernels{{"graphkiln.Conv", bind}};
+
+}  // namespace
+}  // namespace graphkiln::cpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "backends/cpu/formula.h"
+#include "ops/builder.h"
+#include "ops/inference.h"
+
+// A fused node is a formula, alone ("graphkiln.Map") or after a head such as a convolution. The
+// head's inputs come first, and the attribute "head_inputs" counts them.
+namespace graphkiln::cpu {
+
+// Builds a node that computes one term.
+Value* map(Builder& b, Opcode opcode, Values operands);
+
+// Builds a head in place of the builder's node, whose attributes it keeps. If input 1 is packed,
+// `weights` is what it was packed from.
+Value* head(Builder& b, std::string type, Values inputs, const Value* weights,
+            Attributes more = {});
+
+// The shape rule of the operator `type` on a head's own inputs, then of the formula.
+void infer_head(Inference& rule, std::string_view type);
+
+// Merges each formula with the formulas and the one head that only it reads.
+void fuse_elementwise(Graph& graph);
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,76 @@
+#include "backends/cpu/simd/elementwise.h"
+
+#include "backends/cpu/simd/functions.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+using namespace GRAPHKILN_ISA;
+
+template <class Function, int... I>
+[[gnu::flatten]] void apply(const Strip* operands, float* out, int64_t out_stride, int64_t rows,
+                            int64_t columns) {
+  const Strip strips[] = {operands[I]...};
+  // A repeated number is read from a vector of its copies, at an index that is masked to zero.
+  const int64_t masks[] = {(strips[I].repeats ? 0 : -1)...};
+  alignas(Vec) float copies[sizeof...(I)][kLanes];
+  for (int64_t row = 0; row < rows; ++row, out += out_stride) {
+    const auto start = [&](int i) -> const float* {
+      const float* data = strips[i].data + row * strips[i].row_stride;
+      if (!strips[i].repeats) return data;
+      store(copies[i], splat(*data));
+      return copies[i];
+    };
+    const float* const starts[] = {start(I)...};
+    for_vectors(columns, [&](int64_t c, int64_t lanes) {
+      store(out + c, Function()(load(starts[I] + (c & masks[I]), lanes)...), lanes);
+    });
+  }
+}
+
+template <class Function>
+ElementRoutines::Apply routine(Function) {
+  if constexpr (std::is_invocable_v<Function, Vec>) {
+    return apply<Function, 0>;
+  } else if constexpr (std::is_invocable_v<Function, Vec, Vec>) {
+    return apply<Function, 0, 1>;
+  } else {
+    return apply<Function, 0, 1, 2>;
+  }
+}
+
+ElementRoutines::Apply find(Opcode opcode) {
+  switch (opcode) {
+    case Opcode::Add: return routine([](Vec a, Vec b) { return a + b; });
+    case Opcode::Sub: return routine([](Vec a, Vec b) { return a - b; });
+    case Opcode::Mul: return routine([](Vec a, Vec b) { return a * b; });
+    case Opcode::Div: return routine([](Vec a, Vec b) { return a / b; });
+    case Opcode::Min: return routine([](Vec a, Vec b) { return b != b ? b : at_most(a, b); });
+    case Opcode::Max: return routine([](Vec a, Vec b) { return b != b ? b : at_least(a, b); });
+    case Opcode::PRelu: return routine([](Vec x, Vec slope) { return x < 0 ? x * slope : x; });
+    case Opcode::MulAdd: return routine([](Vec a, Vec b, Vec c) { return a * b + c; });
+    case Opcode::Clip:
+      return routine([](Vec x, Vec low, Vec high) { return at_most(at_least(x, low), high); });
+    case Opcode::Neg: return routine([](Vec x) { return -x; });
+    case Opcode::Abs: return routine([](Vec x) { return abs(x); });
+    case Opcode::Sqrt: return routine([](Vec x) { return sqrt(x); });
+    case Opcode::Exp: return routine([](Vec x) { return exp(x); });
+    case Opcode::Erf: return routine([](Vec x) { return erf(x); });
+    case Opcode::Tanh: return routine([](Vec x) { return tanh(x); });
+    case Opcode::Sigmoid: return routine([](Vec x) { return sigmoid(x); });
+    case Opcode::Gelu: return routine([](Vec x) { return gelu(x); });
+    case Opcode::TanhGelu: return routine([](Vec x) { return tanh_gelu(x); });
+    case Opcode::HardSwish:
+      return routine([](Vec x) { return x * clamp(x * (1.0F / 6) + 0.5F, 0, 1); });
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+template <>
+ElementRoutines ElementRoutines::built_for<kIsa>() {
+  return {cpu::find};
+}
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,76 @@
+#include "backends/cpu/simd/rows.h"
+
+#include "backends/cpu/simd/functions.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+using namespace GRAPHKILN_ISA;
+
+// Folds `term(index, lanes)` over a row in four chains, which hides the latency of `combine`.
+template <class Term, class Combine>
+GRAPHKILN_INLINE float fold_row(int64_t count, float identity, Term term, Combine combine) {
+  Vec chains[] = {splat(identity), splat(identity), splat(identity), splat(identity)};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    GRAPHKILN_UNROLL
+    for (int c = 0; c < 4; ++c) chains[c] = combine(chains[c], term(i + c * kLanes, kLanes));
+  }
+  for (; i < count; i += kLanes) {
+    const int64_t lanes = least(kLanes, count - i);
+    chains[0] = combine(chains[0], first_lanes(lanes) ? term(i, lanes) : splat(identity));
+  }
+  return fold_lanes(combine(combine(chains[0], chains[1]), combine(chains[2], chains[3])), combine);
+}
+
+template <class Term>
+GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
+  return fold_row(count, 0, term, [](Vec a, Vec b) { return a + b; });
+}
+
+[[gnu::flatten]] float exponentiate(const float* x, float scale, const float* mask, float* y,
+                                    int64_t count) {
+  const auto scaled_and_masked = [&](int64_t i, int64_t lanes) {
+    const Vec z = load(x + i, lanes) * scale + (mask != nullptr ? load(mask + i, lanes) : Vec{});
+    store(y + i, z, lanes);
+    return z;
+  };
+  const float top =
+      fold_row(count, -INFINITY, scaled_and_masked, [](Vec a, Vec b) { return at_least(a, b); });
+  return sum_row(count, [&](int64_t i, int64_t lanes) {
+    const Vec power = decay(load(y + i, lanes) - top);
+    store(y + i, power, lanes);
+    return power;
+  });
+}
+
+[[gnu::flatten]] void scale(const float* x, float factor, float* y, int64_t count) {
+  for_vectors(count,
+              [&](int64_t i, int64_t lanes) { store(y + i, load(x + i, lanes) * factor, lanes); });
+}
+
+[[gnu::flatten]] void normalize(const float* x, const float* scale, const float* bias,
+                                float epsilon, bool centre, float* y, int64_t count) {
+  const auto size = static_cast<float>(count);
+  const auto element = [&](int64_t i, int64_t lanes) { return load(x + i, lanes); };
+  // Two passes: a one-pass variance cancels when the mean is large.
+  const float mean = centre ? sum_row(count, element) / size : 0;
+  const float squares = sum_row(count, [&](int64_t i, int64_t lanes) {
+    const Vec deviation = element(i, lanes) - mean;
+    return deviation * deviation;
+  });
+  const float factor = 1 / __builtin_sqrtf(squares / size + epsilon);
+  for_vectors(count, [&](int64_t i, int64_t lanes) {
+    const Vec shift = bias != nullptr ? load(bias + i, lanes) : Vec{};
+    store(y + i, (element(i, lanes) - mean) * factor * load(scale + i, lanes) + shift, lanes);
+  });
+}
+
+}  // namespace
+
+template <>
+RowRoutines RowRoutines::built_for<kIsa>() {
+  return {cpu::exponentiate, cpu::scale, cpu::normalize};
+}
+
+}  // namespace graphkiln::cpu

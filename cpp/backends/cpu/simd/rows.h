@@ -1,0 +1,20 @@
+#pragma once
+
+#include "backends/cpu/simd/isa.h"
+
+namespace graphkiln::cpu {
+
+// Routines on one contiguous row of `count` elements. `y` may be `x`.
+struct RowRoutines {
+  // y = e^(z - max z) for z = x * scale + mask, where the mask may be null. Returns the sum of y.
+  float (*exponentiate)(const float* x, float scale, const float* mask, float* y, int64_t count);
+  void (*scale)(const float* x, float factor, float* y, int64_t count);
+  // Layer normalization, or without `centre` RMS normalization. The bias may be null.
+  void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,
+                    bool centre, float* y, int64_t count);
+
+  template <Isa>
+  static RowRoutines built_for();
+};
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "backends/cpu/simd/finish.h"
+#include "backends/cpu/simd/isa.h"
+
+namespace graphkiln::cpu {
+
+// One square of a channel-last image, of which only some rows and columns may exist.
+struct Patch {
+  int64_t origin;  // the pixel at its corner, which may lie in the padding
+  int64_t image_width, channels;
+  int64_t top, bottom, left, right;  // the part that is inside the image
+};
+
+// The transforms of Winograd's F(m x m, 3 x 3). A transformed patch is (m + 2)^2 rows of channels,
+// `stride` apart and padded to whole vectors.
+struct WinogradTransforms {
+  void (*input)(const float* image, const Patch&, float* to, int64_t stride);
+  void (*output)(const float* from, int64_t stride, const Patch&, const Finish&, float* image);
+};
+
+struct WinogradRoutines {
+  WinogradTransforms by_two, by_four;
+
+  template <Isa>
+  static WinogradRoutines built_for();
+};
+
+}  // namespace graphkiln::cpu

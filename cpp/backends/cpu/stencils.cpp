@@ -1,0 +1,161 @@
+// Windows that treat each channel alone: depthwise convolution and pooling.
+
+#include "backends/cpu/stencils.h"
+
+#include <algorithm>
+
+#include "backends/cpu/epilogue.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/simd/stencil.h"
+#include "base/thread_pool.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+constexpr int64_t kRunElements = 4096;
+
+// Output positions along an axis whose windows meet the input with the same taps.
+struct Run {
+  int64_t first, count;
+  int64_t first_tap, last_tap;
+  int64_t padded_taps;  // those within the input or its padding
+};
+
+Run run_at(const WindowAxis& axis, int64_t output) {
+  const int64_t start = position(axis, output, 0);
+  const auto taps_before = [&](int64_t limit) {
+    return std::min(ceil_div(std::max<int64_t>(limit - start, 0), axis.dilation), axis.kernel);
+  };
+  return {output, 1, taps_before(0), taps_before(axis.input),
+          taps_before(axis.input + axis.pad_end)};
+}
+
+class Sweep {
+ public:
+  Sweep(const ImageWindow& window, bool counts_padding)
+      : window_(window), counts_padding_(counts_padding) {
+    const int64_t longest = round_up(ceil_div(kRunElements, window.channels), 8);
+    for (int64_t output = 0; output < window.axes[2].output; ++output) {
+      const Run next = run_at(window.axes[2], output);
+      const auto taps = [](const Run& run) {
+        return std::tie(run.first_tap, run.last_tap, run.padded_taps);
+      };
+      if (!runs_.empty() && runs_.back().count < longest && taps(runs_.back()) == taps(next)) {
+        ++runs_.back().count;
+      } else {
+        runs_.push_back(next);
+      }
+    }
+  }
+
+  size_t workspace() const { return window_.taps() * sizeof(Stencil::Tap); }
+  int64_t operations() const {
+    return window_.batch * window_.output_pixels() * window_.channels * window_.taps();
+  }
+
+  // Calls `apply(stencil, first output pixel)` with all but the weights and the output filled in.
+  void run(const Frame& frame, FunctionRef<void(Stencil&, int64_t)> apply) const {
+    const int64_t channels = window_.channels;
+    const int64_t lines = window_.batch * window_.axes[0].output * window_.axes[1].output;
+    const int64_t per_task = lines >= 32 ? std::ssize(runs_) : 1;
+    const int64_t across = std::ssize(runs_) / per_task;
+    parallel_for(lines * across, operations() / 4, [&](int64_t task, int thread) {
+      const auto& [depth, height, width] = window_.axes;
+      const int64_t line = task / across;
+      const int64_t plane = line / height.output;
+      const Run slab = run_at(depth, plane % depth.output);
+      const Run band = run_at(height, line % height.output);
+      auto* const taps = frame.scratch<Stencil::Tap>(thread);
+      for (const Run& run : std::span(runs_).subspan(task % across, per_task)) {
+        int64_t count = 0;
+        for (int64_t d = slab.first_tap; d < slab.last_tap; ++d) {
+          const int64_t z = plane / depth.output * depth.input + position(depth, slab.first, d);
+          for (int64_t h = band.first_tap; h < band.last_tap; ++h) {
+            const int64_t start =
+                (z * height.input + position(height, band.first, h)) * width.input;
+            for (int64_t w = run.first_tap; w < run.last_tap; ++w) {
+              taps[count++] = {(start + position(width, run.first, w)) * channels,
+                               ((d * height.kernel + h) * width.kernel + w) * channels};
+            }
+          }
+        }
+        const int64_t divisor =
+            counts_padding_ ? slab.padded_taps * band.padded_taps * run.padded_taps : count;
+        Stencil stencil{.x = frame.at(0),
+                        .x_step = width.stride * channels,
+                        .taps = taps,
+                        .tap_count = count,
+                        .factor = 1 / static_cast<float>(std::max<int64_t>(divisor, 1)),
+                        .y_step = channels,
+                        .pixels = run.count,
+                        .channels = channels};
+        apply(stencil, line * width.output + run.first);
+      }
+    });
+  }
+
+ private:
+  ImageWindow window_;
+  bool counts_padding_;
+  std::vector<Run> runs_;
+};
+
+template <StencilRoutines::Apply StencilRoutines::* routine>
+bool bind_pool(Binder& binder) {
+  const View x = binder.input(0);
+  if (x.dtype != DType::Float32 || x.rank() > 5 || x.rank() < 3 || binder.node().outputs.size() > 1)
+    return false;
+  const ImageWindow window(binder.attributes(), x.shape,
+                           binder.attributes().get<Ints>("kernel_shape"));
+  const Sweep sweep(window, binder.attributes().flag("count_include_pad"));
+  const Ints order = channels_last(x.rank());
+  binder.emit({.kernel = "pool",
+               .reads = {binder.dense_input(0, order)},
+               .writes = {binder.output(0, order)},
+               .workspace = sweep.workspace(),
+               .flops = sweep.operations(),
+               .run = [sweep](const Frame& frame) {
+                 sweep.run(frame, [&](Stencil& stencil, int64_t pixel) {
+                   stencil.y = frame.at(1) + pixel * stencil.channels;
+                   (routines<StencilRoutines>().*routine)(stencil);
+                 });
+               }});
+  return true;
+}
+
+const Kernels kernels{
+    {"MaxPool", bind_pool<&StencilRoutines::maximum>},
+    {"AveragePool", bind_pool<&StencilRoutines::average>},
+};
+
+}  // namespace
+
+void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias) {
+  const Ints order = channels_last(window.rank);
+  // Filters go innermost.
+  Ints weight_order = order;
+  std::swap(weight_order.front(), weight_order.back());
+  const Tensor& constant = binder.in(1).constant;
+  const View weights =
+      constant ? binder.constant(constant.gathered(constant.layout().transposed(weight_order)))
+               : binder.dense_input(1, weight_order);
+  const Sweep sweep(window, false);
+  Launch launch{.kernel = "depthwise",
+                .reads = {binder.dense_input(0, order), weights},
+                .workspace = sweep.workspace(),
+                .flops = 2 * sweep.operations()};
+  const Epilogue epilogue(binder, launch, window.output_shape(window.channels), order,
+                          window.channels, bias);
+  launch.run = [sweep, epilogue](const Frame& frame) {
+    sweep.run(frame, [&](Stencil& stencil, int64_t pixel) {
+      stencil.weights = frame.at(1);
+      stencil.y = epilogue.result(frame) + pixel * stencil.channels;
+      stencil.finish = epilogue.finish(frame, pixel, 0);
+      routines<StencilRoutines>().convolve(stencil);
+      epilogue.complete(frame, pixel, 0, stencil.pixels, stencil.channels);
+    });
+  };
+  epilogue.emit(binder, std::move(launch));
+}
+
+}  // namespace graphkiln::cpu
