@@ -10,6 +10,7 @@
 #include "backends/cpu/backend.h"
 #include "bindings/arrays.h"
 #include "bindings/devices.h"
+#include "bindings/operators.h"
 #include "onnx/tensor_reader.h"
 #include "runtime/model.h"
 
@@ -54,7 +55,8 @@ Model* load(const Bytes& file, std::optional<std::string> folder, int threads, b
   const auto backend = device != nullptr ? device->backend
                        : optimize        ? cpu::backend()
                                          : std::make_shared<const Backend>();
-  return new Model(import_onnx(file, std::move(folder)), backend, optimize, threads);
+  return new Model(import_onnx(file, std::move(folder), standard_function), backend, optimize,
+                   threads);
 }
 
 nb::tuple describe(const ValueInfo& info, bool has_default) {
@@ -188,6 +190,7 @@ NB_MODULE(_core, module) {
         return nb::make_tuple(to_python(tensor_name(view_of(data))), to_python(tensor));
       },
       "data"_a, "The name and value of a serialized TensorProto.");
+  module.def("operators", describe_operators, "Per entry: name, oldest opset, and how it runs.");
   module.def("instruction_set", cpu::instruction_set);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/upgrade.h"
 #include "ops/builder.h"
@@ -12,9 +13,32 @@ namespace graphkiln {
 namespace {
 
 constexpr size_t kMostListed = 50;
+// Functions can make a small file stand for a graph of any size and depth.
+constexpr size_t kDeepestNesting = 128, kSpareNodes = 500'000, kNodesPerNode = 8;
 
-// A null value comes from an unsupported node.
-using Scope = std::unordered_map<std::string_view, Value*>;
+// A fault of the whole model, which no enclosing body may put off until it runs.
+struct Refusal {
+  std::string message;
+};
+
+// A node's attributes by name, once references to its caller's are resolved.
+using Arguments = std::map<std::string_view, const AttributeProto*>;
+
+// The function whose nodes are being imported, or the model itself.
+struct Caller {
+  const Opsets& opsets;
+  const FunctionProto* function = nullptr;
+  const Caller* outer = nullptr;
+  Arguments arguments;
+  std::string origin;  // the model's own node that led here
+};
+
+// Where nodes go, and what their names mean. A null value is an operand that a caller left out.
+struct Scope {
+  Graph& graph;
+  const Caller& caller;
+  std::unordered_map<std::string_view, Value*> values;
+};
 
 // Each free dimension is its own unknown: equal labels are no proof of equal sizes.
 Fact declared_fact(const ValueInfo& info) {
@@ -30,131 +54,285 @@ Fact declared_fact(const ValueInfo& info) {
   return fact;
 }
 
+Scope open_scope(Graph& graph, const Caller& caller, const GraphProto& proto) {
+  Scope scope{graph, caller};
+  for (const auto& [name, tensor] : proto.initializers) {
+    scope.values[name] = graph.add_constant(tensor, std::string(name));
+  }
+  return scope;
+}
+
+Arguments arguments_of(const NodeProto& proto, const Caller& caller) {
+  Arguments arguments;
+  for (const AttributeProto& attribute : proto.attributes) {
+    if (attribute.reference.empty()) {
+      arguments[attribute.name] = &attribute;
+    } else if (caller.arguments.contains(attribute.reference)) {
+      const AttributeProto* given = caller.arguments.at(attribute.reference);
+      if (given->body) unsupported("a graph cannot be passed through a function");
+      arguments[attribute.name] = given;
+    }
+  }
+  return arguments;
+}
+
+int64_t version_of(std::string_view domain, const Caller* caller) {
+  for (; caller != nullptr; caller = caller->outer) {
+    if (caller->opsets.contains(domain)) return caller->opsets.at(domain);
+  }
+  return 1;
+}
+
+// The branch that an If takes, if its condition is a constant.
+const GraphProto* taken_branch(const NodeProto& proto, const Arguments& arguments,
+                               const Values& inputs) {
+  if (proto.type != "If" || inputs.size() != 1 || inputs[0] == nullptr) return nullptr;
+  const Tensor& condition = inputs[0]->constant();
+  if (condition.dtype != DType::Bool || condition.count() != 1) return nullptr;
+  const auto found = arguments.find(*condition.as<bool>() ? "then_branch" : "else_branch");
+  return found != arguments.end() ? found->second->body.get() : nullptr;
+}
+
+bool same_facts(const Fact& a, const Fact& b) {
+  return a.dtype == b.dtype && a.shape == b.shape && a.item == b.item && a.optional == b.optional;
+}
+
 class Importer {
  public:
-  explicit Importer(ModelProto& model) : model_(model) {}
+  Importer(ModelProto& model, TensorReader& tensors, const FunctionSource& standard_functions)
+      : model_(model), tensors_(tensors), standard_functions_(standard_functions) {}
 
   Imported run() {
     GraphProto& proto = model_.graph;
     Imported result{std::make_shared<Graph>(),
                     {.outputs = proto.outputs, .metadata = model_.metadata}};
     Graph& graph = *result.graph;
-    Scope scope = initializers(graph, proto);
+    const Caller caller{model_.opsets};
+    Scope scope = open_scope(graph, caller, proto);
     proto.initializers.clear();
     for (const ValueInfo& info : proto.inputs) {
-      Value*& value = scope[info.name];
+      Value*& value = scope.values[info.name];
       if (value != nullptr && model_.ir_version < 4) continue;
       result.signature.inputs.push_back(info);
       result.signature.defaults.push_back(value != nullptr ? value->constant() : Tensor{});
       value = graph.inputs.emplace_back(graph.add_value(info.name, declared_fact(info)));
     }
     require(!proto.outputs.empty(), "the graph has no outputs");
-    fill(graph, proto, scope);
+    fill(proto, scope);
     refuse_unsupported();
     return result;
   }
 
  private:
-  static Scope initializers(Graph& graph, const GraphProto& proto) {
-    Scope scope;
-    for (const auto& [name, tensor] : proto.initializers) {
-      scope[name] = graph.add_constant(tensor, std::string(name));
-    }
-    return scope;
-  }
+  // A node of the file, with its names resolved.
+  struct Site {
+    const NodeProto& proto;
+    Scope& scope;
+    Arguments arguments;
+    Values inputs;
+    std::string origin;
+    int64_t version;
+    bool orphaned = false;  // it depends on an unsupported node
+  };
 
-  void fill(Graph& graph, const GraphProto& proto, Scope& scope) {
+  // Adds a graph's nodes to the scope's graph, and returns the values of its outputs.
+  Values add_nodes(const GraphProto& proto, Scope& scope) {
+    if (depth_ == kDeepestNesting)
+      throw Refusal{cat("functions and graphs are nested more than ", kDeepestNesting, " deep")};
+    const auto leave = [](size_t* depth) { --*depth; };
+    const std::unique_ptr<size_t, decltype(leave)> level(&++depth_);
     for (const NodeProto& node : proto.nodes) {
-      Values results = add_node(graph, node, scope);
-      results.resize(node.outputs.size());
+      Values results = add_node(node, scope);
+      results.resize(node.outputs.size(), &lost_);
       for (size_t i = 0; i < results.size(); ++i) {
         if (node.outputs[i].empty()) continue;
-        scope[node.outputs[i]] = results[i];
+        scope.values[node.outputs[i]] = results[i];
         if (results[i] != nullptr && results[i]->name.empty()) results[i]->name = node.outputs[i];
       }
     }
     Values outputs;
     for (const ValueInfo& info : proto.outputs) {
-      require(scope.contains(info.name), "nothing produces the output ", quote(info.name));
-      outputs.push_back(scope[info.name] != nullptr ? scope[info.name]
-                                                    : graph.add_value(info.name));
+      require(scope.values.contains(info.name), "nothing produces the output ", quote(info.name));
+      outputs.push_back(scope.values[info.name]);
     }
-    graph.set_outputs(std::move(outputs));
-    graph.sweep();
+    return outputs;
+  }
+
+  void fill(const GraphProto& proto, Scope& scope) {
+    Values outputs = add_nodes(proto, scope);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      require(outputs[i] != nullptr, "nothing produces the output ", quote(proto.outputs[i].name));
+      if (outputs[i] == &lost_) outputs[i] = scope.graph.add_value("");
+    }
+    scope.graph.set_outputs(std::move(outputs));
+    scope.graph.sweep();
   }
 
   // Returns no values if the node is unsupported, or depends on one that is.
-  Values add_node(Graph& graph, const NodeProto& proto, const Scope& scope) {
-    ++nodes_;
+  Values add_node(const NodeProto& proto, Scope& scope) {
+    const size_t most_nodes = kSpareNodes + kNodesPerNode * model_.node_count;
+    if (++nodes_ > most_nodes)
+      throw Refusal{cat("its functions and loops expand to more than ", most_nodes, " nodes")};
+    const Caller& caller = scope.caller;
+    const std::string origin =
+        caller.origin.empty() ? describe(proto) : cat(describe(proto), " in ", caller.origin);
     try {
-      bool orphaned = false;
+      Site site{proto, scope,  arguments_of(proto, caller),
+                {},    origin, version_of(proto.domain, &caller)};
       const auto resolve = [&](std::string_view name) -> Value* {
         if (name.empty()) return nullptr;
-        const auto found = scope.find(name);
-        if (found == scope.end()) fail("nothing produces its input ", quote(name));
-        orphaned |= found->second == nullptr;
+        const auto found = scope.values.find(name);
+        if (found == scope.values.end()) fail("nothing produces its input ", quote(name));
+        site.orphaned |= found->second == &lost_;
         return found->second;
       };
-      Values inputs;
-      for (const std::string_view name : proto.inputs) inputs.push_back(resolve(name));
+      for (const std::string_view name : proto.inputs) site.inputs.push_back(resolve(name));
       for (const std::string_view name : proto.captures) resolve(name);
-      const auto opset = model_.opsets.find(proto.domain);
-      const int64_t version = opset != model_.opsets.end() ? opset->second : 1;
-      check_supported(proto.type, version);
-      if (orphaned) return {};
-
-      size_t outputs = proto.outputs.size();
-      while (outputs > 1 && proto.outputs[outputs - 1].empty()) --outputs;
-      Node& node = graph.add_node(proto.type, std::move(inputs), outputs, proto.attributes);
-      node.origin = describe(proto);
-      node.op = find_op(node.type);
-      if (!proto.bodies.empty()) add_bodies(graph, node, proto, scope);
-      Values results = upgrade(graph, node, version);
-      for (size_t i = 0; i < outputs; ++i) {
-        if (results[i] == nullptr && !proto.outputs[i].empty())
-          unsupported("its output ", i, " is not supported");
-      }
-      return results;
+      return import(site);
     } catch (const Error& error) {
-      const std::string message = cat(describe(proto), ": ", error.what());
-      if (error.fault() != Fault::Unsupported) raise(error.fault(), message);
-      problems_.push_back(message);
+      if (error.fault() != Fault::Unsupported)
+        raise(error.fault(), cat(describe(proto), ": ", error.what()));
+      problems_.push_back(cat(origin, ": ", error.what()));
       return {};
     }
   }
 
-  void add_bodies(Graph& graph, Node& node, const NodeProto& proto, const Scope& outer) {
+  Values import(Site& site) {
+    const NodeProto& proto = site.proto;
+    const Op* op = find_op(proto.type);
+    if (op == nullptr || !proto.domain.empty()) {
+      const auto local = model_.functions.find({proto.type, proto.overload});
+      if (local != model_.functions.end()) return call(local->second, site);
+    }
+    if (op == nullptr || site.version < op->since) {
+      if (const auto message = ask_standard(site)) return call_standard(*message, site);
+    }
+    check_supported(proto.type, site.version);
+    if (site.orphaned) return survey_bodies(site);
+    if (const GraphProto* branch = taken_branch(proto, site.arguments, site.inputs)) {
+      require(branch->inputs.empty(), "its branches cannot have inputs");
+      return splice(*branch, open_scope(site.scope.graph, site.scope.caller, *branch), site);
+    }
+    if (proto.type == "Scan" && site.version < 9 && !proto.restated) {
+      std::deque<std::string> names;
+      return splice(restate_batched_scan(proto, names), {site.scope.graph, site.scope.caller},
+                    site);
+    }
+    return add_operator(*op, site);
+  }
+
+  // Puts a graph's nodes in place of one node. They see what that node reads and captures.
+  Values splice(const GraphProto& proto, Scope scope, const Site& site) {
+    require(site.proto.outputs.size() <= proto.outputs.size(), "it has ", site.proto.outputs.size(),
+            " outputs, but its graph gives ", proto.outputs.size());
+    for (size_t i = 0; i < proto.inputs.size(); ++i)
+      scope.values[proto.inputs[i].name] = i < site.inputs.size() ? site.inputs[i] : nullptr;
+    for (const std::string_view name : site.proto.captures)
+      scope.values.emplace(name, site.scope.values.at(name));
+    return add_nodes(proto, scope);
+  }
+
+  Values call(const FunctionProto& function, const Site& site) {
+    const Caller& outer = site.scope.caller;
+    for (const Caller* active = &outer; active != nullptr; active = active->outer) {
+      if (active->function == &function)
+        throw Refusal{cat("the function ", quote(function.type), " calls itself")};
+    }
+    require(site.inputs.size() <= function.graph.inputs.size(), "it has ", site.inputs.size(),
+            " inputs, but its function takes ", function.graph.inputs.size());
+    Caller caller{function.opsets, &function, &outer, site.arguments,
+                  outer.origin.empty() ? site.origin : outer.origin};
+    for (const AttributeProto& fallback : function.defaults)
+      caller.arguments.emplace(fallback.name, &fallback);
+    return splice(function.graph, {site.scope.graph, caller}, site);
+  }
+
+  std::optional<std::string> ask_standard(const Site& site) const {
+    const NodeProto& proto = site.proto;
+    const bool standard = proto.domain.empty() || proto.domain.starts_with("ai.onnx.");
+    if (!standard || !standard_functions_) return std::nullopt;
+    const size_t prefix = proto.domain.empty() ? 0 : proto.domain.size() + 1;
+    FunctionQuery query{proto.domain, std::string_view(proto.type).substr(prefix), site.version};
+    for (const auto& [name, attribute] : site.arguments)
+      query.attributes.emplace_back(name, attribute->message);
+    for (const Value* input : site.inputs)
+      query.inputs.push_back(input != nullptr ? &input->fact : nullptr);
+    for (const std::string_view name : proto.outputs) query.outputs.push_back(!name.empty());
+    return standard_functions_(query);
+  }
+
+  Values call_standard(const std::string& message, const Site& site) {
+    if (site.orphaned) return survey_bodies(site);
+    if (message.empty()) unsupported("the standard defines no body for it with these operands");
+    TensorReader copying = tensors_.without_owner();
+    return call(parse_function(message, copying), site);
+  }
+
+  Values add_operator(const Op& op, Site& site) {
+    const NodeProto& proto = site.proto;
+    size_t outputs = proto.outputs.size();
+    while (outputs > 1 && proto.outputs[outputs - 1].empty()) --outputs;
+    Node& node = site.scope.graph.add_node(proto.type, site.inputs, outputs);
+    node.origin = site.origin;
+    node.op = &op;
+    bool has_bodies = op.enter != nullptr;
+    for (const auto& [name, attribute] : site.arguments) {
+      has_bodies |= attribute->body != nullptr;
+      if (!attribute->body) node.attributes.set(name, attribute->value);
+    }
+    if (has_bodies && !add_bodies(node, site)) return {};
+    Values results = upgrade(site.scope.graph, node, site.version);
+    for (size_t i = 0; i < outputs; ++i) {
+      if (results[i] == nullptr && !proto.outputs[i].empty())
+        unsupported("its output ", i, " is not supported");
+    }
+    return results;
+  }
+
+  // A body is first imported for the values with which it is first entered, and then again with
+  // looser facts until they hold on every entry. Returns false if a body is unsupported.
+  bool add_bodies(Node& node, const Site& site) {
     Values inputs = node.inputs;
-    for (const std::string_view name : proto.captures) {
-      if (!outer.at(name)->constant()) inputs.push_back(outer.at(name));
+    for (const std::string_view name : site.proto.captures) {
+      Value* value = site.scope.values.at(name);
+      if (value != nullptr && !value->constant()) inputs.push_back(value);
     }
     node.attributes.set("captures", std::ssize(inputs) - std::ssize(node.inputs));
-    graph.set_inputs(node, std::move(inputs));
-    const std::vector<Fact> entry = facts_on_entry(node);
-    for (const auto& [name, body] : proto.bodies) {
-      require(body->inputs.size() == entry.size(), "its ", quote(name), " has ",
-              body->inputs.size(), " inputs, but is given ", entry.size());
-      node.attributes.set(name, import_body(*body, entry, proto.captures, outer));
+    site.scope.graph.set_inputs(node, std::move(inputs));
+    const size_t problems = problems_.size();
+    for (std::vector<Fact> entry = facts_on_entry(node);;) {
+      for (const auto& [name, attribute] : site.arguments) {
+        if (!attribute->body) continue;
+        const size_t count = attribute->body->inputs.size();
+        require(count == entry.size(), "its ", quote(name), " has ", count,
+                " inputs, but is given ", entry.size());
+        node.attributes.set(name, import_body(*attribute->body, entry, site));
+      }
+      if (problems_.size() > problems) return false;
+      std::vector<Fact> looser = facts_on_entry(node);
+      if (std::ranges::equal(entry, looser, same_facts)) return true;
+      entry = std::move(looser);
     }
   }
 
-  Body import_body(const GraphProto& proto, const std::vector<Fact>& entry,
-                   const std::vector<std::string_view>& captures, const Scope& outer) {
+  Body import_body(const GraphProto& proto, const std::vector<Fact>& entry, const Site& site) {
     auto body = std::make_shared<Graph>();
-    Scope scope = initializers(*body, proto);
+    Scope scope = open_scope(*body, site.scope.caller, proto);
     for (size_t i = 0; i < entry.size(); ++i) {
-      Value* input = body->add_value(proto.inputs[i].name, entry[i]);
-      input->fact.constant = {};
-      scope[proto.inputs[i].name] = body->inputs.emplace_back(input);
+      Value* input = body->inputs.emplace_back(body->add_value(proto.inputs[i].name, entry[i]));
+      const bool counter = site.proto.type == "Loop" && i < 2;
+      scope.values[proto.inputs[i].name] =
+          counter ? as_declared(*body, input, proto.inputs[i]) : input;
     }
-    for (const std::string_view name : captures) {
+    for (const std::string_view name : site.proto.captures) {
       // Captured constants are shared outright, so that the body can fold and pack them.
-      Value* value = body->add_value(std::string(name), outer.at(name)->fact);
-      if (!value->constant()) body->inputs.push_back(value);
-      scope.emplace(name, value);
+      const Value* outer = site.scope.values.at(name);
+      Value* value = outer != nullptr ? body->add_value(std::string(name), outer->fact) : nullptr;
+      if (value != nullptr && !value->constant()) body->inputs.push_back(value);
+      scope.values.emplace(name, value);
     }
     try {
-      fill(*body, proto, scope);
+      fill(proto, scope);
     } catch (const Error& error) {
       // Exporters emit branches that are wrong for the shapes with which they never run.
       if (error.fault() != Fault::Model) throw;
@@ -168,9 +346,24 @@ class Importer {
     return body;
   }
 
+  // Looks for more unsupported nodes inside a node that cannot be imported.
+  Values survey_bodies(const Site& site) {
+    for (const auto& [name, attribute] : site.arguments) {
+      if (!attribute->body) continue;
+      Graph unused;
+      Scope scope{unused, site.scope.caller};
+      for (const ValueInfo& input : attribute->body->inputs) scope.values[input.name] = &lost_;
+      for (const auto& weight : attribute->body->initializers) scope.values[weight.first] = &lost_;
+      for (const std::string_view captured : site.proto.captures) scope.values[captured] = &lost_;
+      add_nodes(*attribute->body, scope);
+    }
+    return {};
+  }
+
   void refuse_unsupported() const {
     if (problems_.empty()) return;
-    std::string message = cat(problems_.size(), " of ", nodes_, " nodes cannot run:");
+    std::string message = cat(problems_.size(), " of ",
+                              std::max(model_.node_count, problems_.size()), " nodes cannot run:");
     for (size_t i = 0; i < std::min(problems_.size(), kMostListed); ++i)
       message += "\n  " + problems_[i];
     // Past the limit, each further kind of problem still gets a line.
@@ -182,16 +375,24 @@ class Importer {
   }
 
   ModelProto& model_;
-  size_t nodes_ = 0;
+  TensorReader& tensors_;
+  const FunctionSource& standard_functions_;
+  Value lost_;  // stands for the results of unsupported nodes, and of those that depend on them
+  size_t nodes_ = 0, depth_ = 0;
   std::vector<std::string> problems_;
 };
 
 }  // namespace
 
-Imported import_onnx(const Bytes& file, std::optional<std::string> folder) {
+Imported import_onnx(const Bytes& file, std::optional<std::string> folder,
+                     const FunctionSource& standard_functions) {
   TensorReader tensors(file.owner, std::move(folder));
   ModelProto model = parse_model(file.view, tensors);
-  return Importer(model).run();
+  try {
+    return Importer(model, tensors, standard_functions).run();
+  } catch (const Refusal& refusal) {
+    fail(refusal.message);
+  }
 }
 
 }  // namespace graphkiln

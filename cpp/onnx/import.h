@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -23,8 +24,22 @@ struct Imported {
   Signature signature;
 };
 
+// A node of an operator that has no entry here, but that the standard may define by others.
+struct FunctionQuery {
+  std::string_view domain, name;
+  int64_t version;
+  std::vector<std::pair<std::string_view, std::string_view>> attributes;  // name, serialized form
+  std::vector<const Fact*> inputs;                                        // null if left out
+  std::vector<bool> outputs;                                              // false if left out
+};
+
+// Gives a serialized FunctionProto, which is empty if it cannot be built for these operands, or
+// nothing if the operator has no such definition.
+using FunctionSource = std::function<std::optional<std::string>(const FunctionQuery&)>;
+
 // Reads a model into a graph in the newest opset's terms, with facts inferred and composites
-// expanded. `folder` is where its external data lies.
-Imported import_onnx(const Bytes& file, std::optional<std::string> folder);
+// and functions expanded. `folder` is where its external data lies.
+Imported import_onnx(const Bytes& file, std::optional<std::string> folder,
+                     const FunctionSource& standard_functions = nullptr);
 
 }  // namespace graphkiln

@@ -73,6 +73,20 @@ Attribute empty_attribute(int64_t type) {
   }
 }
 
+void parse_opset(std::string_view message, Opsets& opsets) {
+  std::string_view domain;
+  int64_t version = 0;
+  for (Fields fields(message); const uint32_t number = fields.next();) {
+    if (number == 1) domain = canonical_domain(fields.bytes());
+    if (number == 2) version = fields.integer();
+  }
+  opsets[domain] = std::max(opsets[domain], version);
+}
+
+std::string qualified(std::string_view domain, std::string_view name) {
+  return domain.empty() ? cat(name) : cat(domain, ".", name);
+}
+
 class Parser {
  public:
   explicit Parser(TensorReader& tensors) : tensors_(tensors) {}
@@ -101,8 +115,33 @@ class Parser {
     return graph;
   }
 
+  FunctionProto function(std::string_view message) {
+    FunctionProto function;
+    GraphProto& graph = function.graph;
+    std::string_view domain;
+    for (Fields fields(message); const uint32_t number = fields.next();) {
+      switch (number) {
+        case 1: function.type = fields.bytes(); break;
+        case 4: graph.inputs.emplace_back().name = fields.bytes(); break;
+        case 5: graph.outputs.emplace_back().name = fields.bytes(); break;
+        case 7: graph.nodes.push_back(node(fields.bytes())); break;
+        case 9: parse_opset(fields.bytes(), function.opsets); break;
+        case 10: domain = canonical_domain(fields.bytes()); break;
+        case 11: function.defaults.push_back(attribute(fields.bytes())); break;
+        case 13: function.overload = fields.bytes(); break;
+        default: break;
+      }
+    }
+    function.type = qualified(domain, function.type);
+    order_nodes(graph);
+    return function;
+  }
+
+  size_t node_count = 0;
+
  private:
   NodeProto node(std::string_view message) {
+    ++node_count;
     NodeProto node;
     for (Fields fields(message); const uint32_t number = fields.next();) {
       switch (number) {
@@ -110,37 +149,38 @@ class Parser {
         case 2: node.outputs.push_back(fields.bytes()); break;
         case 3: node.name = fields.bytes(); break;
         case 4: node.type = fields.bytes(); break;
-        case 5: attribute(fields.bytes(), node); break;
+        case 5: node.attributes.push_back(attribute(fields.bytes())); break;
         case 7: node.domain = canonical_domain(fields.bytes()); break;
+        case 8: node.overload = fields.bytes(); break;
         default: break;
       }
     }
-    if (!node.domain.empty()) node.type = cat(node.domain, ".", node.type);
-    for (const auto& [name, body] : node.bodies) {
-      node.captures.insert(node.captures.end(), body->free_names.begin(), body->free_names.end());
+    node.type = qualified(node.domain, node.type);
+    for (const AttributeProto& attribute : node.attributes) {
+      if (!attribute.body) continue;
+      std::ranges::copy(attribute.body->free_names, std::back_inserter(node.captures));
     }
     std::ranges::sort(node.captures);
     node.captures.erase(std::ranges::unique(node.captures).begin(), node.captures.end());
     return node;
   }
 
-  void attribute(std::string_view message, NodeProto& node) {
-    std::string_view name;
+  AttributeProto attribute(std::string_view message) {
+    AttributeProto attribute{.message = message};
     int64_t type = 0;
     std::optional<Attribute> value;
-    std::shared_ptr<GraphProto> body;
     const auto list = [&]<class T>(std::vector<T> none) -> std::vector<T>& {
       if (!value || !std::holds_alternative<std::vector<T>>(*value)) value = std::move(none);
       return std::get<std::vector<T>>(*value);
     };
     for (Fields fields(message); const uint32_t number = fields.next();) {
       switch (number) {
-        case 1: name = fields.bytes(); break;
+        case 1: attribute.name = fields.bytes(); break;
         case 2: value = fields.real(); break;
         case 3: value = fields.integer(); break;
         case 4: value = std::string(fields.bytes()); break;
         case 5: value = tensors_.read(fields.bytes()); break;
-        case 6: body = std::make_shared<GraphProto>(graph(fields.bytes())); break;
+        case 6: attribute.body = std::make_shared<GraphProto>(graph(fields.bytes())); break;
         case 7: fields.append_to(list(std::vector<float>())); break;
         case 8: fields.append_to(list(Ints())); break;
         case 9: list(std::vector<std::string>()).emplace_back(fields.bytes()); break;
@@ -151,30 +191,18 @@ class Parser {
           break;
         }
         case 20: type = fields.integer(); break;
+        case 21: attribute.reference = fields.bytes(); break;
         case 22: value = tensors_.read_sparse(fields.bytes()); break;
         default: break;
       }
     }
-    if (body) {
-      node.bodies.emplace_back(name, std::move(body));
-    } else {
-      node.attributes.set(name, value ? std::move(*value) : empty_attribute(type));
-    }
+    attribute.value = value ? std::move(*value) : empty_attribute(type);
+    return attribute;
   }
 
   TensorReader& tensors_;
   int depth_ = 0;
 };
-
-void parse_opset(std::string_view message, std::map<std::string_view, int64_t>& opsets) {
-  std::string_view domain;
-  int64_t version = 0;
-  for (Fields fields(message); const uint32_t number = fields.next();) {
-    if (number == 1) domain = canonical_domain(fields.bytes());
-    if (number == 2) version = fields.integer();
-  }
-  opsets[domain] = std::max(opsets[domain], version);
-}
 
 void parse_metadata(std::string_view message, std::map<std::string, std::string>& metadata) {
   std::string key;
@@ -191,19 +219,33 @@ ModelProto parse_model(std::string_view message, TensorReader& tensors) {
   require(!message.empty(), "it is empty");
   ModelProto model;
   std::optional<std::string_view> graph;
+  std::vector<std::string_view> functions;
   for (Fields fields(message); const uint32_t number = fields.next();) {
     switch (number) {
       case 1: model.ir_version = fields.integer(); break;
       case 7: graph = fields.bytes(); break;
       case 8: parse_opset(fields.bytes(), model.opsets); break;
       case 14: parse_metadata(fields.bytes(), model.metadata); break;
+      case 25: functions.push_back(fields.bytes()); break;
       default: break;
     }
   }
   if (!graph) fail("it is not an ONNX model, or it is truncated: it holds no graph");
   require(!model.opsets.empty() || model.ir_version < 3, "it names no opset, and may be truncated");
-  model.graph = Parser(tensors).graph(*graph);
+  Parser parser(tensors);
+  model.graph = parser.graph(*graph);
+  for (const std::string_view bytes : functions) {
+    FunctionProto function = parser.function(bytes);
+    const std::pair key(function.type, function.overload);
+    const bool is_new = model.functions.emplace(key, std::move(function)).second;
+    require(is_new, "the function ", quote(key.first), " is defined twice");
+  }
+  model.node_count = parser.node_count;
   return model;
+}
+
+FunctionProto parse_function(std::string_view message, TensorReader& tensors) {
+  return Parser(tensors).function(message);
 }
 
 std::string describe(const NodeProto& node) {

@@ -30,13 +30,21 @@ struct ValueInfo {
   std::optional<std::vector<Axis>> shape;
 };
 
+struct AttributeProto {
+  std::string_view name;
+  std::string_view reference;  // in a function: the caller's attribute that stands here
+  std::string_view message;    // as it is in the file
+  Attribute value;             // a type is held as the integers dtype, item
+  std::shared_ptr<GraphProto> body;
+};
+
 struct NodeProto {
   std::string type;  // with its domain, as in `Node`
-  std::string_view domain, name;
+  std::string_view domain, name, overload;
   std::vector<std::string_view> inputs, outputs;
-  Attributes attributes;  // a type is held as the integers dtype, item
-  std::vector<std::pair<std::string_view, std::shared_ptr<GraphProto>>> bodies;
+  std::vector<AttributeProto> attributes;
   std::vector<std::string_view> captures;  // outer names that the bodies read
+  bool restated = false;                   // made by us, in the newest opset's terms
 };
 
 struct GraphProto {
@@ -46,14 +54,27 @@ struct GraphProto {
   std::vector<std::string_view> free_names;  // read here but defined outside
 };
 
+using Opsets = std::map<std::string_view, int64_t>;
+
+struct FunctionProto {
+  std::string type;  // of the nodes that call it
+  std::string_view overload;
+  Opsets opsets;
+  std::vector<AttributeProto> defaults;
+  GraphProto graph;
+};
+
 struct ModelProto {
   int64_t ir_version = 0;
-  std::map<std::string_view, int64_t> opsets;
+  size_t node_count = 0;  // with those of bodies and functions
+  Opsets opsets;
+  std::map<std::pair<std::string, std::string_view>, FunctionProto> functions;  // by type, overload
   std::map<std::string, std::string> metadata;
   GraphProto graph;
 };
 
 ModelProto parse_model(std::string_view message, TensorReader& tensors);
+FunctionProto parse_function(std::string_view message, TensorReader& tensors);
 
 // `Add "name"`, or by its first output if it has no name.
 std::string describe(const NodeProto& node);

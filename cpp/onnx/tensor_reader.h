@@ -16,6 +16,9 @@ class TensorReader {
   TensorReader(std::shared_ptr<void> owner, std::optional<std::string> folder)
       : owner_(std::move(owner)), folder_(std::move(folder)) {}
 
+  // A reader for messages that do not stay alive.
+  TensorReader without_owner() const { return {nullptr, folder_}; }
+
   Tensor read(std::string_view message);
   Tensor read_sparse(std::string_view message);
 

@@ -94,6 +94,10 @@ constexpr auto kChanges = std::to_array<Change>({
 
 void check_supported(std::string_view type, int64_t version) {
   const Op* op = type.starts_with("graphkiln.") ? nullptr : find_op(type);
+  if (type.starts_with("ai.onnx.preview.training."))
+    unsupported("this operator is for training, and Graphkiln only runs inference");
+  if (type == "ImageDecoder")
+    unsupported("Graphkiln holds no image codecs; decode images before the run");
   if (op == nullptr) unsupported("this operator is not supported");
   if (version < op->since)
     unsupported("opset ", version, " is older than ", op->since, ", the first that is supported");
