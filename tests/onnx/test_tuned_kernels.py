@@ -1,0 +1,209 @@
+"""The tuned kernels on sizes around their tiles' edges, in every instruction set at hand."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import check, normal, parse, single
+
+import graphkiln
+
+INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
+
+
+@pytest.mark.parametrize("constant", [(), (1,)])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((1, 1), (1, 1)),
+        ((5, 3), (3, 17)),
+        ((13, 800), (800, 150)),
+        ((301, 65), (65, 70)),
+        ((1, 900), (900, 333)),
+        ((2, 3, 7, 9), (9, 33)),
+        ((2, 1, 7, 9), (3, 9, 5)),
+        ((9,), (2, 9, 5)),
+        ((2, 7, 9), (9,)),
+        ((9,), (9,)),
+        ((3, 0), (0, 4)),
+    ],
+)
+def test_matmul(a, b, constant):
+    x, w = normal(*a), normal(*b, seed=1)
+    check(*single("MatMul", x, w, constant=constant), [np.asarray(x @ w)])
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_weights_that_are_exactly_bfloat16(rows):
+    w = (normal(400, 203).view(np.uint32) & 0xFFFF0000).view(np.float32)
+    check(*single("MatMul", normal(rows, 400), w, constant=[1]))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (21,), (7, 1), (2, 1, 21), (2, 7, 21), (3, 1, 1, 1)])
+@pytest.mark.parametrize("operator", ["Add", "Sub"])
+def test_epilogue_operands_broadcast(shape, operator):
+    free = ", ".join("?" * len(shape))
+    model = parse(
+        f"""g (float[2, 7, 400] x, float{f"[{free}]" if shape else ""} r) => (y) {{
+            p = MatMul(x, w)  n = Tanh(r)  s = {operator}(n, p)  y = Relu(s)
+        }}""",
+        w=normal(400, 21),
+    )
+    check(model, {"x": normal(2, 7, 400), "r": np.asarray(normal(*shape))})
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+@pytest.mark.parametrize(
+    ("x", "w", "attributes"),
+    [
+        ((1, 3, 33, 31), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+        ((2, 70, 9, 11), (67, 70, 3, 3), {"pads": [1, 0, 1, 2]}),
+        ((1, 40, 61, 50), (35, 40, 3, 3), {"pads": [1, 1, 1, 1]}),
+        ((1, 200, 7, 7), (190, 200, 3, 3), {"auto_pad": "SAME_UPPER"}),
+        ((1, 33, 20, 20), (33, 33, 3, 3), {"pads": [7, 7, 7, 7]}),
+        ((2, 19, 8, 9), (70, 19, 1, 1), {"strides": [2, 1]}),
+        ((1, 500, 5, 5), (9, 500, 2, 2), {}),
+        ((1, 12, 10, 10), (18, 4, 3, 2), {"group": 3, "dilations": [2, 3], "pads": [2, 2, 2, 2]}),
+        ((2, 21, 13, 30), (21, 1, 5, 5), {"group": 21, "pads": [2, 2, 2, 2]}),
+        ((1, 8, 13, 30), (8, 1, 3, 3), {"group": 8, "strides": [2, 2], "dilations": [1, 2]}),
+        ((1, 4, 9, 9), (8, 1, 3, 3), {"group": 4}),
+        ((3, 20, 100), (7, 20, 5), {"pads": [4, 4], "dilations": [2]}),
+        ((1, 1, 600), (30, 1, 64), {"strides": [32]}),
+        ((1, 5, 4, 5, 6), (6, 5, 3, 2, 3), {"pads": [1, 0, 1, 1, 1, 0]}),
+        ((1, 5, 4, 5, 6), (5, 1, 3, 2, 3), {"group": 5, "pads": [1, 0, 1, 1, 1, 0]}),
+    ],
+)
+def test_conv(x, w, attributes, constant):
+    operands = normal(*x), normal(*w), normal(w[0])
+    check(*single("Conv", *operands, constant=constant, **attributes), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("activation", ["Relu", "Sigmoid"])
+def test_a_residual_that_is_also_the_input_survives(activation):
+    model = parse(
+        f"""g (float[1, 48, 30, 30] x) => (y) {{
+            a = Conv(x, point)
+            b = Conv<pads = [1, 1, 1, 1]>(a, w)  c = Add(a, b)  d = {activation}(c)
+            e = Conv(d, point)  f = Add(e, d)  y = Conv(f, point)
+        }}""",
+        point=normal(48, 48, 1, 1) / 7,
+        w=normal(48, 48, 3, 3) / 20,
+    )
+    check(model, {"x": normal(1, 48, 30, 30)})
+
+
+@pytest.mark.parametrize(
+    ("op_type", "extra"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+)
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]},
+        {"kernel_shape": [2, 4], "strides": [1, 3], "pads": [0, 2, 1, 0], "ceil_mode": 1},
+        {"kernel_shape": [3, 2], "dilations": [2, 2]},
+    ],
+)
+def test_pools(op_type, extra, attributes):
+    check(*single(op_type, normal(2, 19, 11, 40), opset=22, **attributes, **extra))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "function"),
+    [
+        ("Exp", np.exp),
+        ("Tanh", np.tanh),
+        ("Erf", np.vectorize(math.erf)),
+        ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("Gelu", lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2),
+    ],
+)
+def test_functions_over_their_whole_range(op_type, function):
+    sizes = np.concatenate([np.linspace(0, 10, 4001), np.geomspace(1e-30, 1e30, 2000), [np.inf]])
+    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)
+    model, feeds = single(op_type, x, opset=20)
+    with np.errstate(all="ignore"):
+        expected = function(x.astype(np.float64)).astype(np.float32)
+    # The tails of GELU, below 1e-7 of its input, are right only in absolute terms.
+    floor = 3e-7 if op_type == "Gelu" else 1e-37
+    rtol = 1e-5 if op_type == "Sigmoid" else 1e-6
+    np.testing.assert_allclose(graphkiln.load(model).run(feeds)["y0"], expected, rtol, floor)
+
+
+def test_formulas_over_mixed_layouts():
+    model = parse(
+        """g (float[3, 70, 90] x, float[90, 70] w, float[3, 1, 1] c) => (y, z) {
+            t = Transpose(w)  a = Mul(x, t)  b = Add(a, c)  e = Max(b, t)
+            y = Transpose<perm = [2, 0, 1]>(e)
+            n = LeakyRelu(y)  z = Sub(n, y)
+        }"""
+    )
+    check(model, {"x": normal(3, 70, 90), "w": normal(90, 70), "c": normal(3, 1, 1)})
+
+
+@pytest.mark.parametrize("length", [1, 15, 64, 1001])
+def test_rows(length):
+    x = normal(3, 5, length)
+    check(*single("Softmax", x * 30))
+    check(*single("Softmax", x, axis=1))
+    check(*single("LayerNormalization", x, normal(length), normal(length, seed=1)))
+    check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23))
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "mask"),
+    [
+        ((2, 3, 100, 20), (2, 3, 20, 77), (2, 3, 77, 9), (2, 1, 1, 77)),
+        ((1, 2, 1, 32), (1, 2, 32, 500), (1, 2, 500, 32), (1, 1, 1, 500)),
+        ((1, 1, 8), (1, 8, 1), (1, 6, 8), (4, 5, 6)),
+        ((5, 8), (2, 8, 6), (3, 1, 6, 8), (5, 1)),
+        ((2, 5, 0), (2, 0, 6), (2, 6, 8), (1, 6)),
+        ((2, 5, 8), (2, 8, 0), (2, 0, 8), (1, 1)),
+    ],
+)
+def test_attention(q, k, v, mask):
+    feeds = {
+        n: normal(*s, seed=i) for i, (n, s) in enumerate(zip("qkvm", (q, k, v, mask), strict=True))
+    }
+    inputs = ", ".join(f"float[{', '.join('?' * x.ndim)}] {name}" for name, x in feeds.items())
+    body = "p = MatMul(q, k)  s = Add(p, m)  w = Softmax(s)  y = MatMul(w, v)"
+    powers = np.exp(feeds["q"].astype(np.float64) @ feeds["k"] + feeds["m"])
+    expected = (powers / powers.sum(-1, keepdims=True) @ feeds["v"]).astype(np.float32)
+    model = parse(f"g ({inputs}) => (y) {{ {body} }}")
+    assert check(model, feeds, [expected]) == ["graphkiln.Attention"]
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    model = parse(
+        """g (float[1, 64, 40, 40] x) => (y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w)  b = Conv<strides = [2, 2]>(a, w)
+            r = Reshape(b, rows)  t = Transpose(r)  p = MatMul(t, r)  s = Softmax(p)
+            o = MatMul(s, t)  n = LayerNormalization(o, scale)  y = MatMul(r, n)
+        }""",
+        w=normal(64, 64, 3, 3) / 24,
+        rows=[64, -1],
+        scale=normal(64),
+    )
+    feeds = {"x": normal(1, 64, 40, 40)}
+    first, *others = (graphkiln.load(model, threads=n).run(feeds)["y"] for n in (1, 2, 3, 7))
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.parametrize(
+    "cap", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(graphkiln._core.instruction_set())]
+)
+def test_narrower_instruction_sets(cap):
+    tests = sorted(map(str, Path(__file__).parent.glob("test_tuned_*.py")))
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-k", "not narrower", *tests],
+        env=os.environ | {"GRAPHKILN_MAX_ISA": cap},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout
