@@ -19,6 +19,7 @@ block()
       string(REPLACE ";" "\\;" value "$CACHE{${name}}")
       list(APPEND definitions "${name}=${value}")
       list(APPEND names "${name}")
+      set(read "${${name}}")  # Or CMake would warn that the project did not use it.
     endif()
   endforeach()
 
