@@ -27,12 +27,14 @@ struct Format {
     if (specials == Specials::MinusZeroIsNan && code == sign()) return NAN;
     const int exponent = static_cast<int>(magnitude >> mantissa_bits);
     const uint32_t unit = 1U << mantissa_bits;
-    double value = (magnitude % unit + (exponent > 0 ? unit : 0)) *
+    double value = ((magnitude & (unit - 1)) + (exponent > 0 ? unit : 0)) *
                    power_of_two(std::max(exponent, 1) - bias - mantissa_bits);
     if (magnitude > largest()) {
       value = specials == Specials::Ieee && magnitude == largest() + 1 ? INFINITY : NAN;
     }
-    return (code & sign()) != 0 ? -value : value;
+    // Signs are too random for a branch.
+    const uint64_t negative = (code >> (exponent_bits + mantissa_bits)) & 1;
+    return std::bit_cast<double>(std::bit_cast<uint64_t>(value) | negative << 63);
   }
 
   uint32_t encode(double value, bool saturate) const {

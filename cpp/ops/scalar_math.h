@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -49,8 +50,8 @@ bool is_nan(T x) {
   }
 }
 
-inline constexpr auto larger = []<class T>(T a, T b) { return a < b || is_nan(b) ? b : a; };
-inline constexpr auto smaller = []<class T>(T a, T b) { return b < a || is_nan(b) ? b : a; };
+inline constexpr auto larger = []<class T>(T a, T b) { return is_nan(b) ? b : std::max(a, b); };
+inline constexpr auto smaller = []<class T>(T a, T b) { return is_nan(b) ? b : std::min(a, b); };
 
 // log(exp(a) + exp(b)), without overflow.
 template <class T>
