@@ -19,8 +19,10 @@ void combine(Call& call) {
 
 template <auto Function>
 void infer_symbols(Inference& rule) {
+  // Any other count is expanded. It gets no shape, lest the kernel fold its constants first.
+  if (rule.input_count() != 2) return;
   infer_broadcast(rule);
-  if (rule.input_count() == 2) combine_elements(rule, Function);
+  combine_elements(rule, Function);
 }
 
 Op binary(std::string_view name, void (*kernel)(Call&), void (*infer)(Inference&)) {

@@ -133,6 +133,10 @@ void expand_integers(Builder& b) {
 Op with_integers(Op op) {
   op.types = Numbers;
   op.expand = expand_integers;
+  // Without a shape, integer constants are not folded by the kernel ahead of the expansion.
+  op.infer = [](Inference& rule) {
+    if (!is(rule.dtype(0), Integers)) infer_same_shape(rule);
+  };
   return op;
 }
 

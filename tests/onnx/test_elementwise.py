@@ -115,8 +115,17 @@ def test_where_and_equal_take_strings():
     gives(np.where(a == b, b, a), "Where", a == b, b, a)
 
 
-def test_functions_of_reals_on_integers():
-    gives(np.int32([-3, 0, 1]), "Shrink", np.int32([-5, 1, 3]), bias=1.5, lambd=1.5)
+@pytest.mark.parametrize("constant", [(), (0,)])
+def test_functions_of_reals_on_integers(constant):
+    x = np.int32([-5, 1, 3])
+    gives(np.int32([-3, 0, 1]), "Shrink", x, bias=1.5, lambd=1.5, constant=constant)
+
+
+@pytest.mark.parametrize("op_type", ["Min", "Max", "Sum", "Mean"])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_any_number_of_constants(op_type, count):
+    operands = [normal(4, seed=i) for i in range(count)]
+    check(*single(op_type, *operands, constant=range(count)))
 
 
 def test_operands_align_at_an_axis_before_opset_7():
