@@ -67,17 +67,17 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
-}  // namespace
-
-Tensor from_python(nb::handle value, nb::list& keep) {
-  if (value.is_none()) return {};
+Tensor tensor_from(nb::handle value, nb::list& keep, int depth) {
+  constexpr int deepest_nesting = 16;
+  require(depth < deepest_nesting, "its lists are nested too deeply");
+  require(!value.is_none(), "a sequence cannot hold None");
   if (Tensor tensor = borrow(value, keep)) return tensor;
   const nb::object encoded = helper("encode")(value);
   const auto dtype = static_cast<DType>(nb::cast<int>(encoded[0]));
   const nb::object payload = encoded[1];
   if (is(dtype, Containers)) {
     std::vector<Tensor> items;
-    for (const nb::handle item : payload) items.push_back(from_python(item, keep));
+    for (const nb::handle item : payload) items.push_back(tensor_from(item, keep, depth + 1));
     return Tensor::container(dtype, std::move(items));
   }
   if (dtype == DType::String) {
@@ -86,12 +86,41 @@ Tensor from_python(nb::handle value, nb::list& keep) {
       const auto bytes = nb::cast<nb::bytes>(item);
       strings.emplace_back(bytes.c_str(), bytes.size());
     }
-    return Tensor::of(strings).reshaped(nb::cast<Shape>(encoded[2]));
+    const auto shape = nb::cast<Shape>(encoded[2]);
+    require(shape.size() <= kMaxRank, "it has more than ", kMaxRank, " axes");
+    return Tensor::of(strings).reshaped(shape);
   }
   Tensor tensor = borrow(payload, keep);
   require(size_of(tensor.dtype) == size_of(dtype), "its elements cannot be read");
   tensor.dtype = dtype;
   return tensor;
+}
+
+// The elements as Python's own strings or numbers.
+nb::list elements_of(const Tensor& tensor) {
+  nb::list elements;
+  if (tensor.dtype == DType::String) {
+    for (const std::string& text : tensor.span<std::string>()) elements.append(to_python(text));
+  } else if (is(tensor.dtype, Floats)) {
+    for (const double number : tensor.to_doubles()) elements.append(number);
+  } else {
+    for (const int64_t number : tensor.to_ints()) elements.append(number);
+  }
+  return elements;
+}
+
+nb::dict dict_of(const Tensor& map) {
+  const nb::list keys = elements_of(map.items()[0]);
+  const nb::list values = elements_of(map.items()[1]);
+  nb::dict entries;
+  for (size_t i = 0; i < keys.size(); ++i) entries[keys[i]] = values[i];
+  return entries;
+}
+
+}  // namespace
+
+Tensor from_python(nb::handle value, nb::list& keep) {
+  return value.is_none() ? Tensor{} : tensor_from(value, keep, 0);
 }
 
 nb::str to_python(std::string_view text) {
@@ -102,14 +131,13 @@ nb::str to_python(std::string_view text) {
 
 nb::object to_python(const Tensor& tensor) {
   if (!tensor) return nb::none();
-  if (!is_plain(tensor.dtype)) {
+  if (tensor.dtype == DType::String)
+    return helper("string_array")(elements_of(tensor), tensor.shape);
+  if (tensor.dtype == DType::Map) return dict_of(tensor);
+  if (tensor.dtype == DType::Sequence) {
     nb::list items;
-    if (tensor.dtype == DType::String) {
-      for (const std::string& text : tensor.span<std::string>()) items.append(to_python(text));
-      return helper("string_array")(items, tensor.shape);
-    }
     for (const Tensor& item : tensor.items()) items.append(to_python(item));
-    return tensor.dtype == DType::Map ? helper("mapping")(*items) : items;
+    return items;
   }
   const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {
     delete static_cast<std::shared_ptr<void>*>(held);

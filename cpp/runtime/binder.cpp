@@ -34,8 +34,15 @@ Segment Binder::bind(const Schedule& schedule, size_t begin, std::span<const Slo
                      const Backend& backend) {
   Binder binder(schedule, slots, backend);
   Segment& segment = binder.segment_;
-  for (segment.end = begin; segment.end < schedule.entries.size(); ++segment.end) {
+  bool alone = false;
+  for (segment.end = begin; segment.end < schedule.entries.size() && !alone; ++segment.end) {
     binder.entry_ = &schedule.entries[segment.end];
+    // A Slice by run-time positions is bound anew for each, as in a loop over its input. It gets a
+    // segment to itself, so that its neighbours are not.
+    const auto varies = [&](int slot) { return slot >= 0 && !binder.state(slot).fact->constant; };
+    const auto& inputs = binder.entry_->inputs;
+    alone = binder.node().type == "Slice" && std::any_of(inputs.begin() + 1, inputs.end(), varies);
+    if (alone && segment.end > begin) break;
     try {
       if (!binder.bind_node(segment.end == begin)) break;
     } catch (const Error& error) {

@@ -77,6 +77,7 @@ std::string explain(const Signature& signature, const std::vector<Tensor>& input
 
 // Copies whatever someone else can still see.
 Tensor exclusive(Tensor tensor) {
+  if (tensor.dtype == DType::Map) return tensor;  // it reaches the caller as a copy, in a dict
   if (!is(tensor.dtype, Containers)) return tensor.owner.use_count() == 1 ? tensor : tensor.clone();
   std::vector<Tensor> items = tensor.items();
   const DType dtype = std::exchange(tensor, {}).dtype;

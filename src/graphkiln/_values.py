@@ -33,7 +33,7 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
     if isinstance(value, list | tuple):
         return SEQUENCE, value, ()
     if isinstance(value, Mapping):
-        return MAP, [np.array(list(value)), np.array(list(value.values()))], ()
+        return MAP, [_column(list(value)), _column(list(value.values()))], ()
     array = _as_array(value)
     if array.dtype.kind in "OUST":
         return STRING, [_utf8(item) for item in array.flat], array.shape
@@ -43,6 +43,12 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
     if code >= _FIRST_ML_DTYPE:
         array = array.view(f"u{array.itemsize}")
     return code, np.array(array, array.dtype.name, order="C"), array.shape
+
+
+def _column(items: list[Any]) -> NDArray[Any]:
+    """A map's keys or values."""
+    has_text = any(isinstance(item, str | bytes) for item in items)
+    return np.array(items, object if has_text else None).reshape(len(items))
 
 
 def _as_array(value: Any) -> NDArray[Any]:
@@ -63,7 +69,3 @@ def _utf8(item: object) -> bytes:
 
 def string_array(items: list[str], shape: list[int]) -> NDArray[np.object_]:
     return np.array(items, object).reshape(shape)
-
-
-def mapping(keys: NDArray[Any], values: NDArray[Any]) -> dict[Any, Any]:
-    return dict(zip(keys.tolist(), values.tolist(), strict=True))

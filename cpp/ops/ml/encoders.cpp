@@ -1,0 +1,238 @@
+// The operators of ai.onnx.ml that look values up, or that take or give maps.
+
+#include <charconv>
+#include <numeric>
+
+#include "base/convert.h"
+#include "base/copy.h"
+#include "ops/lookup.h"
+#include "ops/ml/predictor.h"
+
+namespace graphkiln::ml {
+namespace {
+
+// Keys and their values. One more value, at the end, is for everything else.
+struct Table {
+  Lookup keys;
+  Tensor values;
+
+  Table(const Tensor& given_keys, const Tensor& given_values, const Attributes& attributes)
+      : keys(given_keys), values(Tensor::empty(given_values.dtype, {keys.size() + 1})) {
+    require(given_values.count() == keys.size(), "it has ", keys.size(), " keys, but ",
+            given_values.count(), " values");
+    const Tensor fallback = converted(default_for(values.dtype, attributes), values.dtype);
+    require(fallback.count() == 1, "its default must be one value");
+    copy_elements(values.dtype, given_values.data, values.data, keys.size());
+    copy_elements(values.dtype, fallback.data, values.at(keys.size()), 1);
+  }
+
+  static Tensor default_for(DType dtype, const Attributes& attributes) {
+    if (attributes.has("default_tensor")) return attributes.get<Tensor>("default_tensor");
+    if (is(dtype, Floats)) return Tensor::scalar(attributes.real("default_float", -0.0F));
+    if (is(dtype, Strings))
+      return Tensor::scalar(std::string(attributes.text("default_string", "_Unused")));
+    return Tensor::scalar(attributes.integer("default_int64", -1));
+  }
+};
+
+// LabelEncoder and CategoryMapper. The older forms map both ways between strings and integers.
+class Encoding {
+ public:
+  explicit Encoding(const Attributes& attributes) {
+    const Tensor strings = list_among(attributes, {"classes_strings", "cats_strings"});
+    if (!strings) {
+      tables_.emplace_back(
+          required_list(attributes, {"keys_tensor", "keys_strings", "keys_int64s", "keys_floats"}),
+          required_list(attributes,
+                        {"values_tensor", "values_strings", "values_int64s", "values_floats"}),
+          attributes);
+      return;
+    }
+    Ints positions(strings.count());
+    std::iota(positions.begin(), positions.end(), 0);
+    const Tensor integers = Tensor::of(attributes.ints("cats_int64s", positions));
+    tables_.emplace_back(strings, integers, attributes);
+    tables_.emplace_back(integers, strings, attributes);
+  }
+
+  const Table& from(DType input) const {
+    return input == DType::String ? tables_[0] : tables_.back();
+  }
+  bool goes_both_ways() const { return tables_.size() > 1; }
+
+ private:
+  std::vector<Table> tables_;
+};
+
+void infer_encoder(Inference& rule) {
+  const auto encoding = prepared<Encoding>(rule.node);
+  if (rule.dtype(0) == DType::Undefined && encoding->goes_both_ways()) return;
+  rule.set_type(0, encoding->from(rule.dtype(0)).values.dtype);
+  infer_same_shape(rule);
+}
+
+void encode(Call& call) {
+  const auto encoding = prepared<Encoding>(call.node);
+  const auto& [keys, values] = encoding->from(call.in(0).dtype);
+  int64_t index = 0;
+  for (const int64_t position : keys.find(call.in(0)))
+    copy_elements(values.dtype, values.at(position), call.out().at(index++), 1);
+}
+
+struct Categories : Lookup {
+  explicit Categories(const Attributes& attributes)
+      : Lookup(required_list(attributes, {"cats_strings", "cats_int64s"})) {}
+};
+
+void infer_one_hot(Inference& rule) {
+  rule.set_type(0, DType::Float32);
+  Dims shape = rule.shape(0);
+  shape.emplace_back(prepared<Categories>(rule.node)->size());
+  rule.set_shape(std::move(shape));
+}
+
+void one_hot(Call& call) {
+  const auto categories = prepared<Categories>(call.node);
+  const bool allows_unknown = call.attributes.flag("zeros", true);
+  std::ranges::fill(call.out().span<float>(), 0.0F);
+  auto* row = call.out().as<float>();
+  for (const int64_t position : categories->find(call.in(0))) {
+    require(position < categories->size() || allows_unknown,
+            "a value is in none of its categories");
+    if (position < categories->size()) row[position] = 1;
+    row += categories->size();
+  }
+}
+
+struct Labels {
+  Tensor keys;
+  explicit Labels(const Attributes& attributes)
+      : keys(required_list(attributes, {"classlabels_strings", "classlabels_int64s"})) {}
+};
+
+void infer_zip_map(Inference& rule) {
+  rule.out() = {.dtype = DType::Sequence, .item = DType::Map};
+  const Dims& shape = rule.shape(0);
+  const int64_t keys = prepared<Labels>(rule.node)->keys.count();
+  require((shape.size() == 1 || shape.size() == 2) && !differ(shape.back(), keys),
+          "its input has shape ", shape, ", but needs rows of ", keys);
+}
+
+void zip_map(Call& call) {
+  const Tensor keys = prepared<Labels>(call.node)->keys;
+  const Tensor values = call.in(0).retained();
+  std::vector<Tensor> maps(values.rank() == 2 ? values.shape[0] : 1);
+  for (int64_t i = 0; i < std::ssize(maps); ++i) {
+    const Tensor row{values.dtype, keys.shape, values.at(i * keys.count()), values.owner};
+    maps[i] = Tensor::container(DType::Map, {keys, row});
+  }
+  call.set(0, Tensor::container(DType::Sequence, std::move(maps)));
+}
+
+// Numbers and strings convert both ways here.
+Tensor recast(const Tensor& list, DType dtype) {
+  if (list.count() == 0) return Tensor::empty(dtype, {0});
+  if (is(list.dtype, Strings) == is(dtype, Strings)) return converted(list, dtype);
+  if (is(dtype, Strings)) {
+    std::vector<std::string> texts;
+    for (const double number : list.to_doubles()) texts.push_back(std::to_string(number));
+    return Tensor::of(texts);
+  }
+  std::vector<double> values;
+  for (const std::string& text : list.span<std::string>()) {
+    const char* end = text.data() + text.size();
+    const auto [stop, problem] = std::from_chars(text.data(), end, values.emplace_back());
+    require(problem == std::errc() && stop == end, quote(text), " is not a number");
+  }
+  return converted(Tensor::of(values), dtype);
+}
+
+// Fills a row with zeros, and then with a map's values. Those placed past its end are left out.
+void scatter(const Tensor& values, const Ints& places, const Tensor& row) {
+  if (is_plain(row.dtype)) std::fill_n(row.at(0), row.bytes(), std::byte{});
+  const Tensor typed = recast(values, row.dtype);
+  for (int64_t i = 0; i < std::ssize(places); ++i) {
+    if (places[i] < row.count()) copy_elements(row.dtype, typed.at(i), row.at(places[i]), 1);
+  }
+}
+
+const std::vector<Tensor>& map_in(const Call& call) {
+  call.in(0).expect(DType::Map);
+  return call.in(0).items();
+}
+
+struct Vocabulary : Lookup {
+  explicit Vocabulary(const Attributes& attributes)
+      : Lookup(required_list(attributes, {"string_vocabulary", "int64_vocabulary"})) {}
+};
+
+void infer_dict_vectorizer(Inference& rule) {
+  const DType item = rule.in(0).item;
+  rule.out() = {is(item, Tensors) ? item : DType::Float32,
+                Dims{1, prepared<Vocabulary>(rule.node)->size()}};
+}
+
+void dict_vectorizer(Call& call) {
+  scatter(map_in(call)[1], prepared<Vocabulary>(call.node)->find(map_in(call)[0]), call.out());
+}
+
+bool is_sparse(const Attributes& attributes) {
+  return choice(attributes, "map_form", {"DENSE", "SPARSE"}) == 1;
+}
+
+void infer_cast_map(Inference& rule) {
+  const std::array types{DType::Float32, DType::String, DType::Int64};
+  rule.set_type(
+      0, types.at(choice(rule.attributes, "cast_to", {"TO_FLOAT", "TO_STRING", "TO_INT64"})));
+  rule.set_shape(
+      {1, is_sparse(rule.attributes) ? rule.attributes.integer("max_map", 1) : Dim::unknown()});
+}
+
+void cast_map(Call& call) {
+  const Ints keys = map_in(call)[0].to_ints();
+  if (is_sparse(call.attributes)) {
+    for (const int64_t key : keys) require(key >= 0, "its map has the negative key ", key);
+    if (call.out().dtype == DType::String)
+      std::ranges::fill(call.out().span<std::string>(), std::string("0"));
+    return scatter(map_in(call)[1], keys, call.out());
+  }
+  Ints sorted = keys;
+  std::ranges::sort(sorted);
+  scatter(map_in(call)[1], Lookup(Tensor::of(sorted)).find(Tensor::of(keys)),
+          call.allocate(0, {1, std::ssize(keys)}));
+}
+
+const Operators registered{
+    {.name = "ai.onnx.ml.LabelEncoder",
+     .types = Numbers | Strings,
+     .infer = infer_encoder,
+     .kernel = encode,
+     .expand = prepare<Encoding>},
+    {.name = "ai.onnx.ml.CategoryMapper",
+     .types = Integers | Strings,
+     .infer = infer_encoder,
+     .kernel = encode,
+     .expand = prepare<Encoding>},
+    {.name = "ai.onnx.ml.OneHotEncoder",
+     .types = Numbers | Strings,
+     .infer = infer_one_hot,
+     .kernel = one_hot,
+     .expand = prepare<Categories>},
+    {.name = "ai.onnx.ml.ZipMap",
+     .types = Floats,
+     .infer = infer_zip_map,
+     .kernel = zip_map,
+     .expand = prepare<Labels>},
+    {.name = "ai.onnx.ml.DictVectorizer",
+     .types = Containers,
+     .infer = infer_dict_vectorizer,
+     .kernel = dict_vectorizer,
+     .expand = prepare<Vocabulary>},
+    {.name = "ai.onnx.ml.CastMap",
+     .types = Containers,
+     .infer = infer_cast_map,
+     .kernel = cast_map},
+};
+
+}  // namespace
+}  // namespace graphkiln::ml

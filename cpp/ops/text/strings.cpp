@@ -1,0 +1,171 @@
+// Operators on strings.
+
+#include <unordered_set>
+
+#include "base/thread_pool.h"
+#include "ops/call.h"
+#include "ops/inference.h"
+#include "ops/prepared.h"
+#include "ops/text/regex.h"
+#include "ops/text/utf8.h"
+
+namespace graphkiln {
+namespace {
+
+std::string recased(std::string_view text, char32_t (*change)(char32_t)) {
+  std::u32string characters = decode_utf8(text);
+  std::ranges::transform(characters, characters.begin(), change);
+  return encode_utf8(characters);
+}
+
+class Normalizer {
+ public:
+  explicit Normalizer(const Attributes& attributes)
+      : case_sensitive_(attributes.flag("is_case_sensitive")) {
+    const std::string_view action = attributes.text("case_change_action", "NONE");
+    change_ = action == "LOWER" ? to_lower : action == "UPPER" ? to_upper : nullptr;
+    require(change_ != nullptr || action == "NONE", "case_change_action cannot be ", quote(action));
+    const std::string_view locale = attributes.text("locale", "");
+    // Only these two languages pair letters otherwise than the rest.
+    if (locale.starts_with("tr") || locale.starts_with("az"))
+      unsupported("the locale ", quote(locale), " is not supported");
+    if (!attributes.has("stopwords")) return;
+    for (const std::string& word : attributes.get<std::vector<std::string>>("stopwords"))
+      stopwords_.insert(key(word));
+  }
+
+  bool drops(const std::string& word) const {
+    return !stopwords_.empty() && stopwords_.contains(key(word));
+  }
+  std::string changed(const std::string& word) const {
+    return change_ != nullptr ? recased(word, change_) : word;
+  }
+
+ private:
+  std::string key(const std::string& word) const {
+    return case_sensitive_ ? word : recased(word, to_lower);
+  }
+
+  bool case_sensitive_;
+  char32_t (*change_)(char32_t);
+  std::unordered_set<std::string> stopwords_;
+};
+
+void infer_normalizer(Inference& rule) {
+  Dims shape = rule.shape(0);
+  require(shape.size() == 1 || (shape.size() == 2 && !differ(shape[0], 1)), "its input has shape ",
+          shape, ", but must be one row");
+  shape.back() = Dim::unknown();
+  rule.set_shape(std::move(shape));
+}
+
+void normalize(Call& call) {
+  const auto normalizer = prepared<Normalizer>(call.node);
+  std::vector<std::string> kept;
+  for (const std::string& word : call.in(0).span<std::string>()) {
+    if (!normalizer->drops(word)) kept.push_back(normalizer->changed(word));
+  }
+  if (kept.empty()) kept.emplace_back();
+  Shape shape = call.in(0).shape;
+  shape.back() = std::ssize(kept);
+  std::ranges::move(kept, call.allocate(0, shape).as<std::string>());
+}
+
+void concat(Call& call) {
+  const Tensor& result = call.out();
+  for (size_t input = 0; input < 2; ++input) {
+    const Layout layout = call.in(input).layout().broadcast(result.shape);
+    const auto* parts = call.in(input).as<std::string>();
+    int64_t index = 0;
+    for (std::string& text : result.span<std::string>())
+      text += parts[offset_of(layout, index++, layout.rank())];
+  }
+}
+
+void infer_split(Inference& rule) {
+  rule.set_type(1, DType::Int64);
+  Dims shape = rule.shape(0);
+  rule.set_shape(1, shape);
+  shape.push_back(Dim::unknown());
+  rule.set_shape(std::move(shape));
+}
+
+// Without a delimiter, each run of whitespace is one, and both ends are trimmed.
+std::vector<std::string_view> pieces_of(std::string_view text, std::string_view delimiter,
+                                        int64_t most_splits) {
+  constexpr std::string_view whitespace = " \t\n\v\f\r";
+  constexpr size_t none = std::string_view::npos;
+  std::vector<std::string_view> pieces;
+  if (delimiter.empty()) text = text.substr(0, text.find_last_not_of(whitespace) + 1);
+  while (!delimiter.empty() || !text.empty()) {
+    if (delimiter.empty()) text.remove_prefix(text.find_first_not_of(whitespace));
+    const size_t end = std::ssize(pieces) == most_splits ? none
+                       : delimiter.empty()               ? text.find_first_of(whitespace)
+                                                         : text.find(delimiter);
+    pieces.push_back(text.substr(0, end));
+    if (end == none) break;
+    text.remove_prefix(end + delimiter.size());
+  }
+  return pieces;
+}
+
+void split(Call& call) {
+  const std::string_view delimiter = call.attributes.text("delimiter", "");
+  const int64_t most_splits = call.attributes.integer("maxsplit", -1);
+  std::vector<std::vector<std::string_view>> rows;
+  int64_t width = 0;
+  for (const std::string& text : call.in(0).span<std::string>())
+    width = std::max(width, std::ssize(rows.emplace_back(pieces_of(text, delimiter, most_splits))));
+  Shape shape = call.in(0).shape;
+  shape.push_back(width);
+  auto* pieces = call.allocate(0, shape).as<std::string>();
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    std::ranges::copy(rows[i], pieces + i * width);
+    if (call.output_count() > 1) call.out(1).as<int64_t>()[i] = std::ssize(rows[i]);
+  }
+}
+
+struct Pattern : Regex {
+  explicit Pattern(const Attributes& attributes) : Regex(attributes.text("pattern", "")) {}
+};
+
+void infer_match(Inference& rule) {
+  rule.set_type(0, DType::Bool);
+  infer_same_shape(rule);
+}
+
+void match(Call& call) {
+  constexpr int64_t work_per_string = 1000;
+  const auto pattern = prepared<Pattern>(call.node);
+  const auto* texts = call.in(0).as<std::string>();
+  auto* results = call.out().as<bool>();
+  parallel_ranges(call.out().count(), work_per_string, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) results[i] = pattern->matches_whole(texts[i]);
+  });
+}
+
+const Operators registered{
+    {.name = "StringNormalizer",
+     .types = Strings,
+     .infer = infer_normalizer,
+     .kernel = normalize,
+     .expand = prepare<Normalizer>},
+    {.name = "StringConcat",
+     .inputs = {2},
+     .types = Strings,
+     .infer = infer_broadcast,
+     .kernel = concat},
+    {.name = "StringSplit",
+     .outputs = {1, 2},
+     .types = Strings,
+     .infer = infer_split,
+     .kernel = split},
+    {.name = "RegexFullMatch",
+     .types = Strings,
+     .infer = infer_match,
+     .kernel = match,
+     .expand = prepare<Pattern>},
+};
+
+}  // namespace
+}  // namespace graphkiln
