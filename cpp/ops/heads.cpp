@@ -47,12 +47,7 @@ Value* scaled_scores(Builder& b, Value* q, Value* keys, std::optional<float> giv
     Value* size = b.cast(reshape(b, length(b, q, -1), {}), DType::Float32);
     scale = b.op("Div", {scale, b.op("Sqrt", {size})});
   }
-  const DType dtype = q->fact.dtype;
-  if (bits_of(dtype) >= 32 || given.value_or(1) < 0)
-    return b.op("Mul", {b.op("MatMul", {q, keys}), b.cast(scale, dtype)});
-  // An unscaled product might overflow so narrow a type.
-  Value* root = b.cast(b.op("Sqrt", {scale}), dtype);
-  return b.op("MatMul", {b.op("Mul", {q, root}), b.op("Mul", {keys, root})});
+  return b.op("Mul", {b.op("MatMul", {q, keys}), b.cast(scale, q->fact.dtype)});
 }
 
 Value* softmax_with_sink(Builder& b, Value* scores, Value* sink) {
@@ -121,14 +116,17 @@ Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& options) 
   expect_rank(k, 4, "key");
   expect_rank(v, 4, "value");
   const DType dtype = q->fact.dtype;
+  // Scores may overflow 16 bits, and the tuned kernel wants 32.
+  const auto wide = [&](Value* x) { return b.cast(x, widened(dtype)); };
+  q = wide(q);
   const Grouping grouping(b, q, k);
   Value* reported = nullptr;
   const auto pass = [&](Stage stage, Value* scores) {
-    if (stage == options.report) reported = grouping.ungroup(scores);
+    if (stage == options.report) reported = b.cast(grouping.ungroup(scores), dtype);
     return scores;
   };
 
-  Value* keys = grouping.share(transpose(b, k, {0, 1, 3, 2}));
+  Value* keys = grouping.share(transpose(b, wide(k), {0, 1, 3, 2}));
   Value* scores = pass(Stage::Scaled, scaled_scores(b, grouping.group(q), keys, options.scale));
   if (options.softcap > 0) {
     Value* cap = b.scalar(options.softcap, q);
@@ -137,20 +135,20 @@ Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& options) 
   pass(Stage::Capped, scores);
   if (options.bias != nullptr) {
     require(rank_of(options.bias) <= 4, "its mask has more than 4 axes");
-    scores = b.op("Add", {scores, grouping.group(options.bias)});
+    scores = b.op("Add", {scores, grouping.group(wide(options.bias))});
   }
   pass(Stage::Biased, scores);
 
   if (options.softmax_type != DType::Undefined) scores = b.cast(scores, options.softmax_type);
   Value* weights =
       options.sink != nullptr
-          ? softmax_with_sink(b, scores, grouping.group(reshape(b, options.sink, {-1, 1, 1})))
+          ? softmax_with_sink(b, scores, grouping.group(reshape(b, wide(options.sink), {-1, 1, 1})))
           : b.op("Softmax", {scores});
   if (options.may_hide_rows)
     weights = b.op("Where", {b.op("IsNaN", {weights}), b.scalar(0, weights), weights});
-  weights = pass(Stage::Normalized, b.cast(weights, dtype));
-  Value* output = b.op("MatMul", {weights, grouping.share(b.cast(v, dtype))});
-  return {grouping.ungroup(output), reported};
+  weights = pass(Stage::Normalized, wide(weights));
+  Value* output = b.op("MatMul", {weights, grouping.share(wide(v))});
+  return {b.cast(grouping.ungroup(output), dtype), reported};
 }
 
 Value* rotate(Builder& b, Value* x, Value* cos, Value* sin, Size size, bool interleaved) {

@@ -6,7 +6,9 @@
 #include "base/thread_pool.h"
 #include "ops/call.h"
 #include "ops/inference.h"
-#include "ops/window.h"
+#include "ops/matrices.h"
+#include "ops/operands.h"
+#include "ops/sweep.h"
 
 namespace graphkiln {
 namespace {
@@ -98,15 +100,7 @@ void check_zero_points(Inference& rule, size_t operand) {
 
 void infer_matmul_integer(Inference& rule) {
   check_types(rule);
-  require(rule.rank(0) > 0 && rule.rank(1) > 0, "it cannot multiply scalars");
-  const Dims a = as_matrices(rule.shape(0), 0);
-  const Dims b = as_matrices(rule.shape(1), 1);
-  require(!differ(a.back(), b[b.size() - 2]), "cannot multiply shapes ", rule.shape(0), " and ",
-          rule.shape(1));
-  Dims shape = broadcast(Dims(a.begin(), a.end() - 2), Dims(b.begin(), b.end() - 2));
-  if (rule.rank(0) > 1) shape.push_back(a[a.size() - 2]);
-  if (rule.rank(1) > 1) shape.push_back(b.back());
-  rule.set_shape(std::move(shape));
+  infer_product_shape(rule);
   check_zero_points(rule, 0);
   check_zero_points(rule, 1);
 }
@@ -152,8 +146,7 @@ void matmul_integer(Call& call) {
 
 void infer_conv_integer(Inference& rule) {
   check_types(rule);
-  const Dims& x = rule.shape(0);
-  require(x.size() >= 3, "its input has shape ", x, ", but needs at least 3 axes");
+  const Dims& x = image_shape(rule);
   const Dims& w = rule.shape(1, x.size());
   const int64_t groups = rule.attributes.integer("group", 1);
   require(groups > 0 && !differ(x[1], w[1] * groups) && !differ(w[0] / groups * groups, w[0]),
@@ -167,71 +160,34 @@ void infer_conv_integer(Inference& rule) {
           " filters");
 }
 
-// For each of `count` output positions from `first` on, the offset in an input plane of each of the
-// window's taps, or -1 in the padding.
-Ints tap_offsets(const std::vector<WindowAxis>& axes, int64_t first, int64_t count) {
-  Shape kernel;
-  for (const WindowAxis& axis : axes) kernel.push_back(axis.kernel);
-  Ints offsets;
-  Ints corner(axes.size());
-  Ints tap(axes.size());
-  for (int64_t position = first; position < first + count; ++position) {
-    int64_t rest = position;
-    for (size_t a = axes.size(); a-- > 0; rest /= axes[a].output)
-      corner[a] = rest % axes[a].output * axes[a].stride - axes[a].pad_begin;
-    do {
-      int64_t offset = 0;
-      for (size_t a = 0; a < axes.size() && offset >= 0; ++a) {
-        const int64_t at = corner[a] + tap[a] * axes[a].dilation;
-        offset = at >= 0 && at < axes[a].input ? offset * axes[a].input + at : -1;
-      }
-      offsets.push_back(offset);
-    } while (graphkiln::advance(tap, kernel));
-  }
-  return offsets;
-}
-
 void conv_integer(Call& call) {
   const Tensor x = converted(call.in(0), DType::Int16);
   const Tensor& w = call.in(1);
-  const Tensor& y = call.out();
-  const auto spatial = [](const Tensor& t) { return std::span(t.shape).subspan(2); };
-  const std::vector<WindowAxis> axes = slide(call.attributes, spatial(x), spatial(w));
-  const int64_t groups = call.attributes.integer("group", 1);
-  const int64_t filters = w.shape[0] / groups;
-  const int64_t channels = w.shape[1];
-  const int64_t taps = count_of(spatial(w));
-  const int64_t plane = count_of(spatial(x));
-  const int64_t positions = count_of(spatial(y));
-
+  const ConvGeometry conv = conv_geometry(call.attributes, x.shape, w.shape);
+  const Sweep sweep(conv.axes);
   const int64_t x_zero = zero_point(call, 0).to_int();
   const Tensor w_zero = zero_point(call, 1);
-  const Shape matrix{w.shape[0], channels * taps};
+  const Shape matrix{w.shape[0], conv.channels * sweep.taps};
   const Tensor weights = centered(w, Layout::dense(matrix), w_zero,
                                   Layout::dense({w_zero.count(), 1}).broadcast(matrix));
   const int64_t depth = weights.shape[1];
-  const int64_t tiles = ceil_div(positions, kTile);
-  parallel_for(x.shape[0] * tiles, y.count() * depth, [&](int64_t task, int) {
-    const int64_t first = task % tiles * kTile;
-    const int64_t count = std::min(kTile, positions - first);
-    const Ints offsets = tap_offsets(axes, first, channels > 0 ? count : 0);
-    std::vector<int16_t> patches(count * depth);
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t image_group = task / tiles * groups + group;
-      for (int64_t c = 0; c < channels; ++c) {
-        const int16_t* from = x.as<int16_t>() + (image_group * channels + c) * plane;
-        for (int64_t p = 0; p < count; ++p) {
-          for (int64_t t = 0; t < taps; ++t) {
-            const int64_t at = offsets[p * taps + t];
-            patches[p * depth + c * taps + t] =
-                static_cast<int16_t>(at < 0 ? 0 : from[at] - x_zero);
-          }
-        }
+  const auto body = [&](int64_t image, const Sweep::Tile& tile) {
+    const int64_t width = tile.end - tile.begin;
+    std::vector<int16_t> patches(width * depth);
+    const int16_t* plane = x.as<int16_t>() + image * conv.channels * sweep.inputs;
+    for (int64_t c = 0; c < conv.channels; ++c, plane += sweep.inputs) {
+      for (const auto& [tap, output, input, count] : tile.runs) {
+        int16_t* to = &patches[(output - tile.begin) * depth + c * sweep.taps + tap];
+        for (int64_t i = 0; i < count; ++i)
+          to[i * depth] = static_cast<int16_t>(plane[input + i * sweep.step] - x_zero);
       }
-      multiply_rows(weights.as<int16_t>() + group * filters * depth, filters, patches.data(), count,
-                    depth, y.as<int32_t>() + image_group * filters * positions + first, positions);
     }
-  });
+    multiply_rows(weights.as<int16_t>() + image % conv.groups * conv.filters * depth, conv.filters,
+                  patches.data(), width, depth,
+                  call.out().as<int32_t>() + image * conv.filters * sweep.outputs + tile.begin,
+                  sweep.outputs);
+  };
+  sweep.for_each_tile(conv.batch * conv.groups, kTile, kTile * depth * conv.filters, body);
 }
 
 const Operators registered{

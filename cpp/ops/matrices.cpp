@@ -1,5 +1,7 @@
 // Matrix products and determinants.
 
+#include "ops/matrices.h"
+
 #include <map>
 #include <numeric>
 
@@ -24,14 +26,7 @@ std::vector<T> batch_of(const std::vector<T>& shape) {
 
 void infer_matmul(Inference& rule) {
   rule.expect_same_types(0, 1);
-  const Dims& a = rule.shape(0);
-  const Dims& b = rule.shape(1);
-  require(!a.empty() && !b.empty() && !differ(a.back(), b[batch_of(b).size()]),
-          "cannot multiply shapes ", a, " and ", b);
-  Dims shape = broadcast(batch_of(a), batch_of(b));
-  if (a.size() > 1) shape.push_back(a[a.size() - 2]);
-  if (b.size() > 1) shape.push_back(b.back());
-  rule.set_shape(std::move(shape));
+  infer_product_shape(rule);
 }
 
 // A task's share of a product, for which the right operand's part stays in cache.
@@ -228,4 +223,16 @@ const Operators registered{
 };
 
 }  // namespace
+
+void infer_product_shape(Inference& rule) {
+  const Dims& a = rule.shape(0);
+  const Dims& b = rule.shape(1);
+  require(!a.empty() && !b.empty() && !differ(a.back(), b[batch_of(b).size()]),
+          "cannot multiply shapes ", a, " and ", b);
+  Dims shape = broadcast(batch_of(a), batch_of(b));
+  if (a.size() > 1) shape.push_back(a[a.size() - 2]);
+  if (b.size() > 1) shape.push_back(b.back());
+  rule.set_shape(std::move(shape));
+}
+
 }  // namespace graphkiln

@@ -204,6 +204,12 @@ heads::Options group_query_options(Builder& b, const Operands& x, Value* past, V
   return options;
 }
 
+// In a first prompt only the first position is read, and the others follow from it.
+Value* given_positions(Builder& b, Value* q, Value* total) {
+  Value* first = slice(b, reshape(b, b.in(9), {-1}), 0, 0, 1);
+  return b.op("Where", {compute(b, "Equal", total, length(b, q, 2)), positions_from(b, q, first), b.in(9)});
+}
+
 // Each batch entry has a length of its own, and the cache may be longer than all of them.
 void expand_group_query_attention(Builder& b) {
   refuse_group_query_options(b);
@@ -214,7 +220,7 @@ void expand_group_query_attention(Builder& b) {
   // A first prompt may be padded on the right, and so be longer than its length.
   Value* past = compute(b, "Max", compute(b, "Sub", lengths, length(b, x.q, 2)), 0);
   if (b.attributes.flag("do_rotary")) {
-    Value* positions = b.in(9) != nullptr ? b.in(9) : positions_from(b, x.q, past);
+    Value* positions = b.in(9) != nullptr ? given_positions(b, x.q, total) : positions_from(b, x.q, past);
     for (Value** turned : {&x.q, &x.k}) {
       *turned = rotate_at(b, *turned, positions, b.in(7), b.in(8),
                           b.attributes.flag("rotary_interleaved"));

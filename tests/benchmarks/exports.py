@@ -51,6 +51,20 @@ def export(model, path, **inputs):
     )
 
 
+def trace(model, path, **inputs):
+    """The older, TorchScript exporter, with every input's axes left free."""
+    torch.onnx.export(
+        FirstOutput(model, list(inputs)).eval(),
+        tuple(inputs.values()),
+        path,
+        input_names=list(inputs),
+        output_names=["output"],
+        dynamic_axes={name: {0: "batch", 1: f"{name}_length"} for name in inputs},
+        opset_version=14,
+        dynamo=False,
+    )
+
+
 def resnet18(path):
     torch.manual_seed(0)
     config = transformers.ResNetConfig(
@@ -100,7 +114,30 @@ def smollm2(path):
     )
 
 
+def distilgpt2(path):
+    model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    tokens = torch.ones(2, 5, dtype=torch.int64)
+    trace(model, path, input_ids=tokens, attention_mask=tokens.clone())
+
+
+def t5(path):
+    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small", use_cache=False)
+    tokens = torch.ones(2, 5, dtype=torch.int64)
+    trace(model, path, input_ids=tokens, decoder_input_ids=tokens[:, :3].clone())
+
+
+def wav2vec2(path):
+    model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    trace(model, path, input_values=torch.zeros(2, 4000))
+
+
+def dinov2(path):
+    model = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
+    export(model, path, pixel_values=torch.zeros(1, 3, 224, 224))
+
+
 if __name__ == "__main__":
     name, output = sys.argv[1:]
     exporters = (resnet18, resnet50, bert, vit, whisper_enc, smollm2)
+    exporters += (distilgpt2, t5, wav2vec2, dinov2)
     {f.__name__: f for f in exporters}[name.replace("-", "_")](output)

@@ -126,9 +126,9 @@ SUITE = {
 }
 
 
-def obtain(name):
+def obtain(name, entries=SUITE):
     """Returns the paths of a suite model and its inputs, making whichever is missing."""
-    entry, folder = SUITE[name], CACHE / name
+    entry, folder = entries[name], CACHE / name
     model, inputs = folder / "model.onnx", folder / "inputs.npz"
     folder.mkdir(parents=True, exist_ok=True)
     for path, write in (

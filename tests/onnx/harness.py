@@ -38,8 +38,24 @@ def single(op_type, *inputs, outputs=1, opset=18, constant=(), **attributes):
     return model, arrays
 
 
+def fix_shapes(model, feeds):
+    """The same model, declaring that its inputs have the shapes of `feeds`."""
+    fixed = onnx.ModelProto.FromString(model.SerializeToString())
+    for value in fixed.graph.input:
+        for dim, size in zip(value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True):
+            dim.dim_value = size
+    return fixed
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def codes(dtype, *shape, seed=0):
+    """Integers from the whole range of their type."""
+    limits = np.iinfo(dtype)
+    random = np.random.default_rng([seed, *shape])
+    return random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
 def reference(model, feeds):
