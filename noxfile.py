@@ -296,6 +296,15 @@ def bench(session):
 
 
 @nox.session
+def agreement(session):
+    """Check published models against ONNX Runtime, and generated text against PyTorch."""
+    space = built(session, *group("bench"))
+    space.run("python", "tests/benchmarks/agreement.py", *space.words)
+    if not space.words:
+        space.run("python", "tests/benchmarks/generation.py")
+
+
+@nox.session
 def wheelhouse(session):
     """Gather in wheelhouse/ all that building and running need, for use without a network."""
     settings, words = resolve(session)

@@ -14,6 +14,7 @@ nb::object helper(const char* name) { return nb::module_::import_("graphkiln._va
 
 // The type that a buffer's struct format names, if it is one that NumPy has natively.
 DType dtype_of_format(std::string_view format, Py_ssize_t size) {
+  if (format.starts_with('<')) format.remove_prefix(1);  // the native order, spelled out
   if (format == "Zf" || format == "Zd") return size == 8 ? DType::Complex64 : DType::Complex128;
   if (format.size() != 1) return DType::Undefined;
   const auto among = [&](std::string_view codes) { return codes.find(format[0]) != codes.npos; };

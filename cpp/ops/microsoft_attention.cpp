@@ -1,5 +1,6 @@
 // ONNX Runtime's attention operators, which its transformer optimizer and model builder emit.
 
+#include <cfloat>
 #include <cmath>
 
 #include "ops/heads.h"
@@ -48,7 +49,7 @@ heads::Result attend_padded(Builder& b, const Operands& x, Value* past, Value* p
   if (b.attributes.flag("unidirectional")) causal.reach_ahead(0);
   return heads::attend(
       b, x.q, x.k, x.v,
-      {.bias = causal.additive(-HUGE_VAL, bias), .scale = scale_of(b), .report = report});
+      {.bias = causal.additive(-FLT_MAX, bias), .scale = scale_of(b), .report = report});
 }
 
 // Self-attention on projections that lie side by side. `past` stacks keys and values.
@@ -207,7 +208,8 @@ heads::Options group_query_options(Builder& b, const Operands& x, Value* past, V
 // In a first prompt only the first position is read, and the others follow from it.
 Value* given_positions(Builder& b, Value* q, Value* total) {
   Value* first = slice(b, reshape(b, b.in(9), {-1}), 0, 0, 1);
-  return b.op("Where", {compute(b, "Equal", total, length(b, q, 2)), positions_from(b, q, first), b.in(9)});
+  return b.op("Where",
+              {compute(b, "Equal", total, length(b, q, 2)), positions_from(b, q, first), b.in(9)});
 }
 
 // Each batch entry has a length of its own, and the cache may be longer than all of them.
@@ -220,7 +222,8 @@ void expand_group_query_attention(Builder& b) {
   // A first prompt may be padded on the right, and so be longer than its length.
   Value* past = compute(b, "Max", compute(b, "Sub", lengths, length(b, x.q, 2)), 0);
   if (b.attributes.flag("do_rotary")) {
-    Value* positions = b.in(9) != nullptr ? given_positions(b, x.q, total) : positions_from(b, x.q, past);
+    Value* positions =
+        b.in(9) != nullptr ? given_positions(b, x.q, total) : positions_from(b, x.q, past);
     for (Value** turned : {&x.q, &x.k}) {
       *turned = rotate_at(b, *turned, positions, b.in(7), b.in(8),
                           b.attributes.flag("rotary_interleaved"));

@@ -22,7 +22,9 @@ TOLERANCE = 2e-4
 
 def other_texts(feeds):
     yield {name: ids[:, :1] for name, ids in feeds.items()}
-    batch = {name: np.concatenate([ids[:, i : i + 13] for i in (0, 3, 7)]) for name, ids in feeds.items()}
+    batch = {
+        name: np.concatenate([ids[:, i : i + 13] for i in (0, 3, 7)]) for name, ids in feeds.items()
+    }
     if "attention_mask" in batch:
         batch["attention_mask"][1, 8:] = 0
     yield batch
@@ -52,7 +54,10 @@ def other_lines(feeds):
 def other_frames(feeds):
     frame, state = feeds["input"], feeds["state"]
     yield feeds | {"input": frame[:, ::2], "sr": np.array(8000, np.int64)}
-    yield feeds | {"input": frame * np.float32([[1], [-2], [0.1]]), "state": state.repeat(3, 1) + 0.1}
+    yield feeds | {
+        "input": frame * np.float32([[1], [-2], [0.1]]),
+        "state": state.repeat(3, 1) + 0.1,
+    }
 
 
 def other_phrases(feeds):
@@ -90,12 +95,16 @@ def inexact_products(path, feeds, optimize):
     for node in products:
         fed = {name: values[name] for name in node.input if name not in weights}
         inputs = [
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            onnx.helper.make_tensor_value_info(
+                name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
+            )
             for name, x in fed.items()
         ]
         constants = [weights[name] for name in node.input if name in weights]
         outputs = [onnx.ValueInfoProto(name=node.output[0])]
-        alone = onnx.helper.make_model(onnx.helper.make_graph([node], "g", inputs, outputs, constants))
+        alone = onnx.helper.make_model(
+            onnx.helper.make_graph([node], "g", inputs, outputs, constants)
+        )
         (actual,) = graphkiln.load(alone, optimize=optimize).run(fed).values()
         a, b, a_zero, b_zero = (values[name].astype(np.float64) for name in node.input)
         wrong += not np.array_equal(actual, (a - a_zero) @ (b - b_zero))

@@ -121,7 +121,9 @@ def distilgpt2(path):
 
 
 def t5(path):
-    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small", use_cache=False)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(
+        "google-t5/t5-small", use_cache=False
+    )
     tokens = torch.ones(2, 5, dtype=torch.int64)
     trace(model, path, input_ids=tokens, decoder_input_ids=tokens[:, :3].clone())
 

@@ -21,7 +21,9 @@ def main():
     prompt = tokenizer.encode(example["CHAT"].format("How is a teapot made?"))
     actual = list(islice(example["generate"](graphkiln.load(obtain("smollm2")[0]), prompt), COUNT))
 
-    peer = transformers.AutoModelForCausalLM.from_pretrained(example["REPOSITORY"], dtype=torch.float32)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(
+        example["REPOSITORY"], dtype=torch.float32
+    )
     peer.generation_config.eos_token_id = None
     generated = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=COUNT)
     expected = generated[0, len(prompt) :].tolist()

@@ -42,7 +42,9 @@ def fix_shapes(model, feeds):
     """The same model, declaring that its inputs have the shapes of `feeds`."""
     fixed = onnx.ModelProto.FromString(model.SerializeToString())
     for value in fixed.graph.input:
-        for dim, size in zip(value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True):
+        for dim, size in zip(
+            value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True
+        ):
             dim.dim_value = size
     return fixed
 

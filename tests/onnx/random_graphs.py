@@ -112,7 +112,9 @@ class Graph:
         free, feeds = {}, {}
         for x in self.inputs:
             for size in x.shape:
-                free.setdefault(size, size if is_fixed(size) else self.random.randint(least, LARGEST_FREE))
+                free.setdefault(
+                    size, size if is_fixed(size) else self.random.randint(least, LARGEST_FREE)
+                )
             values = self.numbers.standard_normal([free[size] for size in x.shape], np.float32)
             for value in special if values.size else ():
                 values.flat[self.random.randrange(values.size)] = value

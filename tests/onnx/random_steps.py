@@ -16,7 +16,9 @@ def fixed_axis(g, x):
 
 
 def unary(g, x):
-    return g.op(g.pick(["Relu", "Neg", "Abs", "Tanh", "Sigmoid", "Erf", "LeakyRelu", "Identity"]), x)
+    return g.op(
+        g.pick(["Relu", "Neg", "Abs", "Tanh", "Sigmoid", "Erf", "LeakyRelu", "Identity"]), x
+    )
 
 
 def activation(g, x):
@@ -25,7 +27,11 @@ def activation(g, x):
         return g.op(op, x, *[g.constant(bound) if g.chance(0.8) else None for bound in (-0.5, 2)])
     if op == "Gelu":
         return g.op(op, x, approximate=g.pick(["none", "tanh"]))
-    return g.op(op, x, g.weight(1)) if op == "PRelu" and x.rank else g.op("Elu" if op == "PRelu" else op, x)
+    return (
+        g.op(op, x, g.weight(1))
+        if op == "PRelu" and x.rank
+        else g.op("Elu" if op == "PRelu" else op, x)
+    )
 
 
 def binary(g, x):
@@ -248,7 +254,9 @@ def conv(g, x):
         return None
     batch, channels = x.shape[:2]
     groups = g.pick([1, 1, 1, channels, math.gcd(channels, 2)])
-    filters = groups * g.pick([1, 1, 2]) if groups > 2 else groups * g.pick([channels, g.size(), 32])
+    filters = (
+        groups * g.pick([1, 1, 2]) if groups > 2 else groups * g.pick([channels, g.size(), 32])
+    )
     dilation = g.pick([1, 1, 1, 2])
     attributes, sizes = window(g, x, dilation)
     if filters * channels > 8000 * groups:

@@ -72,7 +72,9 @@ def test_reshapes_of_an_empty_tensor(shape):
     [("AveragePool<count_include_pad=1,", [1.5, 3.5, 5]), ("MaxPool<pads=[1,1],", [1, 3, 5])],
 )
 def test_windows_at_the_edge(pool, expected):
-    graph = f"g (float[1,1,5] x) => (y) {{ y = {pool} kernel_shape=[2], strides=[2], ceil_mode=1>(x) }}"
+    graph = (
+        f"g (float[1,1,5] x) => (y) {{ y = {pool} kernel_shape=[2], strides=[2], ceil_mode=1>(x) }}"
+    )
     gives(graph, F([[[1, 2, 3, 4, 5]]]), F([[expected]]), 22)
 
 
@@ -99,7 +101,9 @@ def test_softmax_has_its_opsets_meaning(opset, share):
 
 
 @pytest.mark.parametrize("repeats", [1, 64])
-@pytest.mark.parametrize("norm", ["LayerNormalization(x, g)", "InstanceNormalization(x, one, zero)"])
+@pytest.mark.parametrize(
+    "norm", ["LayerNormalization(x, g)", "InstanceNormalization(x, one, zero)"]
+)
 def test_variance_survives_a_large_mean(repeats, norm):
     graph = f"g (float[1,1,{4 * repeats}] x) => (y) {{ y = {norm} }}"
     x = np.tile(F([[[40000, 40001, 40002, 40003]]]), repeats)

@@ -122,7 +122,9 @@ def test_dynamic_quantize_lstm(gates):
     options = {"hidden_size": 4, "direction": "bidirectional", "outputs": 3}
     real = [((q - np.float32(128)) * scale.reshape(2, 1, -1)).swapaxes(1, 2) for q in (w, r)]
     exact = reference(*single("LSTM", x, *real, bias, **options))
-    model = contrib("DynamicQuantizeLSTM", x, w, r, bias, *[None] * 4, *[scale, zero] * 2, **options)
+    model = contrib(
+        "DynamicQuantizeLSTM", x, w, r, bias, *[None] * 4, *[scale, zero] * 2, **options
+    )
     check(*model, exact)
     # ONNX Runtime also rounds inputs and states to 8 bits.
     assert_close(reference(*model), exact, 0.02)
