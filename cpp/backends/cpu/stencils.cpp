@@ -48,7 +48,11 @@ class Sweep {
     }
   }
 
-  size_t workspace() const { return window_.taps() * sizeof(Stencil::Tap); }
+  size_t workspace() const {
+    size_t bytes = sizeof(Stencil::Tap);
+    for (const WindowAxis& axis : window_.axes) bytes *= std::min(axis.kernel, axis.input);
+    return bytes;
+  }
   int64_t operations() const {
     return window_.batch * window_.output_pixels() * window_.channels * window_.taps();
   }
