@@ -36,7 +36,12 @@ void infer_gather_elements(Inference& rule) {
 }
 
 void gather_elements(Call& call) {
-  take_rows(call.in(0), element_rows(call.in(0).shape, call.in(1), call.axis(0)), call.out());
+  dispatch_storage(call.in(0).dtype, [&]<class T>() {
+    const T* x = elements_of<T>(call.in(0));
+    T* y = elements_of<T>(call.out());
+    visit_indexed_elements(call.in(0).shape, call.in(1), call.axis(0),
+                           [=](int64_t i, int64_t offset) { y[i] = x[offset]; });
+  });
 }
 
 void infer_gather_nd(Inference& rule) {

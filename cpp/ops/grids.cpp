@@ -49,16 +49,17 @@ void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const T
   const auto plane = std::span(x.shape).subspan(2);
   const AxisSplit from(x.shape, 1);
   const AxisSplit to(y.shape, 1);
-  std::vector<Ints> picks{first_integers(from.length), Ints(to.inner)};
   for (int64_t item = 0; item < from.outer; ++item) {
-    for (int64_t& pick : picks[1]) {
-      pick = 0;
+    std::vector<Picks> picks{Picks::all(from.length), {}};
+    for (int64_t point = 0; point < to.inner; ++point) {
+      int64_t pick = 0;
       grid += plane.size();
       for (int64_t axis = 0; axis < std::ssize(plane) && pick != kOutside; ++axis) {
         const T at = std::nearbyint(bounded(how.in_elements(grid[-1 - axis], plane[axis])));
         const int64_t index = resolved(static_cast<int64_t>(at), plane[axis], how.beyond);
         pick = index == kOutside ? kOutside : pick * plane[axis] + index;
       }
+      picks[1].append(pick);
     }
     const auto image = [item](const Tensor& t, AxisSplit split) {
       return Tensor{t.dtype, {split.length, split.inner}, t.at(item * split.length * split.inner)};

@@ -2,62 +2,15 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
-#include "base/copy.h"
 #include "base/thread_pool.h"
 #include "ops/inference.h"
 
 namespace graphkiln {
-namespace {
 
-// Writes one row of `take_per_axis`, in which each pick stands for `inner` elements.
-class RowPicker {
- public:
-  RowPicker(const Ints& picks, int64_t inner) : picks_(picks) {
-    for (size_t i = 0; i < picks.size(); ++i) {
-      const bool outside = picks[i] == kOutside;
-      if (i == 0 || outside != (picks[i - 1] == kOutside) ||
-          (!outside && picks[i] != picks[i - 1] + 1)) {
-        pieces_.push_back({outside ? kOutside : picks[i] * inner, 0});
-      }
-      pieces_.back().count += inner;
-    }
-    by_element_ = inner == 1 && pieces_.size() * 8 > picks.size();
-  }
-
-  template <class T>
-  void operator()(const T* from, const T fill, T* to) const {
-    if (by_element_) {
-      for (const int64_t pick : picks_) *to++ = pick == kOutside ? fill : from[pick];
-      return;
-    }
-    for (const auto& [start, count] : pieces_) {
-      to = start == kOutside ? std::fill_n(to, count, fill) : std::copy_n(from + start, count, to);
-    }
-  }
-
- private:
-  struct Piece {
-    int64_t start, count;
-  };
-  const Ints& picks_;
-  std::vector<Piece> pieces_;
-  bool by_element_;
-};
-
-// Where the row at `position` starts, or `kOutside`.
-int64_t picked_offset(const std::vector<Ints>& picks, const Ints& position, const Ints& strides) {
-  int64_t offset = 0;
-  for (size_t axis = 0; axis < position.size(); ++axis) {
-    const int64_t pick = picks[axis][position[axis]];
-    if (pick == kOutside) return kOutside;
-    offset += pick * strides[axis];
-  }
-  return offset;
+void refuse_index(int64_t index, int64_t size) {
+  fail("index ", index, " is out of range for an axis of ", size);
 }
-
-}  // namespace
 
 Ints first_integers(int64_t count) {
   Ints integers(count);
@@ -77,39 +30,6 @@ int64_t reflected(int64_t index, int64_t size) {
   if (size == 1) return 0;
   const int64_t phase = wrapped(index, 2 * (size - 1));
   return std::min(phase, 2 * (size - 1) - phase);
-}
-
-void take_per_axis(const Tensor& data, const std::vector<Ints>& picks, const Tensor& fill,
-                   const Tensor& result) {
-  if (picks.empty()) return copy_elements(data.dtype, data.data, result.data, 1);
-  const auto unchanged = [&](size_t axis) {
-    return result.shape[axis] == data.shape[axis] &&
-           picks[axis] == first_integers(data.shape[axis]);
-  };
-  size_t last = picks.size() - 1;
-  while (last > 0 && unchanged(last)) --last;
-  const AxisSplit split(result.shape, last);
-  const int64_t width = split.length * split.inner;
-  const Ints strides = dense_strides(data.shape);
-  const RowPicker pick_row(picks[last], split.inner);
-  dispatch_storage(data.dtype, [&]<class T>() {
-    parallel_ranges(split.outer, width, [&](int64_t begin, int64_t end) {
-      Ints position = position_of(begin, std::span(result.shape).first(last));
-      int64_t previous = kOutside;
-      for (int64_t row = begin; row < end; ++row, advance(position, std::span(result.shape))) {
-        const int64_t offset = picked_offset(picks, position, strides);
-        T* to = elements_of<T>(result) + row * width;
-        if (offset == kOutside) {
-          std::fill_n(to, width, *elements_of<T>(fill));
-        } else if (offset == previous) {
-          std::copy_n(to - width, width, to);
-        } else {
-          pick_row(elements_of<T>(data) + offset, *elements_of<T>(fill), to);
-        }
-        previous = offset;
-      }
-    });
-  });
 }
 
 Ints sequence_lengths(const Tensor& lengths, int64_t steps) {
@@ -148,23 +68,10 @@ void take_rows(const Tensor& data, const IndexedRows& rows, const Tensor& result
 }
 
 IndexedRows element_rows(const Shape& data, const Tensor& indices, size_t axis) {
-  Ints numbers = indices.to_ints();
-  if (numbers.empty()) return {{}, 1};
-  Layout others{indices.shape, dense_strides(data)};
-  const int64_t stride = std::exchange(others.strides[axis], 0);
-  const int64_t size = data[axis];
-  const int64_t width = others.shape.back();
-  const int64_t step = others.strides.back();
-  parallel_ranges(std::ssize(numbers) / width, width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t start = offset_of(others, row, others.rank() - 1);
-      int64_t* number = &numbers[row * width];
-      for (int64_t i = 0; i < width; ++i) {
-        number[i] = start + i * step + checked_index(number[i], size) * stride;
-      }
-    }
-  });
-  return {std::move(numbers), 1};
+  IndexedRows rows{Ints(indices.count()), 1};
+  visit_indexed_elements(data, indices, axis,
+                         [&](int64_t i, int64_t offset) { rows.numbers[i] = offset; });
+  return rows;
 }
 
 void check_element_indices(Inference& rule) {

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <string>
+#include <utility>
 
-#include "base/tensor.h"
+#include "base/convert.h"
+#include "base/thread_pool.h"
 #include "graph/dim.h"
 
 namespace graphkiln {
@@ -27,11 +29,13 @@ T* elements_of(const Tensor& tensor) {
   return static_cast<T*>(tensor.data);
 }
 
+[[noreturn]] void refuse_index(int64_t index, int64_t size);
+
 // Checks an index that may count from the end, and returns it counted from the start.
 inline int64_t checked_index(int64_t index, int64_t size) {
-  if (index < -size || index >= size)
-    fail("index ", index, " is out of range for an axis of ", size);
-  return index < 0 ? index + size : index;
+  const int64_t from_start = index < 0 ? index + size : index;
+  if (static_cast<uint64_t>(from_start) >= static_cast<uint64_t>(size)) refuse_index(index, size);
+  return from_start;
 }
 
 // The lengths of the sequences in a batch, checked against the steps that it holds.
@@ -51,12 +55,6 @@ int64_t reflected(int64_t index, int64_t size);
 // The remainder that is never negative.
 inline int64_t wrapped(int64_t index, int64_t size) { return (index % size + size) % size; }
 
-// Picks along every axis at once, so `picks` has the lengths of the result's shape. The one element
-// of `fill` stands wherever an axis picks `kOutside`.
-constexpr int64_t kOutside = -1;
-void take_per_axis(const Tensor& data, const std::vector<Ints>& picks, const Tensor& fill,
-                   const Tensor& result);
-
 // Rows of `length` elements, by their number in a dense tensor.
 struct IndexedRows {
   Ints numbers;
@@ -66,9 +64,34 @@ struct IndexedRows {
 // Copies those rows of `data` to `result`.
 void take_rows(const Tensor& data, const IndexedRows& rows, const Tensor& result);
 
-// What GatherElements and ScatterElements address, and the check of their data and indices.
-IndexedRows element_rows(const Shape& data, const Tensor& indices, size_t axis);
+// Checks the data and indices of GatherElements or ScatterElements.
 void check_element_indices(Inference& rule);
+
+// Calls `visit(i, offset)`, in parallel, with the offset in the data that the `i`-th index names.
+void visit_indexed_elements(const Shape& data, const Tensor& indices, size_t axis, auto visit) {
+  if (indices.count() == 0) return;
+  const Tensor wide = converted(indices, DType::Int64);
+  Layout others{indices.shape, dense_strides(data)};
+  const int64_t axis_stride = std::exchange(others.strides[axis], 0);
+  parallel_ranges(indices.count() / indices.shape.back(), indices.shape.back(),
+                  [&](int64_t begin, int64_t end) {
+                    // Copies that no store can alias.
+                    const int64_t stride = axis_stride;
+                    const int64_t size = data[axis];
+                    const int64_t width = others.shape.back();
+                    const int64_t step = others.strides.back();
+                    const int64_t* index = wide.as<int64_t>();
+                    for (int64_t row = begin; row < end; ++row) {
+                      int64_t offset = offset_of(others, row, others.rank() - 1);
+                      for (int64_t i = row * width; i < (row + 1) * width; ++i, offset += step) {
+                        visit(i, offset + checked_index(index[i], size) * stride);
+                      }
+                    }
+                  });
+}
+
+// The same offsets, as rows of one element.
+IndexedRows element_rows(const Shape& data, const Tensor& indices, size_t axis);
 
 // What GatherND and ScatterND address, and its shape.
 IndexedRows tuple_rows(const Shape& data, const Tensor& indices, size_t batch_axes);

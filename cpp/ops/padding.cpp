@@ -4,6 +4,7 @@
 #include "ops/choice.h"
 #include "ops/indexing.h"
 #include "ops/operands.h"
+#include "ops/picks.h"
 
 namespace graphkiln {
 namespace {
@@ -15,12 +16,11 @@ Mode mode_of(const Attributes& attributes) {
 }
 
 // Where each of `length` outputs comes from. Negative pads crop before the others extend.
-Ints sources(int64_t size, int64_t before, int64_t length, Mode mode) {
+Picks sources(int64_t size, int64_t before, int64_t length, Mode mode) {
   const int64_t first = std::max<int64_t>(-before, 0);
   const int64_t kept = std::min(size, length - before) - first;
   require(kept > 0 || mode == Mode::Constant, "it cannot repeat the elements of an empty axis");
   const auto source = [&](int64_t i) {
-    if (i >= 0 && i < kept) return first + i;
     switch (mode) {
       case Mode::Reflect: return first + reflected(i, kept);
       case Mode::Edge: return i < 0 ? first : first + kept - 1;
@@ -28,14 +28,17 @@ Ints sources(int64_t size, int64_t before, int64_t length, Mode mode) {
       default: return kOutside;
     }
   };
-  Ints picks(length);
-  for (int64_t i = 0; i < length; ++i) picks[i] = source(i - before - first);
+  Picks picks;
+  const int64_t lead = kept > 0 ? before + first : length;
+  for (int64_t i = -lead; i < 0; ++i) picks.append(source(i));
+  picks.append(first, kept);
+  for (int64_t i = std::max<int64_t>(kept, 0); i < length - lead; ++i) picks.append(source(i));
   return picks;
 }
 
 void pad_with(Call& call, const Ints& before, Mode mode, const Tensor& fill) {
   const Tensor& x = call.in(0);
-  std::vector<Ints> picks(x.rank());
+  std::vector<Picks> picks(x.rank());
   for (size_t axis = 0; axis < x.rank(); ++axis) {
     picks[axis] = sources(x.shape[axis], before[axis], call.out().shape[axis], mode);
   }

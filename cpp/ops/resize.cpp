@@ -191,16 +191,21 @@ double rounded(double x, Rounding rounding) {
   }
 }
 
-// Each output's nearest input, or `kOutside` where a crop reaches beyond the input.
-Ints nearest_inputs(const Axis& axis, const Method& method) {
-  Ints picks = first_integers(axis.output);
-  if (!axis.changes()) return picks;
+// What each output copies: its nearest input, or itself if it is interpolated already. It is
+// `kOutside` where a crop reaches beyond the input.
+Picks picks_along(const Axis& axis, const Method& method) {
+  if (!axis.changes()) return Picks::all(axis.output);
   const auto last = static_cast<double>(axis.input - 1);
-  for (int64_t& pick : picks) {
-    const double x = bounded(axis.source(method.mapping, pick));
-    const bool outside = method.mapping == Mapping::Crop && (x < 0 || x > last);
-    pick = outside ? kOutside
-                   : static_cast<int64_t>(std::clamp(rounded(x, method.rounding), 0.0, last));
+  Picks picks;
+  for (int64_t i = 0; i < axis.output; ++i) {
+    const double x = bounded(axis.source(method.mapping, i));
+    if (method.mapping == Mapping::Crop && (x < 0 || x > last)) {
+      picks.append(kOutside);
+    } else if (method.mode == Mode::Nearest) {
+      picks.append(static_cast<int64_t>(std::clamp(rounded(x, method.rounding), 0.0, last)));
+    } else {
+      picks.append(i);
+    }
   }
   return picks;
 }
@@ -350,20 +355,13 @@ void resize(Call& call) {
   const Method method(call.attributes);
   const std::vector<Axis> axes = axes_of(call, method);
   Tensor x = call.in(0);
-  const bool blends = method.mode != Mode::Nearest && std::ranges::any_of(axes, &Axis::changes);
-  if (blends && method.mapping != Mapping::Crop)
-    return interpolate_any_type(x, axes, method, call.out());
-  std::vector<Ints> picks(axes.size());
-  for (size_t i = 0; i < axes.size(); ++i) picks[i] = nearest_inputs(axes[i], method);
-  if (blends) {
-    // The gather below then only marks what lies outside the crop.
+  if (method.mode != Mode::Nearest && std::ranges::any_of(axes, &Axis::changes)) {
+    if (method.mapping != Mapping::Crop) return interpolate_any_type(x, axes, method, call.out());
     x = Tensor::empty(x.dtype, call.out().shape);
     interpolate_any_type(call.in(0), axes, method, x);
-    for (Ints& along : picks) {
-      for (int64_t i = 0; i < std::ssize(along); ++i)
-        along[i] = along[i] == kOutside ? kOutside : i;
-    }
   }
+  std::vector<Picks> picks(axes.size());
+  for (size_t i = 0; i < axes.size(); ++i) picks[i] = picks_along(axes[i], method);
   const Tensor beyond = Tensor::scalar(call.attributes.real("extrapolation_value", 0));
   const Tensor fill =
       is(x.dtype, Numbers | Bools) ? converted(beyond, x.dtype) : Tensor::zeros(x.dtype, {});

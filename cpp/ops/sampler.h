@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/indexing.h"
+#include "ops/picks.h"
 
 namespace graphkiln {
 
