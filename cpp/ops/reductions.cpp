@@ -99,7 +99,9 @@ constexpr auto mean = []<class T>(Row<T> row) {
 };
 
 constexpr auto multiplied = []<class T>(Row<T> row) {
-  return std::accumulate(row.begin(), row.end(), Total<T>{1}, std::multiplies<Total<T>>{});
+  Total<T> total = 1;
+  for (const T x : row) total *= x;
+  return total;
 };
 constexpr auto largest = []<class T>(Row<T> row) {
   return std::accumulate(row.begin(), row.end(), kLowest<T>, larger);
