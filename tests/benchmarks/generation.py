@@ -25,7 +25,11 @@ def main():
         example["REPOSITORY"], dtype=torch.float32
     )
     peer.generation_config.eos_token_id = None
-    generated = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=COUNT)
+    ids = torch.tensor([prompt])
+    # Without a mask it would take the prompt's end-of-turn token for padding.
+    generated = peer.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=COUNT
+    )
     expected = generated[0, len(prompt) :].tolist()
     equal = sum(a == e for a, e in zip(actual, expected, strict=True))
     print(f"{tokenizer.decode(actual)}\n{equal} of {COUNT} greedy tokens equal PyTorch's")

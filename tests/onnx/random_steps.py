@@ -1,4 +1,4 @@
-"""The steps of random graphs. Each adds to a graph `g` and continues its tensor `x`, or declines."""
+"""The steps of random graphs. Each continues the tensor `x` of a graph `g`, or declines."""
 
 import math
 
