@@ -76,6 +76,7 @@ bool inline_taken_branch(Graph& graph, Node& node) {
     Node& copy = graph.add_node(inner.type, translate(inner.inputs), inner.outputs.size(),
                                 inner.attributes, &node);
     copy.op = inner.op;
+    copy.prepared = inner.prepared;
     copy.origin = inner.origin;
     for (size_t i = 0; i < inner.outputs.size(); ++i) {
       copy.outputs[i]->name = inner.outputs[i]->name;

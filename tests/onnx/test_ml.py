@@ -71,6 +71,17 @@ def test_classification_trees(classes, voted, lowest, transform):
     check(*ml("TreeEnsembleClassifier", samples(70), **attributes))
 
 
+def test_a_tie_goes_to_the_first_class():
+    trees = list(range(10))
+    zeros = "nodeids truenodeids falsenodeids featureids"
+    attributes = {f"nodes_{name}": [0] * 10 for name in zeros.split()}
+    attributes |= {"nodes_treeids": trees, "nodes_modes": ["LEAF"] * 10, "nodes_values": [0.0] * 10}
+    attributes |= {"class_treeids": trees[:5], "class_nodeids": [0] * 5, "class_ids": [0] * 5}
+    attributes |= {"class_weights": [0.1] * 5, "classlabels_int64s": [7, 8]}
+    model = ml("TreeEnsembleClassifier", samples(1), **attributes)
+    check(*model, [np.array([7]), np.full((1, 2), 0.5, np.float32)])
+
+
 def stump(**changes):
     tensor = numpy_helper.from_array
     attributes = {

@@ -176,6 +176,8 @@ class Classifier : public Ensemble {
   void predict(const Tensor& rows, double* scores, int64_t* classes) const override {
     Ensemble::predict(rows, scores, classes);
     for (int64_t i = 0; i < rows.shape[0]; ++i, scores += width) {
+      // Weights such as a tenth are rounded, and their sums must still tie.
+      for (double& score : std::span(scores, width)) score = static_cast<float>(score);
       if (single_ >= 0) {
         scores[1] = scores[single_];
         scores[0] = total_ - scores[1];
