@@ -43,8 +43,8 @@ nb::list describe_operators() {
   nb::list entries;
   for (const Op* op : all_ops()) {
     const char* form = op->kernel != nullptr   ? "kernel"
-                       : op->view != nullptr   ? "view"
                        : op->expand != nullptr ? "composite"
+                       : op->view != nullptr   ? "view"
                                                : "shape";
     entries.append(nb::make_tuple(op->name, op->since, form));
   }
