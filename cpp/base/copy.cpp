@@ -35,7 +35,8 @@ void copy_plane(const void* source, void* target, Plane p) {
   const auto* from = static_cast<const T*>(source);
   auto* to = static_cast<T*>(target);
   if constexpr (std::is_same_v<T, uint32_t>) {
-    if (p.from_row == 1 && p.to_column == 1 && p.from_column != 1 && p.rows >= 4) {
+    if (p.from_row == 1 && p.to_column == 1 && p.from_column != 1 && p.rows >= 4 &&
+        p.columns >= 4) {
       const int64_t rows = p.rows / 4 * 4;
       const int64_t columns = p.columns / 4 * 4;
       for (int64_t c = 0; c < columns; c += 4) {
@@ -51,6 +52,9 @@ void copy_plane(const void* source, void* target, Plane p) {
       }
       return;
     }
+  }
+  if (p.columns <= 4 && p.rows > p.columns) {
+    p = {p.columns, p.rows, p.from_column, p.from_row, p.to_column, p.to_row};
   }
   for (int64_t r = 0; r < p.rows; ++r, from += p.from_row, to += p.to_row) {
     if (p.to_column == 1 && p.from_column == 1 && p.columns > 4) {
@@ -113,7 +117,8 @@ void StridedCopy::operator()(const void* from, void* to) const {
                     source.strides.back(), target.strides[outer], target.strides.back()};
   const bool transposes = plane.from_row == 1 && plane.from_column > 1;
   const int64_t tile_columns = std::min<int64_t>(plane.columns, transposes ? 64 : 16384);
-  const int64_t tile_rows = std::min(plane.rows, transposes ? 16 : 16384 / tile_columns);
+  const int64_t tile_rows =
+      std::min(plane.rows, transposes ? round_up(2048 / tile_columns, 16) : 16384 / tile_columns);
   const int64_t across = ceil_div(plane.columns, tile_columns);
   const int64_t tiles = across * ceil_div(plane.rows, tile_rows);
   const auto size = static_cast<int64_t>(size_of(dtype_));

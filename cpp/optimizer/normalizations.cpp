@@ -44,6 +44,17 @@ Value* absorb_bias(Builder& b, const Match& m) {
   return b.op("LayerNormalization", {m["x"], m["scale"], m["bias"]}, m.node("norm").attributes);
 }
 
+Value* softmax(Builder& b, const Match& m) {
+  const Ints axes = m["axes"]->constant().to_ints();
+  const auto keeps_axes = [&](std::string_view name) {
+    return m.node(name).attributes.flag("keepdims", true);
+  };
+  if (axes.size() != 1 || axes != m["sum_axes"]->constant().to_ints() || !keeps_axes("top") ||
+      !keeps_axes("sum") || !m.is_closed())
+    return nullptr;
+  return b.op(b.node.type == "Div" ? "Softmax" : "LogSoftmax", {m["x"]}, {{"axis", axes[0]}});
+}
+
 // `value` divided by the root of its mean square, in each spelling. It is named `name` inside.
 std::vector<std::string> over_root_mean_square(std::string_view value, std::string_view name) {
   std::vector<std::string> patterns;
@@ -58,6 +69,10 @@ std::vector<std::string> over_root_mean_square(std::string_view value, std::stri
 }
 
 const Simplifications registered{
+    {"softmax",
+     {"Div(powers:Exp(Sub(x, top:ReduceMax(x, $axes))), sum:ReduceSum(powers, $sum_axes))",
+      "Sub(shifted:Sub(x, top:ReduceMax(x, $axes)), Log(sum:ReduceSum(Exp(shifted), $sum_axes)))"},
+     softmax},
     {"layer-norm",
      over_root_mean_square("centred:Sub(x, mean:ReduceMean(x, $mean_axes))", "centred"),
      layer_norm},

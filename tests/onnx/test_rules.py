@@ -101,6 +101,17 @@ def test_rms_norm():
     assert remaining(body, normal(2, 3, 40), w=normal(40)) == ["RMSNormalization"]
 
 
+@pytest.mark.parametrize(
+    ("ending", "fused"),
+    [("y = Div(powers, sum)", "Softmax"), ("log = Log(sum)  y = Sub(shifted, log)", "LogSoftmax")],
+)
+def test_softmax(ending, fused):
+    body = "top = ReduceMax(x, last)  shifted = Sub(x, top)  powers = Exp(shifted)"
+    x = normal(4, 4)
+    assert remaining(f"{body}  sum = ReduceSum(powers, last)  {ending}", x) == [fused]
+    assert fused not in remaining(f"{body}  sum = ReduceSum(powers, first)  {ending}", x)
+
+
 def test_a_convolution_absorbs_what_surrounds_it():
     body = """
         padded = Pad(x, pads)  c = Conv(padded, w)

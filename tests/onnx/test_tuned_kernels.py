@@ -207,3 +207,38 @@ def test_narrower_instruction_sets(cap):
         check=False,
     )
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"])
+@pytest.mark.parametrize("axes", [[2, 3], [1], [-1], [0, 2], [0, 1, 2, 3]])
+@pytest.mark.parametrize("keep", [0, 1])
+def test_reductions_of_a_channel_last_image(op_type, axes, keep):
+    model = parse(
+        f"""g (float[2, 50, 41, 19] x) => (y) {{
+            t = Transpose<perm = [0, 3, 1, 2]>(x)  y = {op_type}<keepdims = {keep}>(t, axes)
+        }}""",
+        axes=axes,
+    )
+    check(model, {"x": normal(2, 50, 41, 19) + 1})
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "attributes"),
+    [
+        ((2, 9, 5, 6), (9, 7, 2, 2), {"strides": [2, 2]}),
+        ((1, 9, 5, 6), (9, 3, 3, 5), {"strides": [2, 3], "pads": [1, 0, 1, 2]}),
+        ((1, 9, 5, 6), (9, 1, 4, 3), {"strides": [2, 3], "output_padding": [1, 2]}),
+        ((1, 20, 11), (20, 10, 16), {"strides": [8], "pads": [4, 4]}),
+        ((1, 4, 3, 3, 3), (4, 5, 2, 3, 1), {"strides": [2, 1, 1]}),
+    ],
+)
+def test_transposed_conv(x, w, attributes):
+    operands = normal(*x), normal(*w), normal(w[1])
+    remaining = check(*single("ConvTranspose", *operands, constant=[1, 2], **attributes))
+    assert "ConvTranspose" not in remaining
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_resize(mode):
+    scales = np.float32([1, 1, 2, 1.5])
+    check(*single("Resize", normal(2, 11, 5, 6), None, scales, constant=[2], mode=mode))

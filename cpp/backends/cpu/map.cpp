@@ -3,6 +3,7 @@
 #include "backends/cpu/map.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "backends/cpu/fusion.h"
@@ -34,8 +35,8 @@ Value* direct(Builder& b, const Match&) {
 Value* clip(Builder& b, Value* x, Value* low, Value* high) {
   if (x == nullptr || !is_float(x)) return nullptr;
   return map(b, Opcode::Clip,
-             {x, low != nullptr ? low : b.scalar(-INFINITY, x),
-              high != nullptr ? high : b.scalar(INFINITY, x)});
+             {x, low != nullptr ? low : b.scalar(-FLT_MAX, x),
+              high != nullptr ? high : b.scalar(FLT_MAX, x)});
 }
 
 Value* attribute(Builder& b, std::string_view name, float fallback) {
@@ -84,7 +85,9 @@ const Lowerings lowerings{
         {"hard-sigmoid", {"HardSigmoid(x)"}, lower_hard_sigmoid},
         {"relu",
          {"Relu(x)"},
-         [](Builder& b, const Match& m) { return clip(b, m["x"], b.scalar(0, m["x"]), nullptr); }},
+         [](Builder& b, const Match& m) {
+           return clip(b, m["x"], b.scalar(0, m["x"]), b.scalar(INFINITY, m["x"]));
+         }},
         {"leaky-relu",
          {"LeakyRelu(x)"},
          [](Builder& b, const Match& m) {

@@ -11,12 +11,13 @@ namespace graphkiln::cpu {
 namespace {
 
 // The depth of one pass over the rows, which keeps that slice of a panel in cache.
-constexpr int64_t kPassDepth = 384;
+constexpr int64_t kPassDepth = 512;
 constexpr int64_t kMostBlockRows = 240;
 constexpr int64_t kSmallBlockRows = 48;
 constexpr int64_t kMostBlockPanels = 2;
 // Weights of this size stay in a core's own cache between blocks.
 constexpr int64_t kResidentWeights = 65536;
+constexpr int64_t kSmallBlockElements = 4096;
 constexpr int64_t kTasksPerThread = 6;
 
 const MatrixRoutines& matrix() { return routines<MatrixRoutines>(); }
@@ -103,8 +104,7 @@ View pack_in_run(Binder& binder, const View& matrices, int64_t taps) {
   return packed;
 }
 
-void multiply(const Block& block,
-              const FunctionRef<void(int64_t, int64_t, int64_t, int64_t)>* done) {
+void multiply(const Block& block) {
   const Panels& b = block.b;
   const int64_t width = matrix().panel_columns;
   const auto multiply_tile = matrix().multiply[b.half ? 1 : 0];
@@ -151,7 +151,6 @@ void multiply(const Block& block,
       if (addend != nullptr) tile.finish.addend = addend + row * tile.finish.addend_stride + column;
       multiply_tile(tile);
       tile.prefetch += tile.prefetch_step * (end - first);
-      if (done != nullptr && end == b.depth) (*done)(row, column, tile.rows, tile.columns);
     }
     return end;
   };
@@ -191,11 +190,13 @@ void Product::run(const Frame& frame, const Epilogue& epilogue, Locate locate) c
   const int64_t width = matrix().panel_columns;
   const int64_t panels = ceil_div(columns, width);
   const bool resident = depth * columns <= kResidentWeights;
-  int64_t block_rows = resident ? kSmallBlockRows : kMostBlockRows;
+  int64_t block_rows =
+      resident ? std::clamp(kSmallBlockElements / columns, kSmallBlockRows, kMostBlockRows)
+               : kMostBlockRows;
   // Too few panels to share out are made up for by more blocks of rows.
   block_rows = std::clamp(round_up(batches * groups * panels * rows / wanted, kTileRows),
                           kSmallBlockRows / 2, block_rows);
-  block_rows = round_up(even_part(rows, block_rows), kTileRows);
+  block_rows = std::min(round_up(even_part(rows, block_rows), kTileRows), kMostBlockRows);
   const int64_t down = ceil_div(rows, block_rows);
   const int64_t stacks = batches * groups * down;
   const int64_t most_panels = resident || rows <= kTileRows ? panels : kMostBlockPanels;
@@ -221,11 +222,9 @@ void Product::run(const Frame& frame, const Epilogue& epilogue, Locate locate) c
     block.c_stride = epilogue.columns();
     block.finish = epilogue.finish(frame, top, left);
     block.next = slice(block.b, block.last_column < columns ? block.last_column : 0, 0).data;
-    const auto complete = [&](int64_t row, int64_t column, int64_t height, int64_t length) {
-      epilogue.complete(frame, top + row, left + column, height, length);
-    };
-    const FunctionRef<void(int64_t, int64_t, int64_t, int64_t)> done = complete;
-    multiply(block, &done);
+    multiply(block);
+    epilogue.complete(frame, top, left + block.first_column, block.rows,
+                      block.last_column - block.first_column);
   });
 }
 

@@ -40,9 +40,8 @@ struct Block {
   const void* next = nullptr;  // the packed weights that this thread will want afterwards
 };
 
-// Computes a block on the calling thread. `done(row, column, rows, columns)` follows each tile.
-void multiply(const Block& block,
-              const FunctionRef<void(int64_t, int64_t, int64_t, int64_t)>* done = nullptr);
+// Computes a block on the calling thread.
+void multiply(const Block& block);
 // The same for a left operand whose rows are `a_stride` apart. `block.a` is ignored.
 void multiply(const float* a, int64_t a_stride, Block block);
 

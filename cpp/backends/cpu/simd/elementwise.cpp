@@ -45,8 +45,8 @@ ElementRoutines::Apply find(Opcode opcode) {
     case Opcode::Sub: return routine([](Vec a, Vec b) { return a - b; });
     case Opcode::Mul: return routine([](Vec a, Vec b) { return a * b; });
     case Opcode::Div: return routine([](Vec a, Vec b) { return a / b; });
-    case Opcode::Min: return routine([](Vec a, Vec b) { return b != b ? b : at_most(a, b); });
-    case Opcode::Max: return routine([](Vec a, Vec b) { return b != b ? b : at_least(a, b); });
+    case Opcode::Min: return routine([](Vec a, Vec b) { return smaller(a, b); });
+    case Opcode::Max: return routine([](Vec a, Vec b) { return larger(a, b); });
     case Opcode::PRelu: return routine([](Vec x, Vec slope) { return x < 0 ? x * slope : x; });
     case Opcode::MulAdd: return routine([](Vec a, Vec b, Vec c) { return a * b + c; });
     case Opcode::Clip:

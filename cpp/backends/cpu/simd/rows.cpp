@@ -66,11 +66,43 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
   });
 }
 
+template <class Combine>
+[[gnu::flatten]] void fold_with(Combine combine, float identity, const float* x, int64_t count,
+                                int64_t stride, int64_t columns, float factor, float* y) {
+  if (stride == 1) {
+    *y = factor * fold_row(
+                      count, identity, [&](int64_t i, int64_t lanes) { return load(x + i, lanes); },
+                      combine);
+    return;
+  }
+  for_vectors(columns, [&](int64_t c, int64_t lanes) {
+    Vec even = splat(identity);
+    Vec odd = count % 2 == 1 ? load(x + c, lanes) : even;
+    for (int64_t row = count % 2; row < count; row += 2) {
+      even = combine(even, load(x + row * stride + c, lanes));
+      odd = combine(odd, load(x + (row + 1) * stride + c, lanes));
+    }
+    store(y + c, combine(even, odd) * factor, lanes);
+  });
+}
+
+void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t columns, float factor,
+          float* y) {
+  const auto with = [&](auto combine, float identity) {
+    fold_with(combine, identity, x, count, stride, columns, factor, y);
+  };
+  switch (kind) {
+    case Fold::Sum: return with([](Vec a, Vec b) { return a + b; }, 0);
+    case Fold::Max: return with([](Vec a, Vec b) { return larger(a, b); }, -INFINITY);
+    case Fold::Min: return with([](Vec a, Vec b) { return smaller(a, b); }, INFINITY);
+  }
+}
+
 }  // namespace
 
 template <>
 RowRoutines RowRoutines::built_for<kIsa>() {
-  return {cpu::exponentiate, cpu::scale, cpu::normalize};
+  return {cpu::exponentiate, cpu::scale, cpu::normalize, cpu::fold};
 }
 
 }  // namespace graphkiln::cpu

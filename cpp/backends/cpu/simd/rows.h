@@ -4,6 +4,8 @@
 
 namespace graphkiln::cpu {
 
+enum class Fold : uint8_t { Sum, Max, Min };
+
 // Routines on one contiguous row of `count` elements. `y` may be `x`.
 struct RowRoutines {
   // y = e^(z - max z) for z = x * scale + mask, where the mask may be null. Returns the sum of y.
@@ -12,6 +14,9 @@ struct RowRoutines {
   // Layer normalization, or without `centre` RMS normalization. The bias may be null.
   void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,
                     bool centre, float* y, int64_t count);
+  // Folds `count` rows of `columns` elements, `stride` apart, into one, and scales it.
+  void (*fold)(Fold, const float* x, int64_t count, int64_t stride, int64_t columns, float factor,
+               float* y);
 
   template <Isa>
   static RowRoutines built_for();

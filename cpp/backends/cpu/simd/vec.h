@@ -125,6 +125,9 @@ GRAPHKILN_INLINE Vec at_most(Vec v, Vec high) {
 GRAPHKILN_INLINE Vec clamp(Vec v, float low, float high) {
   return at_most(at_least(v, splat(low)), splat(high));
 }
+// These keep a NaN in either.
+GRAPHKILN_INLINE Vec larger(Vec a, Vec b) { return b != b ? b : at_least(a, b); }
+GRAPHKILN_INLINE Vec smaller(Vec a, Vec b) { return b != b ? b : at_most(a, b); }
 GRAPHKILN_INLINE Vec abs(Vec v) { return from_bits(bits(v) & INT32_MAX); }
 
 // Combines all lanes, pairwise.
