@@ -1,7 +1,7 @@
 """The operators of hidden_device.cpp, which refuse what real kernels would silently get wrong.
 
 HIDDEN_OPERATORS in the environment, which reaches the trial process too, is a JSON object:
-"only" or "without" list operators, "slots" maps an operator to its slots, "faults" maps
+"only" lists the operators, "slots" maps an operator to its slots, "faults" maps
 "Operator:slot" to "abort", "wrong" or "error", and "absent" makes the device fail to open.
 """
 
@@ -32,7 +32,7 @@ def open_device(_kind):
 
 
 def slots(name):
-    if name not in setting("only", MEANINGS) or name in setting("without", []):
+    if name not in setting("only", MEANINGS):
         return 0
     return sum(1 << slot for slot in setting("slots", {}).get(name, [0]))
 
