@@ -90,7 +90,7 @@ def main(arguments: argparse.Namespace) -> int:
         threads=arguments.threads or len(os.sched_getaffinity(0)),
         rounds=arguments.rounds,
         tolerance=arguments.tolerance,
-        options={"device": arguments.device, "optimize": arguments.optimize},
+        options={name: getattr(arguments, name) for name in ("device", "optimize", "fallback")},
     )
     with progress("Starting", animate=False) as show:
         comparison = compare(path, inputs, arguments.against, method, show)

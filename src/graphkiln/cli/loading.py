@@ -1,6 +1,7 @@
 """The arguments with which every subcommand names and loads its model."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from graphkiln import Model, hub, load
@@ -16,6 +17,7 @@ def positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
+    parser.add_argument("--fallback", choices=["cpu"], help="where to run what the device cannot")
     parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
     parser.add_argument(
         "--no-optimize",
@@ -33,6 +35,8 @@ def model_path(arguments: argparse.Namespace) -> Path:
 def load_model(arguments: argparse.Namespace) -> Model:
     path = model_path(arguments)  # A download draws its own progress bar.
     with progress(f"Loading {arguments.model}"):
-        return load(
-            path, device=arguments.device, threads=arguments.threads, optimize=arguments.optimize
-        )
+        model = load(path, arguments.device, arguments.threads, arguments.optimize, arguments.fallback)
+    for node, device, reason in model.placement:
+        if reason:
+            print(f"{node} runs on {device}: {reason}", file=sys.stderr)
+    return model

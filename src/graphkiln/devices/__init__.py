@@ -4,8 +4,8 @@ import ctypes
 import re
 
 from graphkiln import _core
+from graphkiln.devices import survey
 from graphkiln.devices.plugin import Plugin
-from graphkiln.devices.survey import best_slots, survey
 from graphkiln.errors import InputError, ResourceError, UnsupportedError
 from graphkiln.toolchain.installation import checked_plugin
 
@@ -33,7 +33,7 @@ def open_device(name: str, fallback: bool) -> _core.Device:
             "Graphkiln against an InfiniRT and an InfiniOps that were built for it."
         )
     try:
-        slots = best_slots(survey(plugin, kind, index), kind)
+        slots = survey.best_slots(survey.findings_for(plugin, kind, index), kind)
         return _core.open_device(ctypes.addressof(table), kind, index, slots, name, fallback)
     except ResourceError as error:
         raise ResourceError(f'cannot open the device "{name}": {error}') from None

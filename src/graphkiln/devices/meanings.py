@@ -34,7 +34,7 @@ def _divide(a: Array, b: Array, rounding: str | None = None) -> Any:
 def _windows(
     x: Array, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes, fill: float
 ) -> Any:
-    """Indexed by batch, channel, row and column of the result, then row and column of the kernel."""
+    """Its axes: batch, channel, the result's row and column, the kernel's row and column."""
     padded = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in pad)], constant_values=fill)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))  # type: ignore[call-overload]

@@ -148,6 +148,7 @@ class Queue:
             )
             try:
                 check(self._table.launch(self._queue, call, addresses))
+                check(self._table.wait(self._queue))
             finally:
                 self._table.discard(self._queue, call)
 

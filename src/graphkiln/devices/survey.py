@@ -70,7 +70,7 @@ def _check_addition(findings: list[Finding]) -> None:
         )
 
 
-def survey(plugin: Plugin, kind: str, index: int) -> list[Finding]:
+def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
     """The findings for every operator that the device claims to have."""
     request = {"plugin": dataclasses.asdict(plugin), "kind": kind, "index": index}
     try:

@@ -1,0 +1,3 @@
+"""The checks that CI runs on the test plugin, here on the real libraries."""
+
+from test_device_operators import *  # noqa: F403
