@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "backends/cpu/backend.h"
 #include "backends/device/backend.h"
 
 namespace graphkiln {
@@ -22,7 +23,7 @@ DeviceHandle open_device(uintptr_t plugin, const std::string& kind, int index,
   auto queue =
       std::make_shared<device::Queue>(*reinterpret_cast<const gk_plugin*>(plugin), kind, index);
   return {std::make_shared<device::PluginBackend>(std::move(queue), std::move(findings), name,
-                                                  fallback)};
+                                                  fallback ? cpu::backend() : nullptr)};
 }
 
 nb::list placements(const DeviceHandle& handle) {

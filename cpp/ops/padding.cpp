@@ -5,6 +5,7 @@
 #include "ops/indexing.h"
 #include "ops/operands.h"
 #include "ops/picks.h"
+#include "ops/resampling.h"
 
 namespace graphkiln {
 namespace {
@@ -104,4 +105,9 @@ const Operators registered{
 };
 
 }  // namespace
+
+Ints pad_sources(const Attributes& attributes, int64_t size, int64_t before, int64_t length) {
+  return sources(size, before, length, mode_of(attributes)).indices();
+}
+
 }  // namespace graphkiln

@@ -9,6 +9,7 @@
 #include "ops/call.h"
 #include "ops/choice.h"
 #include "ops/operands.h"
+#include "ops/resampling.h"
 #include "ops/sampler.h"
 
 namespace graphkiln {
@@ -238,6 +239,15 @@ class Pass {
 
   int64_t result_size() const { return split_.outer * outputs_ * split_.inner; }
 
+  AxisTaps listed(size_t axis) const {
+    AxisTaps lists{axis, std::vector<Ints>(width_), std::vector<std::vector<double>>(width_)};
+    for (size_t i = 0; i < taps_.size(); ++i) {
+      lists.sources[i % width_].push_back(taps_[i].offset / split_.inner);
+      lists.weights[i % width_].push_back(taps_[i].weight);
+    }
+    return lists;
+  }
+
   void operator()(const T* x, T* y) const {
     if (split_.inner == 1) {
       return parallel_ranges(split_.outer, outputs_ * width_, [&](int64_t begin, int64_t end) {
@@ -381,4 +391,17 @@ const Operators registered{
 };
 
 }  // namespace
+
+std::vector<AxisTaps> resize_taps(const Call& call) {
+  const Method method(call.attributes);
+  const std::vector<Axis> axes = axes_of(call, method);
+  std::vector<AxisTaps> taps;
+  for (const size_t i : pass_order(axes)) {
+    taps.push_back(method.mode == Mode::Nearest
+                       ? AxisTaps{i, {picks_along(axes[i], method).indices()}}
+                       : Pass<double>(axes[i], method, {call.in(0).shape, i}).listed(i));
+  }
+  return taps;
+}
+
 }  // namespace graphkiln

@@ -100,7 +100,11 @@ def test_windows(op_type, seed, device):
         return random.integers(low, high, rank, endpoint=True).tolist()
 
     kernel, pads = sizes(2, 3), sizes(0, 1)
-    attributes = {"kernel_shape": kernel, "strides": sizes(1, 3), "dilations": sizes(1, 1 + seed % 2)}
+    attributes = {
+        "kernel_shape": kernel,
+        "strides": sizes(1, 3),
+        "dilations": sizes(1, 1 + seed % 2),
+    }
     attributes["pads"] = pads + (pads if seed % 3 else sizes(0, 1))
     inputs = [normal(2, 4, *sizes(5, 8))]
     if op_type == "Conv":
@@ -158,3 +162,16 @@ def test_threads_share_a_model_across_shapes(device):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(compare, range(120)))
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_pads_that_also_cut(mode, device):
+    model, feeds = single("Pad", normal(2, 5, 6), ints(0, 3, -2, 1, -1, 2), opset=19, mode=mode)
+    agree(model, feeds, device)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_transposed_convolution(groups, device):
+    attributes = {"strides": [2, 3], "dilations": [2, 1], "pads": [1, 2, 0, 1], "group": groups}
+    inputs = normal(2, 4, 3, 5), normal(4, 3, 3, 2), normal(3 * groups)
+    agree(*single("ConvTranspose", *inputs, output_padding=[1, 0], **attributes), device)

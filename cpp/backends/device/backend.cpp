@@ -139,7 +139,7 @@ void PluginBackend::lower(Graph& graph) const {
 }
 
 bool PluginBackend::bind(Binder& binder) const {
-  if (on_host_.contains(&binder.node())) return false;
+  if (on_host_.contains(&binder.node())) return fallback_ && fallback_->bind(binder);
   const Recipe* recipe = find_recipe(binder.node().type);
   if (recipe == nullptr) unsupported("it cannot run on ", name_);
   Emitter emitter(*queue_, findings_, binder.node(), &binder);

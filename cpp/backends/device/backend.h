@@ -15,14 +15,14 @@ class PluginBackend final : public Backend, Device {
     std::string obstacle;  // what keeps it off the device; empty if nothing does
   };
 
-  // `name` is the device as the user spelt it. With `fallback`, a node that the device cannot run
-  // goes to the CPU; without, it is an error at load.
+  // `name` is the device as the user spelt it. A node that the device cannot run goes to
+  // `fallback`; without one, it is an error at load.
   PluginBackend(std::shared_ptr<const Queue> queue, Findings findings, std::string name,
-                bool fallback)
+                std::shared_ptr<const Backend> fallback)
       : queue_(std::move(queue)),
         findings_(std::move(findings)),
         name_(std::move(name)),
-        fallback_(fallback) {}
+        fallback_(std::move(fallback)) {}
 
   void lower(Graph& graph) const override;
   bool bind(Binder& binder) const override;
@@ -48,7 +48,7 @@ class PluginBackend final : public Backend, Device {
   std::shared_ptr<const Queue> queue_;
   Findings findings_;
   std::string name_;
-  bool fallback_;
+  std::shared_ptr<const Backend> fallback_;
 
   // Written by `lower` alone, before anything runs.
   mutable std::vector<Placement> placements_;

@@ -3,7 +3,7 @@
 # The operators that the device backend can use. Each has a trial in graphkiln/devices/trials.py.
 set(used_operators
     Abs Acos Acosh Add Amax Amin Argmax Argmin Asin Asinh Atan Atanh BitwiseAnd
-    BitwiseOr BitwiseXor Cast Ceil Convolution Copy Cos Cosh Cumsum Div Eq Erf Exp Expm1 Floor Fmod Gelu
+    BitwiseOr BitwiseXor Cast Ceil Convolution Copy Cos Cosh Cumsum Div Eq Erf Erfc Exp Expm1 Floor Fmod Gelu
     Gemm IndexSelect Le Log Log1p LogSoftmax Lt Matmul MaxPool2dWithIndices Maximum Mean Minimum Mul Neg
     Pow Reciprocal Relu Remainder Round Sigmoid Sign Sin Sinh Softmax Sqrt Sub Sum Tan Tanh
     ThnnConv2d Tril Triu Where)

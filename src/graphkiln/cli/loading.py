@@ -35,7 +35,9 @@ def model_path(arguments: argparse.Namespace) -> Path:
 def load_model(arguments: argparse.Namespace) -> Model:
     path = model_path(arguments)  # A download draws its own progress bar.
     with progress(f"Loading {arguments.model}"):
-        model = load(path, arguments.device, arguments.threads, arguments.optimize, arguments.fallback)
+        model = load(
+            path, arguments.device, arguments.threads, arguments.optimize, arguments.fallback
+        )
     for node, device, reason in model.placement:
         if reason:
             print(f"{node} runs on {device}: {reason}", file=sys.stderr)

@@ -37,7 +37,7 @@ def _windows(
     """Its axes: batch, channel, the result's row and column, the kernel's row and column."""
     padded = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in pad)], constant_values=fill)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (2, 3))
     return windows[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
 
 
@@ -87,6 +87,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "Div": _divide,
     "Eq": np.equal,
     "Erf": _erf,
+    "Erfc": np.vectorize(math.erfc, otypes=[float]),
     "Exp": np.exp,
     "Expm1": np.expm1,
     "Floor": np.floor,

@@ -27,7 +27,10 @@ class Finding(NamedTuple):
 
 def _record_for(request: dict[str, Any], plugin: Plugin) -> Path:
     """The file named after everything that could change the findings."""
-    files = [plugin.path, *plugin.libraries, *sorted(Path(__file__).parent.glob("*.py"))]
+    files = [
+        *map(Path, [plugin.path, *plugin.libraries]),
+        *sorted(Path(__file__).parent.glob("*.py")),
+    ]
     states = [(s.st_size, s.st_mtime_ns, s.st_ino) for s in map(os.stat, files)]
     versions = [str(getattr(sys.modules.get(name), "__version__", "")) for name in plugin.modules]
     digest = hashlib.sha256(json.dumps([request, states, versions]).encode()).hexdigest()[:32]

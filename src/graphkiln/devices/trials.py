@@ -79,7 +79,7 @@ def _convolutions(s: Samples, channels: int, *options: Any) -> list[list[Any]]:
 _TABLE: list[tuple[str, list[str], Calls]] = [
     ("Abs Neg Relu Sign", NUMBERS, lambda s: [[s.extreme()]]),
     ("Asinh Atan Ceil Cos Cosh Erf Exp Floor Round", FLOATS, lambda s: [[s.permuted()]]),
-    ("Expm1 Sigmoid Sin Sinh Tanh", FLOATS, lambda s: [[s.permuted()]]),
+    ("Erfc Expm1 Sigmoid Sin Sinh Tanh", FLOATS, lambda s: [[s.permuted()]]),
     ("Acos Asin Atanh Tan", FLOATS, lambda s: [[s.permuted(-0.9, 0.9)]]),
     ("Acosh Log Log1p Reciprocal Sqrt", FLOATS, lambda s: [[s.permuted(1.1, 9)]]),
     ("Gelu", FLOATS, lambda s: [[s.permuted(), form] for form in ("none", "tanh")]),

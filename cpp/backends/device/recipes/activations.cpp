@@ -43,8 +43,13 @@ Array gelu(const Array& x, const Attributes& attributes) {
     if (!approximates) return x * 0.5 * (map("Erf", {x * (1 / sqrt2)}) + 1);
     return x * sigmoid((x + x * x * x * 0.044715) * (2 * sqrt2 * std::numbers::inv_sqrtpi));
   };
-  return x.emitter->either(
-      {[&] { return map("Gelu", {x}, {approximates ? "tanh" : "none"}); }, spelt_out});
+  const auto whole = [&] { return map("Gelu", {x}, {approximates ? "tanh" : "none"}); };
+  if (approximates) return x.emitter->either({whole, spelt_out});
+  // The other two ways add one to erf, which cancels for negative x.
+  if (x.emitter->can("Erfc", x.dtype) && x.emitter->can("Mul", x.dtype)) {
+    return x * 0.5 * map("Erfc", {x * (-1 / sqrt2)});
+  }
+  return x.emitter->either({whole, spelt_out});
 }
 
 Array shrink(const Array& input, const Attributes& attributes) {

@@ -1,4 +1,4 @@
-// Operators that pick, join and repeat elements.
+// Operators that pick, replace and join elements.
 
 #include "ops/indexing.h"
 
@@ -50,6 +50,29 @@ void gather_tuples(Emitter& e) {
               }));
 }
 
+// Each row of the result is picked from the data or from the updates.
+void scatter_tuples(Emitter& e) {
+  if (e.attributes.text("reduction", "none") != "none")
+    unsupported("a device does not reduce in ScatterND");
+  const Shape shape = to_shape(e.dims(0));
+  const Shape tuples = to_shape(e.dims(1));
+  const int64_t rows =
+      count_of(std::span(shape).first(std::min<size_t>(tuples.back(), shape.size())));
+  const int64_t updates = count_of(std::span(tuples).first(tuples.size() - 1));
+  const Array x = e.in(0);
+  if (x.count() == 0) return e.give(x);
+  const int64_t length = x.count() / rows;
+  const Array both = e.temporary(x.dtype, {rows + updates, length});
+  copy(x, reshaped(slice(both, 0, 0, rows), shape));
+  copy(reshaped(e.in(2), {updates, length}), slice(both, 0, rows, updates));
+  e.give(take(both, 0, e.checked_indices(1, rows, [shape, rows](const Tensor& indices) {
+    Ints picks = axes_between(0, rows);
+    int64_t update = rows;
+    for (const int64_t row : tuple_rows(shape, indices, 0).numbers) picks[row] = update++;
+    return picks;
+  })));
+}
+
 void concat(Emitter& e) {
   const size_t axis = e.axis(0);
   for (size_t i = 0; i < e.node.inputs.size(); ++i) e.dims(i);
@@ -84,19 +107,6 @@ void triangle(Emitter& e) {
   e.give(y.as(input.dtype));
 }
 
-void tile(Emitter& e) {
-  const size_t rank = e.dims(0).size();
-  const Array x = e.in(0);
-  if (e.rehearsing()) return e.give(x);
-  const Shape shape = e.output_shape();
-  Layout repeated;
-  for (size_t axis = 0; axis < rank; ++axis) {
-    repeated.shape.insert(repeated.shape.end(), {shape[axis] / x.shape[axis], x.shape[axis]});
-    repeated.strides.insert(repeated.strides.end(), {0, x.strides[axis]});
-  }
-  e.give(x.with(repeated));
-}
-
 const Recipes registered{
     {"Gather", gather},
     {"GatherElements", gather_elements},
@@ -104,7 +114,7 @@ const Recipes registered{
     {"Concat", concat},
     {"Range", range},
     {"Trilu", triangle, false, 1},
-    {"Tile", tile},
+    {"ScatterND", scatter_tuples},
 };
 
 }  // namespace

@@ -19,13 +19,17 @@ void matrix_product(Emitter& e) {
                 is_column ? reshaped(b, {b.count(), 1}) : b));
 }
 
-// How a window slides over the first input.
+std::span<const Dim> spatial(const Emitter& e, size_t input) {
+  return std::span(e.dims(input)).subspan(2);
+}
+
+// How a window slides over an image.
 struct Window {
   std::vector<WindowAxis> axes;
   Ints kernel, strides, dilations, outputs;
 
-  Window(const Emitter& e, std::span<const Dim> sizes) {
-    for (const auto& a : slide(e.attributes, std::span(e.dims(0)).subspan(2), sizes)) {
+  explicit Window(const std::vector<Sliding<Dim>>& symbolic) {
+    for (const auto& a : symbolic) {
       axes.push_back({size_or_stand_in(a.input), size_or_stand_in(a.output),
                       size_or_stand_in(a.pad_begin), size_or_stand_in(a.pad_end),
                       size_or_stand_in(a.kernel), a.stride, a.dilation});
@@ -65,9 +69,8 @@ struct Window {
   Ints kernel_axes() const { return axes_between(2, 2 + axes.size()); }
 };
 
-Array convolve_by_product(Emitter& e, const Window& window, int64_t groups) {
-  const Array x = e.in(0);
-  const Array w = e.in(1);
+Array convolve_by_product(const Array& x, const Array& w, const Window& window, int64_t groups) {
+  Emitter& e = *x.emitter;
   const int64_t filters = w.shape[0] / groups;
   const int64_t taps = w.shape[1] * count_of(window.kernel);
   const int64_t positions = count_of(window.outputs);
@@ -78,13 +81,13 @@ Array convolve_by_product(Emitter& e, const Window& window, int64_t groups) {
 }
 
 void convolution(Emitter& e) {
-  const Window window(e, std::span(e.dims(1)).subspan(2));
+  const Window window(slide(e.attributes, spatial(e, 0), spatial(e, 1)));
   const int64_t groups = e.attributes.integer("group", 1);
   Array x = e.in(0);
   const bool general = e.can("Convolution", x.dtype);
   const bool simple = e.can("ThnnConv2d", x.dtype) && groups == 1 && !window.is_dilated();
   if (!window.is_planar() || !(general || simple) || x.count() == 0) {
-    return e.give(convolve_by_product(e, window, groups));
+    return e.give(convolve_by_product(x, e.in(1), window, groups));
   }
   Ints pads{window.axes[0].pad_begin, window.axes[1].pad_begin};
   if (pads != Ints{window.axes[0].pad_end, window.axes[1].pad_end}) {
@@ -104,8 +107,39 @@ void convolution(Emitter& e) {
   e.give(y);
 }
 
+// A plain convolution of the input with zeros between its elements, by the mirrored weights.
+void transposed_convolution(Emitter& e) {
+  const int64_t groups = e.attributes.integer("group", 1);
+  auto axes = slide_transposed(e.attributes, spatial(e, 0), spatial(e, 1));
+  const Array x = e.in(0);
+  Shape shape = x.shape;
+  Ints steps(x.rank(), 1);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    auto& a = axes[i];
+    steps[2 + i] = std::exchange(a.stride, 1);
+    a.input = shape[2 + i] =
+        std::max<int64_t>(checked_multiply(x.shape[2 + i] - 1, steps[2 + i]) + 1, 0);
+    a.pad_begin = (a.kernel - 1) * a.dilation - a.pad_begin;
+  }
+  const Array spread = e.temporary(x.dtype, shape);
+  Layout places{x.shape, spread.strides};
+  std::ranges::transform(places.strides, steps, places.strides.begin(), std::multiplies{});
+  copy(like(x, 0), spread);
+  copy(x, spread.with(places));
+
+  const Window window(axes);
+  const Array w = e.in(1);
+  const int64_t channels = w.shape[0] / groups;
+  const int64_t taps = count_of(window.kernel);
+  const Array mirrored = reversed(reshaped(w, {groups, channels, w.shape[1], taps}), 3);
+  const Array filters = reshaped(mirrored.with(mirrored.transposed({0, 2, 1, 3})),
+                                 {groups * w.shape[1], channels, taps});
+  e.give(convolve_by_product(spread, filters, window, groups));
+}
+
 Window pool_window(const Emitter& e) {
-  return {e, to_dims(e.attributes.get<Ints>("kernel_shape"))};
+  return Window(
+      slide(e.attributes, spatial(e, 0), to_dims(e.attributes.get<Ints>("kernel_shape"))));
 }
 
 void max_pool(Emitter& e) {
@@ -139,6 +173,7 @@ void average_pool(Emitter& e) {
 const Recipes registered{
     {"MatMul", matrix_product},
     {"Conv", convolution},
+    {"ConvTranspose", transposed_convolution},
     {"MaxPool", max_pool},
     {"AveragePool", average_pool, true},
 };

@@ -75,18 +75,28 @@ Array along(const char* name, const Array& x, size_t axis) {
   return reshaped(y, x.shape);
 }
 
-template <bool Logarithm>
 void softmax(Emitter& e) {
   const size_t axis = e.axis(-1);
   const Ints axes = axes_between(axis, axis + 1);
   const Array x = e.in(0);
   const auto spelt_out = [&] {
-    const Array shifted = x - largest(x, axes);
-    const Array powers = exp(shifted);
-    return Logarithm ? shifted - log(sum(powers, axes)) : powers / sum(powers, axes);
+    const Array powers = exp(x - largest(x, axes));
+    return powers / sum(powers, axes);
   };
-  e.give(
-      e.either({[&] { return along(Logarithm ? "LogSoftmax" : "Softmax", x, axis); }, spelt_out}));
+  e.give(e.either({[&] { return along("Softmax", x, axis); }, spelt_out}));
+}
+
+void log_softmax(Emitter& e) {
+  const size_t axis = e.axis(-1);
+  const Ints axes = axes_between(axis, axis + 1);
+  const Array x = e.in(0);
+  // Leaving the largest term out of the sum keeps the digits of a result near zero.
+  const auto exactly = [&] {
+    const Array shifted = x - largest(x, axes);
+    const Array tops = cast(equal(shifted, like(x, 0)), x.dtype);
+    return shifted - map("Log1p", {sum(exp(shifted) - tops, axes) + (sum(tops, axes) + -1.0)});
+  };
+  e.give(e.either({exactly, [&] { return along("LogSoftmax", x, axis); }}));
 }
 
 void cumulative_sum(Emitter& e) {
@@ -169,8 +179,8 @@ const Recipes registered{
     {"ArgMax", [](Emitter& e) { find_position(e, "Argmax"); }},
     {"ArgMin", [](Emitter& e) { find_position(e, "Argmin"); }},
     {"CumSum", cumulative_sum, true, 1},
-    {"Softmax", softmax<false>, true},
-    {"LogSoftmax", softmax<true>, true},
+    {"Softmax", softmax, true},
+    {"LogSoftmax", log_softmax, true},
     {"LayerNormalization", layer_norm, true},
     {"RMSNormalization", rms_norm, true},
     {"InstanceNormalization", instance_norm, true},
