@@ -6,6 +6,7 @@
 #include "onnx/tensor_reader.h"
 #include "onnx/wire.h"
 
+// NOLINTBEGIN(bugprone-infinite-loop): it misreads a condition that declares its variable
 namespace graphkiln {
 namespace {
 
@@ -255,3 +256,4 @@ std::string describe(const NodeProto& node) {
 }
 
 }  // namespace graphkiln
+// NOLINTEND(bugprone-infinite-loop)

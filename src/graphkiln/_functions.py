@@ -3,7 +3,6 @@
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import defs, helper
 
 from graphkiln import _values
@@ -40,7 +39,7 @@ def standard_body(
             node = _node(schema, attributes, inputs, outputs).SerializeToString()
             types = [_type(operand).SerializeToString() for operand in inputs]
             body = schema.get_context_dependent_function_with_opset_version(version, node, types)
-    except (DecodeError, RuntimeError, ValueError, onnx.checker.ValidationError):
+    except Exception:  # protobuf and each operator's builder refuse in their own ways
         return b""
     function = onnx.FunctionProto.FromString(body)
     if not function.node:

@@ -25,7 +25,8 @@ def numpy_type(code: int) -> np.dtype[Any]:
         return np.dtype(_NAMES[code])
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, _NAMES[code]))
+    scalar: type[np.generic] = getattr(ml_dtypes, _NAMES[code])
+    return np.dtype(scalar)
 
 
 def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
