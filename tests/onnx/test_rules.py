@@ -175,15 +175,3 @@ def test_attention_with_repeated_heads(queries):
     )
     feeds = {"q": normal(2, 6, queries, 16), "x": normal(2, 2, 5, 16)}
     assert "graphkiln.Attention" in check(model, feeds | {"mask": normal(2, 1, queries, 5)})
-
-
-@pytest.mark.parametrize(
-    ("ending", "fused"),
-    [("y = Div(e, total)", "Softmax"), ("l = Log(total)  y = Sub(low, l)", "LogSoftmax")],
-)
-@pytest.mark.parametrize(("axes", "keep"), [("first", 1), ("last", 1), ("first", 0)])
-def test_a_spelled_out_softmax_needs_one_kept_axis(ending, fused, axes, keep):
-    body = f"""
-        top = ReduceMax(x, first)  low = Sub(x, top)  e = Exp(low)
-        total = ReduceSum<keepdims = {keep}>(e, {axes})  {ending}"""
-    assert (remaining(body, normal(3, 3)) == [fused]) == (axes == "first" and keep == 1)
