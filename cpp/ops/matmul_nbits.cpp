@@ -17,6 +17,8 @@ namespace {
 
 enum Input : uint8_t { kA, kWeights, kScales, kZeros, kGroupIndex, kBias };
 
+constexpr int kRun = 16;
+
 struct Packing {
   int64_t depth, columns, bits, block;
 
@@ -27,8 +29,9 @@ struct Packing {
         block(attributes.get<int64_t>("block_size")) {
     require(std::min(depth, columns) >= 0 && std::max(depth, columns) <= INT32_MAX,
             "K or N is out of range");
-    require(block >= 16 && block <= INT32_MAX && std::has_single_bit(static_cast<uint64_t>(block)),
-            "block_size must be a power of two from 16 up, but is ", block);
+    require(
+        block >= kRun && block <= INT32_MAX && std::has_single_bit(static_cast<uint64_t>(block)),
+        "block_size must be a power of two from 16 up, but is ", block);
     if (bits != 2 && bits != 4 && bits != 8) unsupported("bits = ", bits, " is not supported");
   }
 
@@ -73,12 +76,27 @@ void expand_matmul_nbits(Builder& b) {
   b.replace(b.op("Add", {product, b.in(kBias)}));
 }
 
+// Runs have a fixed length, which every block is a multiple of, so that the loop vectorizes.
+template <int Bits>
+void expand_block(const uint8_t* __restrict bytes, int64_t count, float zero, float scale,
+                  float* __restrict to) {
+  constexpr int kPerByte = 8 / Bits;
+  constexpr int kMask = (1 << Bits) - 1;
+  for (int64_t done = 0; done < count; done += kRun, bytes += kRun / kPerByte, to += kRun) {
+    for (int i = 0; i < kRun / kPerByte; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kPerByte; ++j)
+        to[i * kPerByte + j] = (static_cast<float>(bytes[i] >> (j * Bits) & kMask) - zero) * scale;
+    }
+  }
+}
+
 float dot(const float* a, const float* b, int64_t count) {
-  constexpr int64_t kLanes = 8;
-  std::array<float, kLanes> sums{};
+  std::array<float, kRun> sums{};
   int64_t k = 0;
-  for (; k + kLanes <= count; k += kLanes) {
-    for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += a[k + lane] * b[k + lane];
+  for (; k + kRun <= count; k += kRun) {
+#pragma GCC unroll kRun
+    for (int64_t lane = 0; lane < kRun; ++lane) sums[lane] += a[k + lane] * b[k + lane];
   }
   return std::inner_product(a + k, a + count, b + k,
                             std::accumulate(sums.begin(), sums.end(), 0.0F));
@@ -99,16 +117,17 @@ void matmul_nbits(Call& call) {
   const Tensor y = Tensor::empty(DType::Float32, call.out().shape);
   const int64_t depth = packing.depth;
   const int64_t rows = y.count() / packing.columns;
+  const auto expand = packing.bits == 2   ? expand_block<2>
+                      : packing.bits == 4 ? expand_block<4>
+                                          : expand_block<8>;
   parallel_ranges(packing.columns, (rows + 4) * depth, [&](int64_t begin, int64_t end) {
-    std::vector<float> weights(depth);
+    std::vector<float> weights(packing.blocks() * packing.block);
     for (int64_t n = begin; n < end; ++n) {
       const uint8_t* codes = call.in(kWeights).as<uint8_t>() + n * packing.weight_bytes();
       for (int64_t block = 0; block < packing.blocks(); ++block) {
-        const float scale = scales.as<float>()[n * packing.blocks() + block];
-        const float zero = zero_of(n, block);
-        for (int64_t k = block * packing.block; k < std::min(depth, (block + 1) * packing.block);
-             ++k)
-          weights[k] = (static_cast<float>(packing.code(codes, k)) - zero) * scale;
+        const int64_t first = block * packing.block;
+        expand(codes + first * packing.bits / 8, packing.block, zero_of(n, block),
+               scales.as<float>()[n * packing.blocks() + block], &weights[first]);
       }
       for (int64_t m = 0; m < rows; ++m)
         y.as<float>()[m * packing.columns + n] =

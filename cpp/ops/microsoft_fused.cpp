@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/function_ref.h"
 #include "ops/op.h"
 #include "ops/spelling.h"
 
@@ -30,12 +31,13 @@ void expand_simplified_layer_normalization(Builder& b) {
   b.replace(b.op("RMSNormalization", b.node.inputs, b.attributes));
 }
 
-void expand_embed_layer_normalization(Builder& b) {
+// `weights(input, rows)` gives some rows of a table among the inputs, or all of it for null.
+void embed(Builder& b, Value* positions, FunctionRef<Value*(size_t, Value*)> weights) {
   Value* ids = b.in(0);
   expect_rank(ids, 2, "input_ids");
-  Value* positions = b.in(8) != nullptr ? b.in(8) : count_up(b, length(b, ids, 1));
-  Value* sum = b.op("Add", {b.op("Gather", {b.in(2), ids}), b.op("Gather", {b.in(3), positions})});
-  if (b.in(1) != nullptr) sum = b.op("Add", {sum, b.op("Gather", {b.in(4), b.in(1)})});
+  if (positions == nullptr) positions = count_up(b, length(b, ids, 1));
+  Value* sum = b.op("Add", {weights(2, ids), weights(3, positions)});
+  if (b.in(1) != nullptr) sum = b.op("Add", {sum, weights(4, b.in(1))});
   Value* lengths = nullptr;
   if (Value* mask = b.in(7)) {
     Value* words = b.cast(b.op("Equal", {mask, b.scalar(1, mask)}), DType::Int32);
@@ -43,7 +45,24 @@ void expand_embed_layer_normalization(Builder& b) {
   } else {
     lengths = b.op("Expand", {b.constant(Tensor::scalar(int32_t{0})), length(b, ids, 0)});
   }
-  b.replace({b.op("LayerNormalization", {sum, b.in(5), b.in(6)}, epsilon_of(b)), lengths, sum});
+  Value* y =
+      b.op("LayerNormalization", {sum, weights(5, nullptr), weights(6, nullptr)}, epsilon_of(b));
+  b.replace({y, lengths, sum});
+}
+
+Value* rows_of(Builder& b, size_t input, Value* rows) {
+  return rows != nullptr ? b.op("Gather", {b.in(input), rows}) : b.in(input);
+}
+
+void expand_embed_layer_normalization(Builder& b) {
+  embed(b, b.in(8), [&](size_t input, Value* rows) { return rows_of(b, input, rows); });
+}
+
+// The five tables are followed by the mask, their scales and their zero points.
+void expand_quantized_embed_layer_normalization(Builder& b) {
+  embed(b, nullptr, [&](size_t input, Value* rows) {
+    return b.op("DequantizeLinear", {rows_of(b, input, rows), b.in(input + 6), b.in(input + 11)});
+  });
 }
 
 void expand_gelu(Builder& b) { b.replace(b.op("Gelu", {plus(b, b.in(0), b.in(1))})); }
@@ -132,6 +151,10 @@ const Operators registered{
      .inputs = {1, 9},
      .outputs = {1, 3},
      .expand = expand_embed_layer_normalization},
+    {.name = "com.microsoft.QEmbedLayerNormalization",
+     .inputs = {1, 18},
+     .outputs = {1, 2},
+     .expand = expand_quantized_embed_layer_normalization},
     {.name = "com.microsoft.Gelu", .expand = expand_gelu},
     {.name = "com.microsoft.BiasGelu", .inputs = {2}, .expand = expand_gelu},
     {.name = "com.microsoft.FastGelu", .inputs = {1, 2}, .expand = expand_fast_gelu},

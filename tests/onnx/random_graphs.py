@@ -1,7 +1,7 @@
 """Random valid graphs, made of the steps and idioms that exporters emit.
 
-A size is a number, or the name of a free dimension. Every step is well conditioned, so that correct
-engines agree closely on the results.
+A size is a number, or the name of a free dimension. Steps avoid small divisors and large values, so
+that correct engines agree closely. One graph in a few thousand still cancels to mere rounding.
 """
 
 import math

@@ -271,6 +271,20 @@ def conv(g, x):
     return g.op("Conv", x, *weights, shape=(batch, filters, *sizes), **attributes)
 
 
+def residual_block(g, x):
+    """Wide 3x3 convolutions, which have kernels of their own."""
+    if x.rank != 4 or not is_image(x) or x.shape[1] > 80:
+        return None
+
+    def layer(y, filters):
+        channels = y.shape[1]
+        weights = g.weight(filters, channels, 3, 3, fan_in=9 * channels), g.weight(filters)
+        return g.op("Conv", y, *weights, pads=[1] * 4, shape=replaced(y.shape, 1, filters))
+
+    x = layer(x, g.pick([32, 48, 67]))
+    return g.op("Relu", g.op("Add", layer(g.op("Relu", x), x.shape[1]), x))
+
+
 def pool(g, x):
     if not is_image(x):
         return None
@@ -309,4 +323,4 @@ def channel_norm(g, x):
 POINTWISE = [unary, binary, binary, with_number, quotient, select, gate]
 MOVES = [transpose, reshape, repeat, part, gather, concat]
 ROWS = [linear, linear, product, softmax, layer_norm, attention, reduce, activation]
-IMAGES = [conv, conv, conv, conv, pool, upsample, channel_norm, activation]
+IMAGES = [conv, conv, conv, residual_block, pool, upsample, channel_norm, activation]

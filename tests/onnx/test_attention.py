@@ -41,6 +41,13 @@ def test_attention_with_a_cache(shared, mask, causal):
     agrees("Attention", *new, mask and normal(*mask), *past, outputs=3, opset=23, is_causal=causal)
 
 
+@pytest.mark.parametrize("mask", [None, normal(BATCH, HEADS, 3, 3)])
+def test_grouped_attention_is_fused(mask):
+    inputs = merged(3), merged(3, SHARED, 1), merged(3, SHARED, 2), mask
+    options = {"q_num_heads": HEADS, "kv_num_heads": SHARED, "scale": 0.3, "is_causal": 1}
+    assert "graphkiln.Attention" in check(*single("Attention", *inputs, opset=23, **options))
+
+
 def test_a_query_that_sees_nothing_gives_zeros():
     q, v = headed(2), headed(2, seed=1)
     mask = np.array([[False, False], [False, True]])

@@ -58,6 +58,15 @@ def test_embed_layer_normalization(segments, mask, positions):
     check(fix_shapes(model, feeds), feeds)
 
 
+def test_quantized_embed_layer_normalization():
+    ids = np.int32([[3, 0, 8], [1, 1, 5]])
+    tables = [codes(np.uint8, *rows, 12, seed=i) for i, rows in enumerate([[9], [5], [2], [], []])]
+    parameters = *np.float32([0.01, 0.02, 0.03, 0.04, 0.05]), *np.uint8([120, 125, 130, 135, 140])
+    inputs = ids, ids % 2, *tables, np.int32([[1, 1, 1], [1, 0, 0]]), *parameters
+    model, feeds = contrib("QEmbedLayerNormalization", *inputs, outputs=2)
+    check(fix_shapes(model, feeds), feeds)
+
+
 @pytest.mark.parametrize(
     ("op", "inputs", "options"),
     [
