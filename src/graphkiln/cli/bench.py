@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import textwrap
 from collections.abc import Iterator, Mapping
 
 from graphkiln.benchmark.harness import PEERS, Comparison, Method, Result, compare
@@ -79,7 +80,10 @@ def report(comparisons: Mapping[str, Comparison], as_json: bool) -> int:
     for name, comparison in comparisons.items():
         for result in comparison.results:
             if result.failure:
-                note(f"{result.engine} failed on {name}: {result.failure}")
+                # A peer's message can fill a screen. The JSON has all of it.
+                is_ours = result is comparison.ours
+                reason = result.failure if is_ours else textwrap.shorten(result.failure, 300)
+                note(f"{result.engine} failed on {name}: {reason}")
     return 0 if all(comparison.ours.right for comparison in comparisons.values()) else 1
 
 
