@@ -25,7 +25,7 @@ TEST(ThreadPool, EachTaskRunsOnceWhateverElseIsRunning) {
           EXPECT_LT(thread, threads);
           parallel_for(2, kHeavy, [&](int64_t, int) { ++runs[i]; });
         });
-        EXPECT_EQ(std::ranges::count(runs, 2), count);
+        EXPECT_EQ(std::count(runs.begin(), runs.end(), 2), count);
       }
     });
   }
