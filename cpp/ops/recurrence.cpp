@@ -61,8 +61,8 @@ std::vector<GateFunction> stated_functions(const Attributes& attributes) {
 }
 
 Recurrence::Cell cell_of(std::string_view type) {
-  if (type == "RNN") return Recurrence::Rnn;
-  return type == "GRU" ? Recurrence::Gru : Recurrence::Lstm;
+  if (type.ends_with("RNN")) return Recurrence::Rnn;
+  return type.ends_with("GRU") ? Recurrence::Gru : Recurrence::Lstm;
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ bool take(std::string_view& text, char symbol) {
 }
 
 std::string take_word(std::string_view& text) {
-  std::string word(text.substr(0, text.find_first_of(" (),:?")));
+  std::string word(text.substr(0, text.find_first_of(" (),:?*")));
   text.remove_prefix(word.size());
   return word;
 }
@@ -56,6 +56,7 @@ void Pattern::parse(std::string_view& text) {
   require(!name_.empty(), "a pattern is malformed at ", quote(text));
   if (take(text, '?')) kind_ = Kind::Optional;
   if (take(text, ':')) type_ = take_word(text);
+  many_outputs_ = take(text, '*');
   if (take(text, '(')) {
     kind_ = Kind::Operator;
     if (type_.empty()) type_.swap(name_);
@@ -83,7 +84,8 @@ bool Pattern::admits(const Value* value, const Node* user) const {
     }
     case Kind::Operator: {
       const Node* node = value->producer;
-      return node != nullptr && node->type == type_ && node->outputs.size() == 1 &&
+      return node != nullptr && node->type == type_ &&
+             (node->outputs.size() == 1 || many_outputs_) &&
              node->inputs.size() <= operands_.size();
     }
     default: return true;

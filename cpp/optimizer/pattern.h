@@ -33,6 +33,7 @@ class Match {
 //   Mul(x, #scale)       # asks for any scalar constant, and $ for any constant
 //   mean:ReduceMean(x)   a label names an operator's result
 //   Conv(x, w, bias?)    ? lets an input be left out
+//   GRU*(x, w, r)        * lets the root have more outputs, which the rule replaces itself
 //
 // The operands of commutative operators match in either order.
 class Pattern {
@@ -56,6 +57,7 @@ class Pattern {
   Kind kind_ = Kind::Any;
   std::string name_, type_;
   double number_ = 0;
+  bool many_outputs_ = false;
   std::vector<Pattern> operands_;
 };
 

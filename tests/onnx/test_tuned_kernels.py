@@ -242,3 +242,20 @@ def test_transposed_conv(x, w, attributes):
 def test_resize(mode):
     scales = np.float32([1, 1, 2, 1.5])
     check(*single("Resize", normal(2, 11, 5, 6), None, scales, constant=[2], mode=mode))
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op_type", "gates", "extra"),
+    [("RNN", 1, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("LSTM", 4, {})],
+)
+def test_recurrent_layers(op_type, gates, extra, direction):
+    count, size = 1 + (direction == "bidirectional"), 37
+    weights = [normal(count, gates * size, depth) / 6 for depth in (10, size)]
+    lengths = np.int32([5, 0, 3, 1, 5, 2, 4, 5])
+    states = [normal(count, 8, size, seed=i) for i in range(2 if op_type == "LSTM" else 1)]
+    form = {"hidden_size": size, "direction": direction, "outputs": 1 + len(states), **extra}
+    full = normal(5, 8, 10), *weights, normal(count, 2 * gates * size), lengths, *states
+    assert op_type not in check(*single(op_type, *full, constant=[1, 2, 3], **form))
+    model, feeds = single(op_type, *full[:3], constant=[1, 2], layout=1, **form)
+    check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()))

@@ -5,6 +5,7 @@
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/image.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/map.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/stencils.h"
 #include "backends/cpu/winograd.h"
@@ -110,7 +111,13 @@ bool bind(Binder& binder) {
     return true;
   }
   const Shape shape = window.output_shape(weights[0]);
-  if (weights[1] == 0) unsupported("its weights have no input channels");
+  if (weights[1] == 0) {
+    const View start = bias ? bias : binder.constant(Tensor::zeros(DType::Float32, {weights[0]}));
+    Layout repeated{shape, Ints(shape.size())};
+    repeated.strides[1] = 1;
+    emit_map(binder, start.with(repeated));
+    return true;
+  }
   View packed = binder.input(1);
   if (!binder.attributes().has("packed_from")) {
     packed = pack_in_run(binder, binder.dense_input(1).with(as_matrices(weights, groups)),
