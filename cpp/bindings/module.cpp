@@ -1,17 +1,20 @@
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
-#include <cstring>
 
 #include "backends/cpu/backend.h"
+#include "base/thread_pool.h"
 #include "bindings/arrays.h"
 #include "bindings/devices.h"
+#include "bindings/handles.h"
 #include "bindings/operators.h"
+#include "bindings/source.h"
+#include "graph/editing.h"
 #include "onnx/tensor_reader.h"
+#include "optimizer/steering.h"
 #include "runtime/model.h"
 
 namespace graphkiln {
@@ -42,21 +45,22 @@ void translate(const std::exception_ptr& exception, void*) {
 
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-// Weights point into the model's bytes, and may be freed without the GIL.
-Bytes copy_of(const nb::bytes& bytes) {
-  const std::shared_ptr<void> memory = allocate_pages(bytes.size());
-  std::memcpy(memory.get(), bytes.c_str(), bytes.size());
-  return {{static_cast<const char*>(memory.get()), bytes.size()}, memory};
+Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHandle* device,
+               const std::vector<std::string>& disabled, bool lower) {
+  const auto backend = device != nullptr ? device->backend
+                       : tuned           ? cpu::backend()
+                                         : std::make_shared<const Backend>();
+  Imported taken = graph.take();
+  const nb::gil_scoped_release unlocked;
+  if (threads <= 0) threads = available_cores();
+  const ThreadLimit limit(threads);
+  const Steering steering({disabled.begin(), disabled.end()});
+  if (lower) backend->lower(*taken.graph);
+  return new Model(std::move(taken), backend, threads);
 }
 
-Model* load(const Bytes& file, std::optional<std::string> folder, int threads, bool optimize,
-            const DeviceHandle* device) {
-  const nb::gil_scoped_release unlocked;
-  const auto backend = device != nullptr ? device->backend
-                       : optimize        ? cpu::backend()
-                                         : std::make_shared<const Backend>();
-  return new Model(import_onnx(file, std::move(folder), standard_function), backend, optimize,
-                   threads);
+GraphHandle lowered_graph(const Model& model) {
+  return GraphHandle::of({clone(model.graph()), model.signature()});
 }
 
 nb::tuple describe(const ValueInfo& info, bool has_default) {
@@ -156,11 +160,14 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
 
   bind_devices(module);
+  bind_graphs(module);
+  bind_sources(module);
 
   nb::class_<Model>(module, "Model")
       .def("inputs", describe_inputs)
       .def("outputs", describe_outputs)
       .def("metadata", metadata)
+      .def("graph", lowered_graph, "A copy of the lowered graph, which shares its weights.")
       .def("threads", &Model::threads)
       .def("operator_types", operator_types, "The nodes that remain after optimization, in order.")
       .def(
@@ -169,20 +176,8 @@ NB_MODULE(_core, module) {
       .def("profile", profile, "values"_a,
            "Runs once; gives node, kernel, seconds, flops and bytes per step.");
 
-  module.def(
-      "load_file",
-      [](const nb::bytes& path, const nb::bytes& folder, int threads, bool optimize,
-         const DeviceHandle* device) {
-        return load(map_file(std::string(view_of(path))), std::string(view_of(folder)), threads,
-                    optimize, device);
-      },
-      "path"_a, "folder"_a, "threads"_a, "optimize"_a, "device"_a = nb::none());
-  module.def(
-      "load_bytes",
-      [](const nb::bytes& data, int threads, bool optimize, const DeviceHandle* device) {
-        return load(copy_of(data), std::nullopt, threads, optimize, device);
-      },
-      "data"_a, "threads"_a, "optimize"_a, "device"_a = nb::none());
+  module.def("compile", compile, "graph"_a, "threads"_a, "tuned"_a, "device"_a.none(), "disabled"_a,
+             "lower"_a, "Makes a model of a graph, which it uses up.");
   module.def(
       "read_tensor",
       [](const nb::bytes& data) {

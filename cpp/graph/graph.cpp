@@ -98,11 +98,19 @@ void Graph::erase_if_unused(Node& node) {
 void Graph::sweep() {
   for (Node& node : std::views::reverse(nodes)) erase_if_unused(node);
   const std::unordered_set<const Value*> kept(inputs.begin(), inputs.end());
-  values_.remove_if([&](const Value& value) {
-    if (value.producer != nullptr) return value.producer->erased;
-    return value.uses() == 0 && !kept.contains(&value);
+  const auto remove = [&](auto& items, auto& swept, const auto& is_unused) {
+    for (auto next = items.begin(); next != items.end();) {
+      if (const auto item = next++; is_unused(*item)) swept.splice(swept.end(), items, item);
+    }
+    if (!pinned_) swept.clear();
+  };
+  remove(values_, swept_values_, [&](Value& value) {
+    const bool unused = value.producer != nullptr ? value.producer->erased
+                                                  : value.uses() == 0 && !kept.contains(&value);
+    if (unused) value.fact = {};
+    return unused;
   });
-  nodes.remove_if([](const Node& node) { return node.erased; });
+  remove(nodes, swept_nodes_, [](const Node& node) { return node.erased; });
 }
 
 }  // namespace graphkiln

@@ -29,10 +29,11 @@ using Values = std::vector<Value*>;
 struct Node {
   std::string type;    // "Add", or with its domain, "com.microsoft.Attention"
   std::string origin;  // for messages: the model's node that this one came from
+  std::string rule;    // the rule that made it, if any
   const Op* op = nullptr;
   Attributes attributes;
   std::shared_ptr<const void> prepared;  // see ops/prepared.h
-  Values inputs;  // null where an optional input is left out
+  Values inputs;                         // null where an optional input is left out
   Values outputs;
   bool erased = false;
   std::list<Node>::iterator position;
@@ -46,7 +47,7 @@ struct Node {
 // Nodes in an order in which they can run. A node's body reads no outer value directly: what it
 // captures follows the body's own inputs, and likewise the node's. Edit edges only through the
 // methods here, which keep `users` right.
-class Graph {
+class Graph : public std::enable_shared_from_this<Graph> {
  public:
   Graph() = default;
   Graph(const Graph&) = delete;
@@ -72,8 +73,13 @@ class Graph {
   void erase_if_unused(Node& node);
   // Removes unused nodes and values.
   void sweep();
+  // From now on, what `sweep` removes keeps its address, for outsiders that still point to it.
+  void pin() { pinned_ = true; }
 
  private:
+  bool pinned_ = false;
+  std::list<Node> swept_nodes_;
+  std::list<Value> swept_values_;
   std::list<Value> values_;
   Values outputs_;
 };

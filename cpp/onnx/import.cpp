@@ -99,8 +99,12 @@ bool same_facts(const Fact& a, const Fact& b) {
 
 class Importer {
  public:
-  Importer(ModelProto& model, TensorReader& tensors, const FunctionSource& standard_functions)
-      : model_(model), tensors_(tensors), standard_functions_(standard_functions) {}
+  Importer(ModelProto& model, TensorReader& tensors, const FunctionSource& standard_functions,
+           Dialect dialect)
+      : model_(model),
+        tensors_(tensors),
+        standard_functions_(standard_functions),
+        dialect_(dialect) {}
 
   Imported run() {
     GraphProto& proto = model_.graph;
@@ -174,8 +178,10 @@ class Importer {
     if (++nodes_ > most_nodes)
       throw Refusal{cat("its functions and loops expand to more than ", most_nodes, " nodes")};
     const Caller& caller = scope.caller;
-    const std::string origin =
+    std::string origin =
         caller.origin.empty() ? describe(proto) : cat(describe(proto), " in ", caller.origin);
+    if (dialect_ != Dialect::Standard && quote(proto.name) == cat("\"", proto.name, "\""))
+      origin = proto.name;
     try {
       Site site{proto, scope,  arguments_of(proto, caller),
                 {},    origin, version_of(proto.domain, &caller)};
@@ -207,7 +213,9 @@ class Importer {
     if (op == nullptr || site.version < op->since) {
       if (const auto message = ask_standard(site)) return call_standard(*message, site);
     }
-    check_supported(proto.type, site.version);
+    const bool ours = dialect_ == Dialect::Lowered ||
+                      (dialect_ == Dialect::Simplified && proto.type == "graphkiln.Fail");
+    if (op == nullptr || !ours) check_supported(proto.type, site.version);
     if (site.orphaned) return survey_bodies(site);
     if (const GraphProto* branch = taken_branch(proto, site.arguments, site.inputs)) {
       require(branch->inputs.empty(), "its branches cannot have inputs");
@@ -377,6 +385,7 @@ class Importer {
   ModelProto& model_;
   TensorReader& tensors_;
   const FunctionSource& standard_functions_;
+  Dialect dialect_;
   Value lost_;  // stands for the results of unsupported nodes, and of those that depend on them
   size_t nodes_ = 0, depth_ = 0;
   std::vector<std::string> problems_;
@@ -384,12 +393,11 @@ class Importer {
 
 }  // namespace
 
-Imported import_onnx(const Bytes& file, std::optional<std::string> folder,
-                     const FunctionSource& standard_functions) {
-  TensorReader tensors(file.owner, std::move(folder));
-  ModelProto model = parse_model(file.view, tensors);
+Imported import_onnx(std::string_view message, TensorReader& tensors,
+                     const FunctionSource& standard_functions, Dialect dialect) {
+  ModelProto model = parse_model(message, tensors);
   try {
-    return Importer(model, tensors, standard_functions).run();
+    return Importer(model, tensors, standard_functions, dialect).run();
   } catch (const Refusal& refusal) {
     fail(refusal.message);
   }

@@ -37,9 +37,12 @@ struct FunctionQuery {
 // nothing if the operator has no such definition.
 using FunctionSource = std::function<std::optional<std::string>(const FunctionQuery&)>;
 
+// The graphs in a .kiln file may hold our own operators, and name their nodes by origin.
+enum class Dialect : uint8_t { Standard, Simplified, Lowered };
+
 // Reads a model into a graph in the newest opset's terms, with facts inferred and composites
-// and functions expanded. `folder` is where its external data lies.
-Imported import_onnx(const Bytes& file, std::optional<std::string> folder,
-                     const FunctionSource& standard_functions = nullptr);
+// and functions expanded.
+Imported import_onnx(std::string_view message, TensorReader& tensors,
+                     const FunctionSource& standard_functions, Dialect dialect = Dialect::Standard);
 
 }  // namespace graphkiln

@@ -81,8 +81,8 @@ std::string_view sparse_tensor_name(std::string_view message) {
 Bytes TensorReader::external_data(const std::map<std::string_view, std::string_view>& entries) {
   require(entries.contains("location"), "its external data has no location");
   const std::string location(entries.at("location"));
-  require(folder_.has_value(), "its data is in the file ", quote(location),
-          ", so the model must be loaded by its path");
+  require(folder_.has_value() || files_.contains(location), "its data is in the file ",
+          quote(location), ", so the model must be loaded by its path");
   require(!location.starts_with('/') && cat("/", location, "/").find("/../") == std::string::npos,
           "its data file ", quote(location), " is outside the model's folder");
   if (!files_.contains(location)) files_[location] = map_file(cat(*folder_, "/", location));

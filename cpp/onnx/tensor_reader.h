@@ -19,6 +19,9 @@ class TensorReader {
   // A reader for messages that do not stay alive.
   TensorReader without_owner() const { return {nullptr, folder_}; }
 
+  // Lets tensors name these bytes as their data file.
+  void provide(const std::string& location, Bytes data) { files_[location] = std::move(data); }
+
   Tensor read(std::string_view message);
   Tensor read_sparse(std::string_view message);
 

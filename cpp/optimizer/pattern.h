@@ -19,6 +19,7 @@ class Match {
   // Whether only the matched nodes use the values inside the match, so that replacing the root
   // removes them.
   bool is_closed() const;
+  const auto& names() const { return names_; }
 
  private:
   friend class Pattern;

@@ -1,11 +1,14 @@
 #include "optimizer/rule.h"
 
+#include "optimizer/steering.h"
+
 namespace graphkiln {
 
 void RuleSet::add(const std::vector<Rule>& rules) {
   for (const Rule& rule : rules) {
     for (const std::string& text : rule.patterns) {
       const Pattern pattern(text);
+      rule_names().emplace(rule.name);
       entries_.emplace(pattern.root(), Entry{rule.name, pattern, rule.replace});
     }
   }
@@ -25,7 +28,8 @@ bool RuleSet::apply(Graph& graph, Node& node) const {
       if (result != nullptr) builder.replace(result);
       return result != nullptr;
     };
-    if (entry->second.pattern.match(node.output(), replace)) return true;
+    const auto match = [&] { return entry->second.pattern.match(node.output(), replace); };
+    if (attempt(entry->second.name, graph, node, match)) return true;
   }
   return false;
 }

@@ -2,12 +2,15 @@
 
 #include "optimizer/folding.h"
 #include "optimizer/rule.h"
+#include "optimizer/steering.h"
 
 namespace graphkiln {
 namespace {
 
 // One round does nearly everything; the next catches what was still shared during the first.
 constexpr int kMostRounds = 3;
+
+const NamedPass folding{"fold-constants"}, inlining{"inline-branches"}, merging{"merge-repeats"};
 
 }  // namespace
 
@@ -16,8 +19,11 @@ void simplify(Graph& graph) {
   for (int round = 0; changed && round < kMostRounds; ++round) {
     Repeats repeats;
     changed = rewrite(graph, [&](Node& node) {
-      return fold_constants(graph, node) || inline_taken_branch(graph, node) ||
-             simplifications().apply(graph, node) || repeats.merge(graph, node);
+      return attempt(folding.name, graph, node, [&] { return fold_constants(graph, node); }) ||
+             attempt(inlining.name, graph, node,
+                     [&] { return inline_taken_branch(graph, node); }) ||
+             apply_own_rules(graph, node) || simplifications().apply(graph, node) ||
+             attempt(merging.name, graph, node, [&] { return repeats.merge(graph, node); });
     });
   }
   for (const Node& node : graph.nodes) {

@@ -3,20 +3,11 @@
 #include <algorithm>
 
 #include "base/thread_pool.h"
-#include "optimizer/simplify.h"
 
 namespace graphkiln {
 namespace {
 
 constexpr size_t kMostShapesListed = 8;
-
-std::shared_ptr<Graph> compiled(std::shared_ptr<Graph> graph, const Backend& backend, bool optimize,
-                                int threads) {
-  const ThreadLimit limit(threads);
-  if (optimize) simplify(*graph);
-  backend.lower(*graph);
-  return graph;
-}
 
 std::string declared_shape(const std::vector<ValueInfo::Axis>& axes) {
   std::string text;
@@ -87,10 +78,10 @@ Tensor exclusive(Tensor tensor) {
 
 }  // namespace
 
-Model::Model(Imported imported, std::shared_ptr<const Backend> backend, bool optimize, int threads)
-    : signature_(std::move(imported.signature)),
-      threads_(threads > 0 ? threads : available_cores()),
-      graph_(compiled(std::move(imported.graph), *backend, optimize, threads_)),
+Model::Model(Imported lowered, std::shared_ptr<const Backend> backend, int threads)
+    : signature_(std::move(lowered.signature)),
+      threads_(threads),
+      graph_(std::move(lowered.graph)),
       program_(graph_, std::move(backend)) {}
 
 std::vector<Tensor> Model::run(std::vector<Tensor> inputs, const RunOptions& options) const {

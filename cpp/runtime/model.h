@@ -8,8 +8,8 @@ namespace graphkiln {
 // A loaded model: checks what a caller gives it, runs, and hands over results that the caller owns.
 class Model {
  public:
-  // `threads` of zero means every available core.
-  Model(Imported imported, std::shared_ptr<const Backend> backend, bool optimize, int threads);
+  // Takes a graph that `backend` has lowered.
+  Model(Imported lowered, std::shared_ptr<const Backend> backend, int threads);
 
   const Signature& signature() const { return signature_; }
   const Graph& graph() const { return *graph_; }

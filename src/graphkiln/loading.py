@@ -1,11 +1,15 @@
 """From any source to a loaded model."""
 
+import contextlib
 import os
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from graphkiln import _core
+from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError, ModelError
 from graphkiln.model import Model
+from graphkiln.rewriting import Pass, Rule
 
 if TYPE_CHECKING:
     import onnx
@@ -21,6 +25,10 @@ def load(
     threads: int | None = None,
     optimize: bool = True,
     fallback: str | None = None,
+    *,
+    rules: Iterable[Rule] = (),
+    passes: Iterable[Pass] = (),
+    disable: Iterable[str] = (),
 ) -> Model:
     """Loads an ONNX model.
 
@@ -30,43 +38,61 @@ def load(
 
     `device` is "cpu", "infini:cpu", or an InfiniRT device such as "nvidia" or "ascend:1". A node
     that the device cannot run is an error, unless `fallback` is "cpu"; see `Model.placement`.
+
+    `rules` and `passes` are rewrites of your own, and `disable` names any to leave out; see
+    `graphkiln.rewriting`.
     """
     if fallback not in (None, "cpu"):
         raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
         raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
-    opened = None
-    if device != "cpu":
-        from graphkiln.devices import open_device
-
-        opened = open_device(device, fallback is not None)
-    core = _load_core(source, threads or 0, bool(optimize), opened)
-    return Model(core, device, opened)
+    recipe = Recipe.checked(threads or 0, bool(optimize), rules, passes, disable)
+    opened = _open_device(device, fallback)
+    with opened_source(source) as contents:
+        recipe = recipe.reading(contents)
+        return Model(recipe.compile(opened), device, opened, recipe)
 
 
-def _load_core(
-    source: Source, threads: int, optimize: bool, device: _core.Device | None
-) -> _core.Model:
+@contextlib.contextmanager
+def opened_source(source: Source) -> Iterator[_core.Source]:
+    """Yields a model's bytes, and adds its name to whatever the block finds wrong with it."""
     if isinstance(source, str) and source.startswith("hf://"):
         from graphkiln import hub
 
         source = hub.download(source)
     if isinstance(source, str | os.PathLike):
-        return _load_file(os.fsdecode(source), threads, optimize, device)
+        path = os.fsdecode(source)
+        folder = os.path.dirname(path) or "."
+        name, contents = repr(path), _core.Source.open(os.fsencode(path), os.fsencode(folder))
+    else:
+        name, contents = "the model", _core.Source.of(_serialized(source))
     try:
-        return _core.load_bytes(_serialized(source), threads, optimize, device)
+        yield contents
     except ModelError as error:
-        raise ModelError(f"cannot load the model: {error}") from None
+        raise ModelError(f"cannot load {name}: {error}") from None
 
 
-def _load_file(path: str, threads: int, optimize: bool, device: _core.Device | None) -> _core.Model:
-    folder = os.path.dirname(path) or "."
-    try:
-        return _core.load_file(os.fsencode(path), os.fsencode(folder), threads, optimize, device)
-    except ModelError as error:
-        if str(error).startswith("cannot read "):
-            raise
-        raise ModelError(f"cannot load {path!r}: {error}") from None
+def from_graph(
+    graph: _core.Graph,
+    device: str = "cpu",
+    threads: int | None = None,
+    optimize: bool = True,
+    fallback: str | None = None,
+    disable: Iterable[str] = (),
+) -> Model:
+    """Like `load`, for a graph built or edited in Python. The graph stays the caller's."""
+    recipe = Recipe.checked(threads or 0, optimize, (), (), disable)
+    recipe = recipe._replace(imported=graph.copy().copy)
+    opened = _open_device(device, fallback)
+    return Model(recipe.compile(opened), device, opened, recipe)
+
+
+def _open_device(device: str, fallback: str | None) -> _core.Device | None:
+    if device == "cpu":
+        return None
+    from graphkiln.devices import open_device
+
+    return open_device(device, fallback is not None)
 
 
 def _serialized(source: object) -> bytes:

@@ -1,12 +1,17 @@
 """A loaded model."""
 
+import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from graphkiln import _core, _values
+from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx
 
 Shape = tuple[int | str | None, ...]
 
@@ -54,8 +59,9 @@ class Model:
     """A model ready to run, from `graphkiln.load`. Any number of threads may run it at once."""
 
     def __init__(
-        self, core: _core.Model, device: str = "cpu", opened: _core.Device | None = None
+        self, core: _core.Model, device: str, opened: _core.Device | None, recipe: Recipe
     ) -> None:
+        self._recipe = recipe
         self._core = core
         self._device = device
         self._opened = opened
@@ -94,6 +100,15 @@ class Model:
         values = self._core.run(self._ordered(feeds))
         results = dict(zip(self._output_names, values, strict=True))
         return results if outputs is None else {name: results[name] for name in outputs}
+
+    def to_onnx(self, path: str | os.PathLike[str] | None = None) -> "onnx.ModelProto":
+        """The simplified graph as standard ONNX, which is also written to `path` if that is given.
+
+        Weights above 2 GB in all then go to `path` + ".data", and the result refers to that file.
+        """
+        from graphkiln.export import standard
+
+        return standard.export(self._recipe.simplified(), self._recipe.description(), path)
 
     def _ordered(self, feeds: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feeds, dict) and not isinstance(feeds, Mapping):

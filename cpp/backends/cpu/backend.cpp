@@ -8,11 +8,14 @@
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/isa.h"
+#include "optimizer/steering.h"
 
 namespace graphkiln::cpu {
 namespace {
 
 constexpr std::array<std::string_view, 3> kIsaNames{"baseline", "avx2", "avx512"};
+
+const NamedPass fusing{"fuse-elementwise"};
 
 std::multimap<std::string_view, bool (*)(Binder&)>& kernels() {
   static std::multimap<std::string_view, bool (*)(Binder&)> table;
@@ -41,7 +44,7 @@ class CpuBackend final : public Backend {
     for (const Pass pass : {Pass::Regions, Pass::Nodes}) {
       rewrite(graph, [&](Node& node) { return lowerings(pass).apply(graph, node); });
     }
-    fuse_elementwise(graph);
+    if (is_enabled(fusing.name)) fuse_elementwise(graph);
     for (const Node& node : graph.nodes) {
       for (Graph* body : node.bodies()) lower(*body);
     }

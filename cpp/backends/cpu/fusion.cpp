@@ -61,6 +61,7 @@ void absorb(Graph& graph, Node& reader, Node& writer) {
   }
   reader.type = leader.type;
   reader.origin = leader.origin;
+  reader.rule = leader.rule;
   reader.op = leader.op;
   reader.attributes = leader.attributes;
   set_formula(reader.attributes, formula);

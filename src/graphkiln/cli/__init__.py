@@ -19,6 +19,7 @@ from graphkiln.errors import Error
 COMMANDS = {
     "run": "run a model once and summarize its outputs",
     "bench": "time a model, alone or against other engines",
+    "optimize": "write the simplified graph as standard ONNX",
     "doctor": "check the installation and try each device",
 }
 

@@ -1,6 +1,5 @@
 """Reads and writes the array files that the command line names."""
 
-import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln import _core
-from graphkiln.errors import Error, InputError, ResourceError
+from graphkiln._files import replacing
+from graphkiln.errors import Error, InputError
 
 Array = NDArray[Any]
 
@@ -51,20 +51,12 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
     tensors = {name: a.astype(str) if a.dtype == object else a for name, a in flatten(values)}
     if path.suffix == ".npy" and len(tensors) != 1:
         raise Error(f'"{path}" can hold one tensor, not {len(tensors)}: use .npz, or --select one')
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            if path.suffix == ".npy":
-                np.save(file, next(iter(tensors.values())))
-            else:
-                # np.savez takes names as keywords, so it cannot save an output called "file".
-                with zipfile.ZipFile(file, "w") as archive:
-                    for name, array in tensors.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, array)
-        draft.replace(path)
-    except OSError as error:
-        raise ResourceError(f'cannot write "{path}": {error.strerror or error}') from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    with replacing(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, next(iter(tensors.values())))
+        else:
+            # np.savez takes names as keywords, so it cannot save an output called "file".
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in tensors.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)

@@ -25,6 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="run the graph as imported, on the portable kernels",
     )
+    add_disable_argument(parser)
+
+
+def add_disable_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--disable", action="append", default=[], metavar="RULE", help="leave out a rule or pass"
+    )
 
 
 def model_path(arguments: argparse.Namespace) -> Path:
@@ -36,7 +43,12 @@ def load_model(arguments: argparse.Namespace) -> Model:
     path = model_path(arguments)  # A download draws its own progress bar.
     with progress(f"Loading {arguments.model}"):
         model = load(
-            path, arguments.device, arguments.threads, arguments.optimize, arguments.fallback
+            path,
+            arguments.device,
+            arguments.threads,
+            arguments.optimize,
+            arguments.fallback,
+            disable=arguments.disable,
         )
     for node, device, reason in model.placement:
         if reason:

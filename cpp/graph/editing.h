@@ -1,0 +1,16 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace graphkiln {
+
+// A copy with bodies of its own. It shares the constants' elements.
+Body clone(const Graph& graph);
+
+// Puts each node after those whose results it reads, and moves no others. Fails on a cycle.
+void restore_order(Graph& graph);
+
+// Whether a value exists by the time `node` runs. Takes as long as the two are apart.
+bool is_ready_for(const Graph& graph, const Value& value, const Node& node);
+
+}  // namespace graphkiln

@@ -1,0 +1,31 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from graphkiln.errors import ResourceError
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yields a draft that takes the place of `path` if the block ends well.
+
+    Whoever has the old file open or mapped goes on seeing the old contents.
+    """
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ResourceError(f'cannot write "{path}": it is not a regular file')
+    # A link is replaced, not followed: in a model cache it leads to a file that others share.
+    draft = os.path.join(os.path.dirname(path), f".graphkiln-{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise ResourceError(f'cannot write "{path}": {error.strerror or error}') from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)

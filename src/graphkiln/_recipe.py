@@ -1,0 +1,69 @@
+"""The way from a model's source to a compiled model."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from graphkiln import _core
+from graphkiln.errors import InputError
+from graphkiln.rewriting import Pass, Rule, builtin_names
+
+
+def _name_of(edit: Pass) -> str:
+    return getattr(edit, "__name__", type(edit).__name__)
+
+
+class Recipe(NamedTuple):
+    """Makes a model's graph anew at any stage.
+
+    A loaded model keeps only its packed weights, so exports and reports start from here again.
+    """
+
+    threads: int
+    optimize: bool
+    rules: tuple[Rule, ...] = ()
+    passes: tuple[Pass, ...] = ()
+    disabled: tuple[str, ...] = ()
+    imported: Callable[[], _core.Graph] = _core.Graph
+    description: Callable[[], dict[str, Any]] = dict
+
+    @staticmethod
+    def checked(
+        threads: int,
+        optimize: bool,
+        rules: Iterable[Rule],
+        passes: Iterable[Pass],
+        disable: Iterable[str],
+    ) -> "Recipe":
+        disabled = (disable,) if isinstance(disable, str) else tuple(disable)
+        rules, passes = tuple(rules), tuple(passes)
+        if not all(isinstance(rule, Rule) for rule in rules):
+            raise InputError("each of `rules` must come from graphkiln.rewriting.rule")
+        if not all(map(callable, passes)):
+            raise InputError("each of `passes` must be a function that takes a graph")
+        if (rules or passes) and not optimize:
+            raise InputError("rules and passes do not run with optimize=False")
+        known = [*(rule.name for rule in rules), *map(_name_of, passes), *builtin_names()]
+        for name in disabled:
+            if name not in known:
+                raise InputError(f"no rule or pass is named {name!r}; there are {', '.join(known)}")
+        return Recipe(threads, optimize, rules, passes, disabled)
+
+    def reading(self, source: _core.Source) -> "Recipe":
+        return self._replace(imported=source.graph, description=source.description)
+
+    def simplified(self) -> _core.Graph:
+        """The graph as a backend gets it, which is as imported if `optimize` is off."""
+        graph = self.imported()
+        if not self.optimize:
+            return graph
+        rules = [(name, text, replace) for name, texts, replace in self.rules for text in texts]
+        graph.simplify(self.disabled, rules, self.threads)
+        for edit in self.passes:
+            if _name_of(edit) not in self.disabled:
+                edit(graph)
+                graph.simplify(self.disabled, rules, self.threads)
+        return graph
+
+    def compile(self, device: _core.Device | None) -> _core.Model:
+        graph = self.simplified()
+        return _core.compile(graph, self.threads, self.optimize, device, self.disabled, lower=True)

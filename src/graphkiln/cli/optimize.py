@@ -1,0 +1,64 @@
+"""`graphkiln optimize`: writes the simplified graph as standard ONNX, and shows what changed."""
+
+import argparse
+import collections
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from graphkiln._recipe import Recipe
+from graphkiln.cli import loading
+from graphkiln.cli.terminal import note, print_json, print_table, progress
+from graphkiln.export import standard
+from graphkiln.loading import opened_source
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    loading.add_disable_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the table as JSON")
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _census(model: onnx.ModelProto) -> dict[str, Any]:
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += (a.t for node in nodes for a in node.attribute if a.HasField("t"))
+    return {
+        "operators": collections.Counter(node.op_type for node in nodes),
+        "nodes": len(nodes),
+        "parameters": sum(math.prod(tensor.dims) for tensor in tensors),
+    }
+
+
+def main(arguments: argparse.Namespace) -> int:
+    path = loading.model_path(arguments)
+    with progress(f"Optimizing {arguments.model}"):
+        recipe = Recipe.checked(0, True, (), (), arguments.disable)
+        with opened_source(path) as source:
+            recipe = recipe.reading(source)
+            graph = recipe.simplified()
+        before = _census(onnx.ModelProto.FromString(source.read(0, source.size).data))
+        after = _census(standard.export(graph, recipe.description(), arguments.output))
+    note(f"Saved {arguments.output}")
+    if arguments.json:
+        print_json({"before": before, "after": after})
+        return 0
+    kinds = sorted(before["operators"] | after["operators"])
+    rows = [(kind, before["operators"][kind], after["operators"][kind]) for kind in kinds]
+    rows += ((f"all {total}", before[total], after[total]) for total in ("nodes", "parameters"))
+    cells = ((name, f"{a:,}", f"{b:,}", f"{b - a:+,}" if a != b else "") for name, a, b in rows)
+    print_table(("operator", "before", "after", "change"), cells)
+    return 0
