@@ -36,6 +36,7 @@ def test_each_node_case_is_right_or_refused_at_load(device, monkeypatch, capsys)
     with capsys.disabled():
         print(f"\n{device}: {passed} node cases passed, {refused} refused, of {len(cases)}")
     assert not counts
+    assert device != "hidden" or passed > 2 * refused  # a real prefix may have few operators
 
 
 @pytest.mark.parametrize(
