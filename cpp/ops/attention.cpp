@@ -58,14 +58,6 @@ void expand_attention(Builder& b) {
     v = concat(b, {b.in(5), v}, 2);
   }
 
-  const Values cache{k, v};
-  const DType dtype = q->fact.dtype;
-  // Rounding each step to float16 would be both slower and less exact.
-  if (dtype == DType::Float16) {
-    for (Value** operand : {&q, &k, &v}) *operand = b.cast(*operand, DType::Float32);
-  }
-  const auto narrow = [&](Value* x) { return x != nullptr ? b.cast(x, dtype) : x; };
-
   heads::Options options{.softcap = b.attributes.real("softcap", 0)};
   add_mask(b, q, k, options);
   if (b.attributes.has("scale")) options.scale = b.attributes.get<float>("scale");
@@ -75,7 +67,7 @@ void expand_attention(Builder& b) {
   require(stage >= 0 && stage <= 3, "qk_matmul_output_mode ", stage, " is unknown");
   if (b.node.outputs.size() > 3) options.report = static_cast<heads::Options::Stage>(stage);
   const auto [y, scores] = heads::attend(b, q, k, v, options);
-  b.replace({narrow(merged ? heads::merge(b, y) : y), cache[0], cache[1], narrow(scores)});
+  b.replace({merged ? heads::merge(b, y) : y, k, v, scores});
 }
 
 void expand_rotary_embedding(Builder& b) {
