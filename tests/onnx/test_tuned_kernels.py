@@ -117,6 +117,10 @@ def test_pools(op_type, extra, attributes):
     [
         ("Exp", np.exp),
         ("Tanh", np.tanh),
+        ("Log", np.log),
+        ("Sin", np.sin),
+        ("Cos", np.cos),
+        ("Softplus", lambda x: np.logaddexp(x, 0)),
         ("Erf", np.vectorize(math.erf)),
         ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
         ("Gelu", lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2),
@@ -128,9 +132,9 @@ def test_functions_over_their_whole_range(op_type, function):
     model, feeds = single(op_type, x, opset=20)
     with np.errstate(all="ignore"):
         expected = function(x.astype(np.float64)).astype(np.float32)
-    # The tails of GELU, below 1e-7 of its input, are right only in absolute terms.
-    floor = 3e-7 if op_type == "Gelu" else 1e-37
-    rtol = 1e-5 if op_type == "Sigmoid" else 1e-6
+    # GELU's tail and the waves near their zeros are right only in absolute terms.
+    floor = {"Gelu": 3e-7, "Sin": 1e-9, "Cos": 1e-9}.get(op_type, 1e-37)
+    rtol = 1e-5 if op_type in ("Sigmoid", "Softplus") else 1e-6
     np.testing.assert_allclose(graphkiln.load(model).run(feeds)["y0"], expected, rtol, floor)
 
 
@@ -151,6 +155,7 @@ def test_rows(length):
     check(*single("Softmax", x * 30))
     check(*single("Softmax", x, axis=1))
     check(*single("LayerNormalization", x, normal(length), normal(length, seed=1)))
+    check(*single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2]))
     check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23))
 
 

@@ -76,6 +76,16 @@ const Lowerings lowerings{
         {"abs", {"Abs(x)"}, direct<Opcode::Abs>},
         {"sqrt", {"Sqrt(x)"}, direct<Opcode::Sqrt>},
         {"exp", {"Exp(x)"}, direct<Opcode::Exp>},
+        {"log", {"Log(x)"}, direct<Opcode::Log>},
+        {"sin", {"Sin(x)"}, direct<Opcode::Sin>},
+        {"cos", {"Cos(x)"}, direct<Opcode::Cos>},
+        {"softplus", {"Softplus(x)"}, direct<Opcode::Softplus>},
+        {"mish",
+         {"Mish(x)"},
+         [](Builder& b, const Match& m) {
+           return map(b, Opcode::Mul,
+                      {m["x"], map(b, Opcode::Tanh, {map(b, Opcode::Softplus, {m["x"]})})});
+         }},
         {"erf", {"Erf(x)"}, direct<Opcode::Erf>},
         {"tanh", {"Tanh(x)"}, direct<Opcode::Tanh>},
         {"sigmoid", {"Sigmoid(x)"}, direct<Opcode::Sigmoid>},

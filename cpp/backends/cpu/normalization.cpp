@@ -1,6 +1,7 @@
 // Softmax and the normalizations that work row by row.
 
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/rows.h"
@@ -61,6 +62,34 @@ bool bind_norm(Binder& binder) {
                }});
   return true;
 }
+
+// Reductions and formulas keep an image's layout, where a kernel on rows would have to transpose
+// it.
+Value* lower_instance_norm(Builder& b, const Match& m) {
+  Value* x = m["x"];
+  const size_t rank = Builder::shape(x).size();
+  if (!is_float(x) || rank < 3) return nullptr;
+  Ints spatial(rank - 2);
+  std::iota(spatial.begin(), spatial.end(), 2);
+  Ints column(rank - 1, 1);
+  column[0] = -1;
+  const auto mean_of = [&](Value* value) { return b.op("ReduceMean", {value, b.ints(spatial)}); };
+  const auto per_channel = [&](std::string_view name) {
+    return b.op("Reshape", {m[name], b.ints(column)});
+  };
+  Value* mean = mean_of(x);
+  // Each use subtracts for itself, so that the difference is never stored.
+  const auto centred = [&] { return b.op("Sub", {x, mean}); };
+  Value* variance = mean_of(b.op("Pow", {centred(), b.scalar(2, x)}));
+  Value* spread =
+      b.op("Sqrt", {b.op("Add", {variance, b.scalar(b.attributes.real("epsilon", 1e-5F), x)})});
+  return b.op("Add", {b.op("Mul", {centred(), b.op("Div", {per_channel("scale"), spread})}),
+                      per_channel("bias")});
+}
+
+const Lowerings lowerings{
+    Pass::Regions,
+    {{"instance-norm", {"InstanceNormalization(x, $scale, $bias)"}, lower_instance_norm}}};
 
 const Kernels kernels{
     {"Softmax", bind_softmax},

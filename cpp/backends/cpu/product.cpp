@@ -18,6 +18,8 @@ constexpr int64_t kMostBlockPanels = 2;
 // Weights of this size stay in a core's own cache between blocks.
 constexpr int64_t kResidentWeights = 65536;
 constexpr int64_t kSmallBlockElements = 4096;
+// How far ahead, in bytes, weights that are used only once are fetched.
+constexpr int64_t kStreamAhead = 2048;
 constexpr int64_t kTasksPerThread = 6;
 
 const MatrixRoutines& matrix() { return routines<MatrixRoutines>(); }
@@ -137,8 +139,8 @@ void multiply(const Block& block) {
       tile.prefetch_step = std::min<int64_t>(ceil_div(weights.bytes_per_row, tiles), kAlignment);
     }
     if (tile.prefetch == nullptr) {
-      tile.prefetch = weights.data;
-      tile.prefetch_step = 0;
+      tile.prefetch = weights.data + kStreamAhead;
+      tile.prefetch_step = tiles == 1 ? weights.bytes_per_row : 0;
     }
     if (end == b.depth) tile.finish = {.low = block.finish.low, .high = block.finish.high};
     if (first == 0 && block.finish.bias != nullptr) tile.finish.bias = block.finish.bias + column;

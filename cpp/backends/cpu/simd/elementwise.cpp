@@ -55,6 +55,10 @@ ElementRoutines::Apply find(Opcode opcode) {
     case Opcode::Abs: return routine([](Vec x) { return abs(x); });
     case Opcode::Sqrt: return routine([](Vec x) { return sqrt(x); });
     case Opcode::Exp: return routine([](Vec x) { return exp(x); });
+    case Opcode::Log: return routine([](Vec x) { return log(x); });
+    case Opcode::Sin: return routine([](Vec x) { return wave<0>(x); });
+    case Opcode::Cos: return routine([](Vec x) { return wave<1>(x); });
+    case Opcode::Softplus: return routine([](Vec x) { return softplus(x); });
     case Opcode::Erf: return routine([](Vec x) { return erf(x); });
     case Opcode::Tanh: return routine([](Vec x) { return tanh(x); });
     case Opcode::Sigmoid: return routine([](Vec x) { return sigmoid(x); });

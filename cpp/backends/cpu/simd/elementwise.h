@@ -24,6 +24,10 @@ enum class Opcode : uint8_t {
   Gelu,
   TanhGelu,
   HardSwish,
+  Log,
+  Sin,
+  Cos,
+  Softplus,
 };
 
 // An operand over a rectangle of elements. Along a row it is contiguous, or one repeated number.

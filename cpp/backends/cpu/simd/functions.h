@@ -94,6 +94,50 @@ GRAPHKILN_INLINE Vec tanh_gelu(Vec x) {
   return x * sigmoid(x * (1.59576912F + 0.0713548163F * (x * x)));
 }
 
+GRAPHKILN_INLINE bool any(IntVec lanes) { return sum_lanes(lanes ? splat(1) : Vec{}) != 0; }
+
+// For the rare arguments that a vector routine does not cover.
+template <class Function>
+GRAPHKILN_INLINE Vec lane_by_lane(Vec x, IntVec chosen, Vec others, Function function) {
+  if (!any(chosen)) return others;
+  for (int i = 0; i < kLanes; ++i) others[i] = chosen[i] != 0 ? function(x[i]) : others[i];
+  return others;
+}
+
+GRAPHKILN_INLINE Vec log(Vec x) {
+  // x is 2^exponent times a number within a factor of the root of two from 1.
+  const IntVec exponent = ((bits(x) & INT32_MAX) - 0x3f3504f3) >> 23;
+  const Vec rest = from_bits((bits(x) & INT32_MAX) - exponent * (1 << 23));
+  const Vec ratio = (rest - 1) / (rest + 1);
+  const Vec result =
+      ratio * polynomial(ratio * ratio, 2.0F, 0.666667759F, 0.399774432F, 0.29874599F) +
+      __builtin_convertvector(exponent, Vec) * 0.693147181F;
+  const IntVec usual = (x >= 0x1p-126F) & (x < INFINITY);
+  return lane_by_lane(x, ~usual & (x != 0), x == 0 ? splat(-INFINITY) : result,
+                      [](float v) { return __builtin_logf(v); });
+}
+
+// sin(x + quarters * pi / 2), for `quarters` of 0 or 1.
+template <int quarters>
+GRAPHKILN_INLINE Vec wave(Vec x) {
+  const Vec rounded = (x * 0.318309886F + 0.5F * quarters) + kRounder;
+  const Vec turns = (rounded - kRounder) - 0.5F * quarters;
+  // Pi in three parts, the first two so short that their products are exact.
+  const Vec rest = x - turns * 3.140625F - turns * 9.67502594e-4F - turns * 1.50995799e-7F;
+  const Vec sine = rest * polynomial(rest * rest, 1.0F, -0.166666597F, 0.008333073F,
+                                     -0.000198099166F, 2.60607385e-06F);
+  return lane_by_lane(x, abs(x) > 8192, (bits(rounded) & 1) != 0 ? -sine : sine, [](float v) {
+    return quarters == 0 ? __builtin_sinf(v) : __builtin_cosf(v);
+  });
+}
+
+GRAPHKILN_INLINE Vec softplus(Vec x) {
+  const Vec small = decay(-abs(x));
+  const Vec sum = 1 + small;
+  // The last term makes up for what rounding the sum lost.
+  return at_least(x, Vec{}) + (log(sum) + (small - (sum - 1)) / sum);
+}
+
 GRAPHKILN_INLINE Vec sqrt(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_maskz_sqrt_ps(0xffff, x);
