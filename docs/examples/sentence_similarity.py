@@ -1,6 +1,6 @@
 """Ranks sentences by how close they are in meaning to a query, with MiniLM (a 90 MB download).
 
-Needs the `hub` extra and `pip install tokenizers`.
+Needs the `hub` extra and `pip install "tokenizers<1"`.
 Usage: python sentence_similarity.py [QUERY SENTENCE...]
 """
 
