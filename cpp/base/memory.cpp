@@ -35,7 +35,7 @@ std::shared_ptr<void> allocate(size_t bytes) {
   size_t space = bytes + kAlignment;
   void* block = bytes < kLargestBlock ? std::malloc(space) : nullptr;
   if (block == nullptr) out_of_memory(bytes);
-  const std::shared_ptr<void> owner(block, std::free);
+  std::shared_ptr<void> owner(block, std::free);
   return {owner, std::align(kAlignment, bytes, block, space)};
 }
 
@@ -44,7 +44,7 @@ std::shared_ptr<void> allocate_pages(size_t bytes) {
   const size_t mapped = bytes + kHugePage;
   void* block = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) out_of_memory(bytes);
-  const std::shared_ptr<void> owner(block, [mapped](void* start) { munmap(start, mapped); });
+  std::shared_ptr<void> owner(block, [mapped](void* start) { munmap(start, mapped); });
   size_t space = mapped;
   std::align(kHugePage, bytes, block, space);
 #ifdef MADV_HUGEPAGE
