@@ -48,59 +48,6 @@ Value* lower(Builder& b, const Match& m) {
   return head(b, "graphkiln.Conv", {m["x"], packed, m["bias"]}, w);
 }
 
-// Copies the input between zeros along its last axis, so that no window is cut short there.
-View pad_width(Binder& binder, WindowAxis& width) {
-  const View x = binder.input(0);
-  Shape shape = x.shape;
-  shape.back() += width.pad_begin + width.pad_end;
-  const View padded = binder.temporary(x.dtype, shape, channels_last(x.rank()));
-  const auto columns = [&](int64_t first, int64_t count) {
-    Layout part{padded.shape, padded.strides, first * padded.strides.back()};
-    part.shape.back() = count;
-    return padded.with(part);
-  };
-  const View zero = binder.constant(Tensor::scalar(0.0F));
-  for (const View& margin :
-       {columns(0, width.pad_begin), columns(width.pad_begin + width.input, width.pad_end)}) {
-    if (margin.count() > 0) binder.copy(zero.with(zero.broadcast(margin.shape)), margin);
-  }
-  binder.copy(x, columns(width.pad_begin, width.input));
-  width.input = shape.back();
-  width.pad_begin = width.pad_end = 0;
-  return padded;
-}
-
-// Fills in the address that each tap of `count` output pixels reads: a pixel of `x`, or `zeros`.
-void locate_taps(const ImageWindow& window, const float* x, const float* zeros, int64_t first,
-                 int64_t count, const float** table) {
-  const auto [depth, height, width] = window.axes;
-  const int64_t step = width.stride * window.channels;
-  for (int64_t done = 0; done < count;) {
-    const int64_t line = (first + done) / width.output;
-    const int64_t column = (first + done) % width.output;
-    const int64_t length = std::min(count - done, width.output - column);
-    const int64_t plane = line / height.output;
-    const float** entries = table + done;
-    for (int64_t d = 0; d < depth.kernel; ++d) {
-      const int64_t z = position(depth, plane % depth.output, d);
-      for (int64_t h = 0; h < height.kernel; ++h) {
-        const int64_t y = position(height, line % height.output, h);
-        const int64_t start =
-            ((plane / depth.output * depth.input + z) * height.input + y) * width.input;
-        const uint64_t limit = is_inside(depth, z) && is_inside(height, y) ? width.input : 0;
-        for (int64_t w = 0; w < width.kernel; ++w, entries += count) {
-          int64_t at = position(width, column, w);
-          int64_t offset = (start + at) * window.channels;
-          for (int64_t i = 0; i < length; ++i, at += width.stride, offset += step) {
-            entries[i] = static_cast<uint64_t>(at) < limit ? x + offset : zeros;
-          }
-        }
-      }
-    }
-    done += length;
-  }
-}
-
 bool bind(Binder& binder) {
   const Shape weights = binder.attributes().ints("packed_from", binder.input(1).shape);
   const int64_t groups = binder.attributes().integer("group", 1);
@@ -131,7 +78,8 @@ bool bind(Binder& binder) {
   const bool joins = groups == 1 && width.dilation == 1 && width.kernel > 1 &&
                      (!padded || window.channels < kFewChannels);
   const Ints order = channels_last(window.rank);
-  const View x = joins && padded ? pad_width(binder, width) : binder.dense_input(0, order);
+  const View x = joins && padded ? pad_width(binder, width, binder.constant(Tensor::scalar(0.0F)))
+                                 : binder.dense_input(0, order);
   if (joins) width.kernel = 1;
   const View zeros = binder.constant(Tensor::zeros(DType::Float32, {depth / window.taps()}));
 
