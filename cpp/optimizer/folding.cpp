@@ -6,6 +6,7 @@
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "optimizer/quantization.h"
 
 namespace graphkiln {
 namespace {
@@ -21,6 +22,7 @@ bool is_worth_folding(const Node& node, const std::vector<Fact>& facts) {
     if (!input->constant()) return false;
     given += input->constant().count();
   }
+  if (feeds_quantized_product(node)) return false;
   return can_evaluate(node) && std::ranges::all_of(facts, [&](const Fact& fact) {
            const auto shape = fact.concrete_shape();
            return shape && is(fact.dtype, Tensors) &&

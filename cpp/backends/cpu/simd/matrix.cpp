@@ -7,8 +7,6 @@ namespace {
 
 using namespace GRAPHKILN_ISA;
 
-constexpr int kPanelVectors = kRegisters / 8;
-
 template <class Weight, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_tile(const Tile& tile) {
   Vec sums[Rows][Vectors] = {};

@@ -27,6 +27,7 @@ constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;
 #endif
+constexpr int kPanelVectors = kRegisters / 8;  // the width of packed weights
 
 using Vec [[gnu::vector_size(4 * kLanes)]] = float;
 using IntVec [[gnu::vector_size(4 * kLanes)]] = int32_t;
