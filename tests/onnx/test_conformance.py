@@ -23,7 +23,7 @@ EXPECTED_FAILURES = [
         "expects NumPy's rounding error of 1.9e-7, within 1e-7, where the answer is zero",
     ),
     (
-        r"attention_4d_causal_fp16_expanded",
+        r"attention_4d_causal_fp16_expanded-as_imported",
         AssertionError,
         "the graph rounds each step to float16, and two results end two ulps from NumPy's",
     ),

@@ -6,8 +6,10 @@
 #include <numeric>
 
 #include "backends/cpu/fusion.h"
+#include "backends/cpu/halves.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/isa.h"
+#include "optimizer/simplify.h"
 #include "optimizer/steering.h"
 
 namespace graphkiln::cpu {
@@ -15,7 +17,7 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kIsaNames{"baseline", "avx2", "avx512"};
 
-const NamedPass fusing{"fuse-elementwise"};
+const NamedPass widening{"widen-float16"}, fusing{"fuse-elementwise"};
 
 std::multimap<std::string_view, bool (*)(Binder&)>& kernels() {
   static std::multimap<std::string_view, bool (*)(Binder&)> table;
@@ -41,6 +43,7 @@ Isa best_isa() {
 class CpuBackend final : public Backend {
  public:
   void lower(Graph& graph) const override {
+    if (is_enabled(widening.name) && widen_halves(graph)) simplify(graph);
     for (const Pass pass : {Pass::Regions, Pass::Nodes}) {
       rewrite(graph, [&](Node& node) { return lowerings(pass).apply(graph, node); });
     }

@@ -1,0 +1,258 @@
+"""The tuned quantized kernels. Scales are powers of two, so that every engine rounds alike."""
+
+import math
+
+import numpy as np
+import onnx.helper
+import pytest
+from harness import assert_close, check, codes, normal, parse, reference, single
+
+import graphkiln
+
+INTEGER = "graphkiln.IntegerProduct"
+BYTES = [np.uint8, np.int8]
+
+
+def name_of(dtype):
+    return np.dtype(dtype).name
+
+
+def powers(*shape, low=-9):
+    return np.float32(2.0 ** np.random.default_rng(shape).integers(low, low + 3, shape))
+
+
+@pytest.mark.parametrize("count", [1, 15, 64, 70001])
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+def test_linear_conversions(count, dtype, constant):
+    x = np.round(normal(count) * 200) / 4  # with many ties
+    x[-3:] = [np.inf, -np.inf, 1e30][:count]
+    check(*single("QuantizeLinear", x, np.float32(0.5), dtype(7), constant=constant))
+    levels = codes(dtype, count)
+    check(*single("DequantizeLinear", levels, np.float32(0.3), dtype(7), constant=constant))
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 7), (300, 1001)])
+@pytest.mark.parametrize("shift", [-9, 0, 9])
+def test_dynamic_quantization(shape, shift):
+    model, feeds = single("DynamicQuantizeLinear", normal(*shape) + np.float32(shift), outputs=3)
+    check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()), 0)
+
+
+@pytest.mark.parametrize("left", BYTES)
+@pytest.mark.parametrize("right", BYTES)
+@pytest.mark.parametrize("zeros", ["none", "one", "columns"])
+@pytest.mark.parametrize(
+    ("a", "columns"),
+    [((1, 1), 1), ((9,), 5), ((5, 3), 17), ((2, 3, 7, 12), 33), ((13, 801), 150), ((301, 64), 70)],
+)
+def test_integer_matmul(a, columns, zeros, left, right):
+    x, w = codes(left, *a), codes(right, a[-1], columns, seed=1)
+    w_zero = {"none": None, "one": right(5), "columns": codes(right, columns)}[zeros]
+    constant = [1] if w_zero is None else [1, 3]
+    model, feeds = single("MatMulInteger", x, w, left(3), w_zero, constant=constant)
+    expected = (np.int32(x) - 3) @ (np.int32(w) - (0 if w_zero is None else w_zero))
+    assert INTEGER in check(model, feeds, [expected])
+
+
+@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+def test_sums_do_not_saturate(weight):
+    x, w = np.full((7, 40), 255, np.uint8), np.full((40, 20), weight, np.int8)
+    expected = np.full((7, 20), 40 * 255 * weight, np.int32)
+    check(*single("MatMulInteger", x, w, constant=[1]), [expected])
+
+
+@pytest.mark.parametrize("scales", [(), (75,)])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_dynamically_quantized_layer(rows, scales):
+    model = parse(
+        """g (float[?, 36] x, float[?, 75] skip) => (y) {
+            q, s, z = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, z)
+            real = Cast<to = 1>(sums)  scale = Mul(s, w_scale)  p = Mul(real, scale)
+            biased = Add(bias, p)  sum = Add(biased, skip)  y = Tanh(sum)
+        }""",
+        w=codes(np.int8, 36, 75) // 2,
+        w_scale=powers(*scales),
+        bias=normal(75),
+    )
+    operators = check(model, {"x": normal(rows, 36), "skip": normal(rows, 75)})
+    assert sorted(operators) == ["DynamicQuantizeLinear", INTEGER, "graphkiln.Map"]
+
+
+CONVOLUTIONS = [
+    ((1, 3, 23, 21), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+    ((2, 32, 9, 10), (70, 32, 3, 3), {"pads": [1, 0, 1, 2]}),
+    ((1, 18, 7, 7), (130, 18, 1, 1), {}),
+    ((1, 5, 12, 11), (4, 5, 3, 2), {"dilations": [2, 3], "pads": [2, 2, 2, 2]}),
+    ((1, 27, 8, 8), (15, 9, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
+    ((1, 20, 8, 8), (20, 1, 3, 3), {"group": 20, "pads": [1, 1, 1, 1]}),
+    ((3, 6, 40), (9, 6, 5), {"pads": [4, 1]}),
+    ((1, 16, 4, 5, 6), (9, 16, 2, 3, 2), {"pads": [1, 1, 1, 1, 1, 1]}),
+]
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(("x", "w", "attributes"), CONVOLUTIONS)
+def test_integer_conv(x, w, attributes, dtype):
+    operands = codes(dtype, *x), codes(dtype, *w), dtype(9), codes(dtype, w[0])
+    model, feeds = single("ConvInteger", *operands, constant=[1, 3], **attributes)
+    expected = list(graphkiln.load(model, optimize=False).run(feeds).values())
+    assert "ConvInteger" not in check(model, feeds, expected)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(("x", "w", "attributes"), CONVOLUTIONS)
+def test_qlinear_conv(x, w, attributes, dtype):
+    model, feeds = single(
+        "QLinearConv",
+        *(codes(dtype, *x), np.float32(0.25), dtype(100)),
+        *(codes(np.int8, *w) // 2, powers(w[0]), np.zeros(w[0], np.int8)),
+        *(np.float32(1), dtype(21), np.int32(codes(np.int8, w[0])) * 50),
+        constant=range(1, 9),
+        **attributes,
+    )
+    operators = check(model, feeds)
+    assert w[1] == 1 or set(operators) <= {INTEGER, "graphkiln.Flip"}
+
+
+def rounded(name, scale, zero):
+    """Text that quantizes the value `name`, and dequantizes it as `name`_."""
+    return f"""{name}_q = QuantizeLinear({name}, {scale}, {zero})
+               {name}_ = DequantizeLinear({name}_q, {scale}, {zero})"""
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("channels", [19, 80])
+@pytest.mark.parametrize("activation", ["Identity(a)", "Relu(a)", "Clip(a, low, high)"])
+def test_residual_network(activation, channels, dtype):
+    middle = np.iinfo(dtype).min + 128
+    model = parse(
+        f"""g (float[2, 3, 17, 15] x) => (y) {{
+            {rounded("x", "fine", "z0")}
+            w1 = DequantizeLinear<axis = 0>(q1, s1)  a = Conv<pads = [1, 1, 1, 1]>(x_, w1, bias)
+            b = {activation}  {rounded("b", "coarse", "z1")}
+            c = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(b_)
+            {rounded("c", "coarse", "z1")}
+            w2 = DequantizeLinear(q2, s2, z2)  d = Conv(c_, w2)  {rounded("d", "fine", "z0")}
+            e = Add(c_, d_)  f = Relu(e)  {rounded("f", "coarse", "z0")}
+            h = Flatten(f_)  {rounded("h", "coarse", "z0")}
+            w3 = DequantizeLinear<axis = 0>(q3, s3)  i = Gemm<transB = 1>(h_, w3, shift)
+            {rounded("i", "one", "z1")}  y = Identity(i_)
+        }}""",
+        fine=np.float32(2**-5),
+        coarse=np.float32(2**-4),
+        one=np.float32(1),
+        low=np.float32(-0.3),
+        high=np.float32(2.1),
+        z0=dtype(middle - 3),
+        z1=dtype(middle - 40),
+        q1=codes(np.int8, channels, 3, 3, 3),
+        s1=powers(channels),
+        bias=np.round(normal(channels) * 64) / 64,
+        q2=codes(np.uint8, channels, channels, 1, 1),
+        s2=np.float32(2**-10),
+        z2=np.uint8(125),
+        q3=codes(np.int8, 11, channels * 72),
+        s3=powers(11, low=-10),
+        shift=np.round(normal(11) * 8),
+    )
+    model.graph.output.add(name="f_")
+    feeds = {"x": normal(2, 3, 17, 15)}
+    operators = check(model, feeds, tolerance=0)
+    assert not {"graphkiln.Conv", "graphkiln.MatMul", "graphkiln.Map"} & set(operators)
+    first, *others = (graphkiln.load(model, threads=n).run(feeds)["f_"] for n in (1, 2, 5))
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_weights_are_dequantized_at_load_if_sums_cannot_be_integers(axis):
+    model = parse(
+        f"""g (uint8[?, 40] x) => (y) {{
+            a = DequantizeLinear(x, half)  b = DequantizeLinear<axis = {axis}>(w, scales)
+            y = MatMul(a, b)
+        }}""",
+        half=np.float32(0.5),
+        w=codes(np.int8, 40, 40),
+        scales=powers(40),
+    )
+    operators = check(model, {"x": codes(np.uint8, 3, 40)})
+    assert operators == ([INTEGER] if axis else ["DequantizeLinear", "graphkiln.MatMul"])
+
+
+@pytest.mark.parametrize("channels", [1, 16, 83])
+@pytest.mark.parametrize(
+    "attributes", [{"pads": [1, 1, 1, 1]}, {"strides": [2, 2], "ceil_mode": 1, "dilations": [1, 2]}]
+)
+def test_max_pool_of_bytes(channels, attributes):
+    x = codes(np.uint8, 2, channels, 12, 13)
+    check(*single("MaxPool", x, kernel_shape=[3, 2], **attributes))
+
+
+@pytest.mark.parametrize("rows", [(1,), (3,), (2, 11), (300,)])
+@pytest.mark.parametrize("zeros", ["none", "packed", "real"])
+@pytest.mark.parametrize(
+    ("depth", "columns", "block", "bits"),
+    [(16, 1, 16, 4), (200, 70, 32, 4), (840, 133, 128, 4), (104, 40, 32, 8), (96, 20, 32, 2)],
+)
+def test_matmul_nbits(depth, columns, block, bits, zeros, rows):
+    blocks = math.ceil(depth / block)
+    weights = codes(np.uint8, columns, blocks, block * bits // 8)
+    scales, bias, x = normal(columns, blocks), normal(columns), normal(*rows, depth)
+
+    def unpacked(packed):
+        fields = packed[..., None] >> np.arange(0, 8, bits) & (2**bits - 1)
+        return fields.reshape(*packed.shape[:-1], -1)
+
+    given, zero = None, np.full((columns, blocks), 2 ** (bits - 1))
+    if zeros == "packed":
+        given = codes(np.uint8, columns, math.ceil(blocks * bits / 8))
+        zero = unpacked(given)[:, :blocks]
+    elif zeros == "real":
+        given = zero = np.float32(zero) + normal(columns, blocks, seed=1)
+    real = ((unpacked(weights) - zero[..., None]) * scales[..., None]).reshape(columns, -1)
+    model, feeds = single(
+        "com.microsoft.MatMulNBits",
+        *(x, weights, scales, given, None, bias),
+        constant=[1, 2, 5] if given is None else [1, 2, 3, 5],
+        K=depth,
+        N=columns,
+        bits=bits,
+        block_size=block,
+    )
+    expected = np.float32(x @ real[:, :depth].T + bias)
+    assert check(model, feeds, [expected]) == ["graphkiln.MatMulNBits"]
+
+
+@pytest.mark.parametrize("target", [np.float16, np.float32])
+def test_float16_casts(target):
+    halves = np.arange(65533, dtype=np.uint16).view(np.float16)
+    finite = np.float32(halves[np.isfinite(halves)])
+    between = np.append((finite[1:] + finite[:-1]) / 2, np.float32([65520, 1e9, np.nan]))
+    x = between if target is np.float16 else halves
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = x.astype(target)
+    to = onnx.helper.np_dtype_to_tensor_dtype(expected.dtype)
+    check(*single("Cast", x, to=to), [expected], 0)
+
+
+def test_float16_models_use_the_float32_kernels():
+    def build(dtype, name):
+        weights = {"w": normal(8, 3, 3, 3), "m": normal(7, 5), "bias": normal(5)}
+        return parse(
+            f"""g ({name}[?, 3, 9, 9] x) => (y, c, size) {{
+                a = Conv(x, w)  c = Relu(a)  size = Shape(c)  t = Transpose<perm = [0, 2, 1, 3]>(c)
+                p = MatMul(t, m)  s = Add(p, bias)  y = Cast<to = 1>(s)
+            }}""",
+            **{key: dtype(np.float16(value)) for key, value in weights.items()},
+        )
+
+    x = np.float16(normal(2, 3, 9, 9))
+    y, c, size = reference(build(np.float32, "float"), {"x": np.float32(x)})
+    model = graphkiln.load(build(np.float16, "float16"))
+    results = model.run({"x": x})
+    assert_close(results["y"], y)
+    assert_close([results["c"], results["size"]], [np.float16(c), size], 1e-3)
+    operators = model._core.operator_types()
+    assert {"graphkiln.Conv", "graphkiln.MatMul"} <= set(operators)
+    assert operators.count("Cast") == 2
