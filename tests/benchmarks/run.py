@@ -5,23 +5,26 @@ import statistics
 import sys
 
 import numpy as np
+from quantized import QUANTIZED
 from suite import SUITE, obtain
 
 from graphkiln import _core
 from graphkiln.benchmark.harness import PEERS, Method, compare
 from graphkiln.cli import bench, loading, terminal
 
+MODELS = SUITE | QUANTIZED
+
 
 def parse():
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(SUITE)}")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}")
     parser.add_argument("--threads", type=loading.positive, default=2, metavar="N")
     parser.add_argument("--obtain", action="store_true", help="only fill the cache of models")
     bench.add_method_arguments(parser)
     parser.set_defaults(against=PEERS)
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.models if name not in SUITE]:
-        parser.error(f"the suite has no {', '.join(unknown)}; it has {', '.join(SUITE)}")
+    if unknown := [name for name in arguments.models if name not in MODELS]:
+        parser.error(f"the suite has no {', '.join(unknown)}; it has {', '.join(MODELS)}")
     return arguments
 
 
@@ -30,7 +33,7 @@ def measure(name, model, inputs, arguments):
         arguments.threads,
         arguments.rounds,
         tolerance=arguments.tolerance,
-        min_cosine=SUITE[name].min_cosine,
+        min_cosine=MODELS[name].min_cosine,
     )
     with terminal.progress(name, animate=False) as show:
         feeds = dict(np.load(inputs))
@@ -39,7 +42,7 @@ def measure(name, model, inputs, arguments):
 
 def main():
     arguments = parse()
-    files = {name: obtain(name) for name in arguments.models or SUITE}
+    files = {name: obtain(name, MODELS) for name in arguments.models or SUITE}
     if arguments.obtain:
         return 0
     comparisons = {name: measure(name, *paths, arguments) for name, paths in files.items()}
