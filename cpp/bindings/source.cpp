@@ -1,13 +1,19 @@
 #include "bindings/source.h"
 
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
 #include <cstring>
 #include <mutex>
 
+#include "base/build_id.h"
 #include "bindings/facts.h"
 #include "bindings/handles.h"
 #include "bindings/operators.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/wire.h"
+#include "ops/restorable.h"
 
 namespace graphkiln {
 namespace {
@@ -99,6 +105,8 @@ void bind_sources(nb::module_& module) {
            "A graph inside a .kiln file.")
       .def("graph", &Source::graph, "Imports it anew.")
       .def("description", &Source::description, "Its producer, version, name and documentation.");
+  module.def("build_id", build_id);
+  module.def("restorable_operators", restorable_ops);
 }
 
 }  // namespace graphkiln

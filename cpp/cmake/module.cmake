@@ -1,5 +1,8 @@
 # Finishes the module _core: its symbols, its type stubs and its stack traces.
 
+# The plan in a .kiln file is keyed by this hash.
+target_link_options(_core PRIVATE LINKER:--build-id=sha1)
+
 if(GRAPHKILN_BACKTRACE)
   find_path(LIBDW_INCLUDE_DIR elfutils/libdwfl.h)
   find_library(LIBDW_LIBRARY dw)

@@ -8,6 +8,7 @@
 #include "onnx/upgrade.h"
 #include "ops/builder.h"
 #include "ops/inference.h"
+#include "ops/restorable.h"
 
 namespace graphkiln {
 namespace {
@@ -213,7 +214,7 @@ class Importer {
     if (op == nullptr || site.version < op->since) {
       if (const auto message = ask_standard(site)) return call_standard(*message, site);
     }
-    const bool ours = dialect_ == Dialect::Lowered ||
+    const bool ours = (dialect_ == Dialect::Lowered && restorable_ops().contains(proto.type)) ||
                       (dialect_ == Dialect::Simplified && proto.type == "graphkiln.Fail");
     if (op == nullptr || !ours) check_supported(proto.type, site.version);
     if (site.orphaned) return survey_bodies(site);

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from graphkiln import _core
+from graphkiln import _core, _kiln
 from graphkiln.errors import InputError
 from graphkiln.rewriting import Pass, Rule, builtin_names
 
@@ -25,6 +25,9 @@ class Recipe(NamedTuple):
     disabled: tuple[str, ...] = ()
     imported: Callable[[], _core.Graph] = _core.Graph
     description: Callable[[], dict[str, Any]] = dict
+    # From a .kiln file: the lowered graph, if that suits this process, and what tuning found.
+    plan: Callable[[], _core.Graph] | None = None
+    tuning: bytes = b""
 
     @staticmethod
     def checked(
@@ -48,8 +51,24 @@ class Recipe(NamedTuple):
                 raise InputError(f"no rule or pass is named {name!r}; there are {', '.join(known)}")
         return Recipe(threads, optimize, rules, passes, disabled)
 
-    def reading(self, source: _core.Source) -> "Recipe":
-        return self._replace(imported=source.graph, description=source.description)
+    def reading(self, source: _core.Source, check_weights: bool = False) -> "Recipe":
+        if not _kiln.is_kiln(source):
+            if check_weights:
+                raise InputError("only a .kiln file has checksums of its weights")
+            return self._replace(imported=source.graph, description=source.description)
+        file = _kiln.KilnFile(source)
+        if check_weights:
+            file.check_weights()
+        graph = file.graph()
+        as_compiled = self.optimize and not (self.rules or self.passes or self.disabled)
+        plan = file.plan() if as_compiled else None
+        return self._replace(
+            imported=graph.graph,
+            description=graph.description,
+            disabled=tuple(dict.fromkeys((*self.disabled, *file.disabled()))),
+            plan=plan.graph if plan else None,
+            tuning=file.section("tuning"),
+        )
 
     def simplified(self) -> _core.Graph:
         """The graph as a backend gets it, which is as imported if `optimize` is off."""
@@ -65,5 +84,6 @@ class Recipe(NamedTuple):
         return graph
 
     def compile(self, device: _core.Device | None) -> _core.Model:
-        graph = self.simplified()
-        return _core.compile(graph, self.threads, self.optimize, device, self.disabled, lower=True)
+        plan = self.plan if device is None else None
+        graph = plan() if plan else self.simplified()
+        return _core.compile(graph, self.threads, self.optimize, device, self.disabled, not plan)

@@ -29,8 +29,9 @@ def load(
     rules: Iterable[Rule] = (),
     passes: Iterable[Pass] = (),
     disable: Iterable[str] = (),
+    check_weights: bool = False,
 ) -> Model:
-    """Loads an ONNX model.
+    """Loads an ONNX model, or a .kiln file from `Model.save`.
 
     `source` is a path, the model's bytes, an `onnx.ModelProto`, or
     "hf://owner/repo[@revision]/path.onnx". `threads` defaults to the cores that the process may
@@ -40,7 +41,7 @@ def load(
     that the device cannot run is an error, unless `fallback` is "cpu"; see `Model.placement`.
 
     `rules` and `passes` are rewrites of your own, and `disable` names any to leave out; see
-    `graphkiln.rewriting`.
+    `graphkiln.rewriting`. `check_weights` compares a .kiln file's weights with their checksums.
     """
     if fallback not in (None, "cpu"):
         raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
@@ -49,7 +50,7 @@ def load(
     recipe = Recipe.checked(threads or 0, bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
     with opened_source(source) as contents:
-        recipe = recipe.reading(contents)
+        recipe = recipe.reading(contents, check_weights)
         return Model(recipe.compile(opened), device, opened, recipe)
 
 

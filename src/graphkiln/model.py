@@ -101,6 +101,16 @@ class Model:
         results = dict(zip(self._output_names, values, strict=True))
         return results if outputs is None else {name: results[name] for name in outputs}
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .kiln file, which `load` maps without optimizing or packing anything.
+
+        It opens in later releases, on other processors and for any device too, only more slowly.
+        """
+        from graphkiln.export import kiln
+
+        is_tuned = self._recipe.optimize and self._opened is None
+        kiln.save(path, self._recipe, self._core.graph() if is_tuned else None)
+
     def to_onnx(self, path: str | os.PathLike[str] | None = None) -> "onnx.ModelProto":
         """The simplified graph as standard ONNX, which is also written to `path` if that is given.
 

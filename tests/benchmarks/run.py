@@ -51,6 +51,9 @@ def main():
     if not arguments.json and None not in ratios:
         mean = statistics.geometric_mean(ratios)
         print(f"Geometric mean: {mean:.2f}× the faster peer, with {_core.instruction_set()}.")
+        for suffix, field in ((".onnx", "first_seconds"), (".kiln", "compiled_first_seconds")):
+            starts = (c.start_ratio(getattr(c.ours, field)) for c in comparisons.values())
+            print(f"First result from {suffix}: {statistics.geometric_mean(starts):.2f}×.")
     return status
 
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/rows.h"
@@ -33,6 +34,10 @@ Dims scores_shape(const Dims& q, const Dims& k, const Dims* mask) {
 }
 
 void infer(Inference& rule) {
+  rule.attributes.get<float>("scale");
+  for (size_t i = 0; i < rule.input_count(); ++i) expect_float(rule, i);
+  for (const Operand operand : {Query, Key, Val})
+    require(rule.rank(operand) >= 2, "its input ", int{operand}, " is no matrix");
   const Dims scores = scores_shape(rule.shape(Query), rule.shape(Key),
                                    rule.has(Mask) ? &rule.shape(Mask) : nullptr);
   const Dims& v = rule.shape(Val);
@@ -206,6 +211,7 @@ bool bind(Binder& binder) {
 }
 
 const Operators operators{{.name = "graphkiln.Attention", .inputs = {3, 4}, .infer = infer}};
+const Restorable restorable{"graphkiln.Attention"};
 const Kernels kernels{{"graphkiln.Attention", bind}};
 
 }  // namespace

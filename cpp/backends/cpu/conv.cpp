@@ -105,10 +105,19 @@ bool bind(Binder& binder) {
   return true;
 }
 
+void infer(Inference& rule) {
+  infer_head(rule, "Conv");
+  require(rule.rank(0) <= 5, "it has more than three spatial axes");
+  if (!rule.attributes.has("packed_from")) return;
+  const Shape& weights = rule.attributes.get<Ints>("packed_from");
+  const int64_t groups = rule.attributes.integer("group", 1);
+  require(!is_depthwise(weights, groups), "it packs depthwise weights");
+  expect_packed(rule, packed_shape(as_matrices(weights, groups)));
+}
+
 const Lowerings lowerings{Pass::Nodes, {{"conv", {"Conv(x, w, bias?)"}, lower}}};
-const Operators operators{{.name = "graphkiln.Conv",
-                           .inputs = {2, kMany},
-                           .infer = [](Inference& rule) { infer_head(rule, "Conv"); }}};
+const Operators operators{{.name = "graphkiln.Conv", .inputs = {2, kMany}, .infer = infer}};
+const Restorable restorable{"graphkiln.Conv"};
 const Kernels kernels{{"graphkiln.Conv", bind}};
 
 }  // namespace

@@ -91,14 +91,58 @@ Value* head(Builder& b, std::string type, Values inputs, const Value* weights, A
   return b.op(std::move(type), std::move(inputs), std::move(attributes));
 }
 
+void expect_float(Inference& rule, size_t input) {
+  const DType dtype = rule.dtype(input);
+  require(dtype == DType::Float32 || (dtype == DType::Undefined && !rule.in(input).shape),
+          "its input ", input, " cannot have type ", dtype);
+}
+
+void check_formula(Inference& rule, size_t head_inputs) {
+  const auto check = [](bool condition) { require(condition, "its formula is malformed"); };
+  const Ints& code = rule.attributes.get<Ints>("formula");
+  const auto first = static_cast<int64_t>(head_inputs);
+  const auto count = static_cast<int64_t>(rule.input_count());
+  check(code.size() % 4 == 0 && code.size() / 4 <= kMostTerms);
+  check(std::cmp_less_equal(count - first, kMostOperands));
+  check(!code.empty() || (first > 0 && count <= first));
+  for (size_t term = 0; term < code.size() / 4; ++term) {
+    const int64_t opcode = code[4 * term];
+    check(opcode >= 0 && opcode <= UINT8_MAX);
+    const int arity = routines<ElementRoutines>().arity(static_cast<Opcode>(opcode));
+    check(arity > 0);
+    for (int i = 0; i < 3; ++i) {
+      const int64_t source = code[4 * term + 1 + i];
+      const bool exists = (source >= first && source < count) ||
+                          (source == Term::kHead && first > 0) ||
+                          (source < Term::kHead && source > Term::result_of(term));
+      check(i < arity ? exists : source == Term::kNone);
+    }
+  }
+  for (size_t i = head_inputs; i < rule.input_count(); ++i) expect_float(rule, i);
+}
+
+void expect_packed(Inference& rule, const Shape& shape) {
+  const Tensor& packed = rule.in(1).constant;
+  require((packed.dtype == DType::Float32 || packed.dtype == DType::BFloat16) &&
+              packed.shape == shape && packed.count() > 0,
+          "its weights are not packed as its attributes say");
+}
+
 void infer_head(Inference& rule, std::string_view type) {
-  std::vector<const Fact*> inputs(head_inputs(rule.node));
+  const Op& op = *find_op(type);
+  require(head_inputs(rule.node) == op.inputs.most, "it miscounts its own inputs");
+  check_formula(rule, op.inputs.most);
+  std::vector<const Fact*> inputs(op.inputs.most);
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = rule.has(i) ? &rule.in(i) : nullptr;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (rule.has(i) && (i != 1 || !rule.attributes.has("packed_from"))) expect_float(rule, i);
+  }
+  require(count_of(rule.attributes.ints("packed_from")) > 0, "it packs empty weights");
   const Fact unpacked{.dtype = DType::Float32,
                       .shape = to_dims(rule.attributes.ints("packed_from"))};
   if (rule.attributes.has("packed_from")) inputs[1] = &unpacked;
   Inference plain(rule.node, inputs);
-  find_op(type)->infer(plain);
+  op.infer(plain);
   std::optional<Dims>& shape = plain.out().shape;
   for (size_t i = inputs.size(); shape && i < rule.input_count(); ++i)
     shape = broadcast(*shape, rule.shape(i));

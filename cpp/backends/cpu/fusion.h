@@ -3,6 +3,7 @@
 #include "backends/cpu/formula.h"
 #include "ops/builder.h"
 #include "ops/inference.h"
+#include "ops/restorable.h"
 
 // A fused node is a formula, alone ("graphkiln.Map") or after a head such as a convolution. The
 // head's inputs come first, and the attribute "head_inputs" counts them.
@@ -15,6 +16,12 @@ Value* map(Builder& b, Opcode opcode, Values operands);
 // `weights` is what it was packed from.
 Value* head(Builder& b, std::string type, Values inputs, const Value* weights,
             Attributes more = {});
+
+// Checks a node's formula, whose operands follow `head_inputs` others.
+void check_formula(Inference& rule, size_t head_inputs);
+void expect_float(Inference& rule, size_t input);
+// Checks that a head's input 1 is packed weights of this shape.
+void expect_packed(Inference& rule, const Shape& shape);
 
 // The shape rule of the operator `type` on a head's own inputs, then of the formula.
 void infer_head(Inference& rule, std::string_view type);

@@ -118,8 +118,13 @@ const Lowerings lowerings{
          }},
     }};
 
-const Operators operators{
-    {.name = "graphkiln.Map", .inputs = {1, kMany}, .infer = infer_broadcast}};
+void infer(Inference& rule) {
+  check_formula(rule, 0);
+  infer_broadcast(rule);
+}
+
+const Operators operators{{.name = "graphkiln.Map", .inputs = {1, kMany}, .infer = infer}};
+const Restorable restorable{"graphkiln.Map"};
 
 const Kernels kernels{{"graphkiln.Map", [](Binder& binder) {
                          emit_map(binder);

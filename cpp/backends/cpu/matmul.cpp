@@ -80,10 +80,17 @@ bool bind(Binder& binder) {
   return true;
 }
 
+void infer(Inference& rule) {
+  infer_head(rule, "MatMul");
+  if (!rule.attributes.has("packed_from")) return;
+  const Shape& weights = rule.attributes.get<Ints>("packed_from");
+  require(weights.size() >= 2, "it packs a vector");
+  expect_packed(rule, packed_shape(Layout::dense(weights)));
+}
+
 const Lowerings lowerings{Pass::Nodes, {{"matmul", {"MatMul(a, b)"}, lower}}};
-const Operators operators{{.name = "graphkiln.MatMul",
-                           .inputs = {2, kMany},
-                           .infer = [](Inference& rule) { infer_head(rule, "MatMul"); }}};
+const Operators operators{{.name = "graphkiln.MatMul", .inputs = {2, kMany}, .infer = infer}};
+const Restorable restorable{"graphkiln.MatMul"};
 const Kernels kernels{{"graphkiln.MatMul", bind}};
 
 }  // namespace

@@ -33,12 +33,6 @@ bool fits_bfloat16(const Tensor& weights) {
                              [](float w) { return (std::bit_cast<uint32_t>(w) & 0xffff) == 0; });
 }
 
-Shape packed_shape(const Layout& layout) {
-  Shape shape = layout.shape;
-  shape.back() = round_up(shape.back(), matrix().lanes);
-  return shape;
-}
-
 // One panel's rows from `depth` on.
 struct Slice {
   const char* data;
@@ -55,6 +49,12 @@ Slice slice(const Panels& b, int64_t column, int64_t depth) {
 }
 
 }  // namespace
+
+Shape packed_shape(const Layout& layout) {
+  Shape shape = layout.shape;
+  shape.back() = round_up(shape.back(), matrix().lanes);
+  return shape;
+}
 
 int64_t Panels::count(int64_t depth, int64_t columns) {
   return depth * round_up(columns, matrix().lanes);

@@ -21,6 +21,7 @@ struct Panels {
   Panels nth(int64_t index) const;
 };
 
+Shape packed_shape(const Layout& layout);
 // Packs matrices that lie in the last two axes of `layout`. `taps` is as in `Packing`.
 void pack(const float* from, const Layout& layout, int64_t taps, bool half, void* to);
 // The same for weights, at load. They become bfloat16 if that changes none of them.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/gates.h"
@@ -79,7 +80,9 @@ Value* lower(Builder& b, const Match& m) {
 
 void infer(Inference& rule) {
   const Recurrence layer(rule.node);
+  expect_float(rule, kX);
   const Dim size = rule.attributes.get<int64_t>("hidden_size");
+  require(size.value() > 0 && size.value() <= INT32_MAX, "its hidden_size is out of range");
   const Dim directions = layer.directions;
   const Dim width = size * layer.gates;
   const auto expect_packed = [&](size_t input, const Dim& columns) {
@@ -255,6 +258,7 @@ const Lowerings lowerings{
       lower}}};
 const Operators operators{lowered("graphkiln.RNN"), lowered("graphkiln.GRU"),
                           lowered("graphkiln.LSTM")};
+const Restorable restorable{"graphkiln.RNN", "graphkiln.GRU", "graphkiln.LSTM"};
 const Kernels kernels{{"graphkiln.RNN", bind}, {"graphkiln.GRU", bind}, {"graphkiln.LSTM", bind}};
 
 }  // namespace

@@ -145,23 +145,33 @@ bool bind(Binder& binder) {
   return true;
 }
 
-const Operators operators{{.name = "graphkiln.WinogradConv",
-                           .inputs = {2, kMany},
-                           .infer = [](Inference& rule) { infer_head(rule, "Conv"); }}};
+bool suits_winograd(const Shape& weights, const Attributes& attributes) {
+  const auto all_one = [&](std::string_view name) {
+    return std::ranges::all_of(attributes.ints(name), [](int64_t value) { return value == 1; });
+  };
+  return weights.size() == 4 && weights[2] == 3 && weights[3] == 3 && all_one("strides") &&
+         all_one("dilations") && attributes.integer("group", 1) == 1;
+}
+
+void infer(Inference& rule) {
+  infer_head(rule, "Conv");
+  const Shape& weights = rule.attributes.get<Ints>("packed_from");
+  const int64_t tile = rule.attributes.get<int64_t>("tile");
+  require(suits_winograd(weights, rule.attributes) && (tile == 2 || tile == 4) &&
+              rule.dtype(1) == DType::Float32,
+          "Winograd's algorithm does not apply to it");
+  expect_packed(rule, {(tile + 2) * (tile + 2), Panels::count(weights[1], weights[0])});
+}
+
+const Operators operators{{.name = "graphkiln.WinogradConv", .inputs = {2, kMany}, .infer = infer}};
+const Restorable restorable{"graphkiln.WinogradConv"};
 const Kernels kernels{{"graphkiln.WinogradConv", bind}};
 
 }  // namespace
 
 int64_t choose_winograd_tile(const Node& conv) {
   const Shape& weights = conv.inputs[1]->constant().shape;
-  const auto all_one = [&](std::string_view name) {
-    return std::ranges::all_of(conv.attributes.ints(name),
-                               [](int64_t value) { return value == 1; });
-  };
-  if (weights.size() != 4 || weights[2] != 3 || weights[3] != 3 || !all_one("strides") ||
-      !all_one("dilations") || conv.attributes.integer("group", 1) != 1) {
-    return 0;
-  }
+  if (!suits_winograd(weights, conv.attributes)) return 0;
   const auto size = [&](size_t axis, int64_t assumed) {
     const auto& shape = conv.output()->fact.shape;
     return shape && (*shape)[axis].is_constant() ? (*shape)[axis].value() : assumed;

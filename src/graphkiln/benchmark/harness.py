@@ -8,6 +8,7 @@ import pickle
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class Result:
     error: float = math.nan
     cosine: float | None = None
     first_seconds: float = math.nan
+    compiled_first_seconds: float = math.nan  # ours, from a .kiln file
     peak_bytes: int = 0
     # The median call of each round, their median, and their range as a share of it.
     rounds: list[float] = field(default_factory=list)
@@ -64,6 +66,11 @@ class Comparison:
         """Our speed over the faster peer's. A wrong result of ours has none; a peer's counts."""
         peers = [result.seconds for result in self.results[1:] if not result.failure]
         return min(peers) / self.ours.seconds if peers and self.ours.right else None
+
+    def start_ratio(self, seconds: float) -> float | None:
+        """The faster peer's time to its first result, over `seconds`."""
+        peers = [result.first_seconds for result in self.results[1:] if not result.failure]
+        return min(peers) / seconds if peers and self.ours.right else None
 
 
 class _EngineError(Error):
@@ -133,6 +140,19 @@ def _check(result: Result, outputs: list[Any], expected: list[Any], method: Meth
         result.right = result.cosine >= method.min_cosine
 
 
+def _start_compiled(
+    feeds: worker.Feeds, options: dict[str, Any], pause: float
+) -> tuple[float, list[Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.kiln"))
+        with _process() as ask:
+            ask("compile", options, path)
+        time.sleep(pause)
+        with _process() as ask:
+            seconds, outputs = ask("start", "graphkiln", feeds, options | {"path": path})
+    return seconds, outputs
+
+
 @contextlib.contextmanager
 def _recording_failure(result: Result) -> Iterator[None]:
     try:
@@ -167,6 +187,13 @@ def compare(
                     "start", result.engine, feeds, options
                 )
                 _check(result, outputs, expected, method)
+        if (ours := results[0]).right:
+            show("Loading a .kiln file")
+            with _recording_failure(ours):
+                ours.compiled_first_seconds, outputs = _start_compiled(
+                    feeds, common | method.options, method.pause_seconds
+                )
+                _check(ours, outputs, expected, method)
         for number in range(method.rounds):
             for result in (result for result in results if not result.failure):
                 show(f"Round {number + 1} of {method.rounds}: {result.engine}")

@@ -75,6 +75,11 @@ class Server:
         result = self.run(feeds)
         return time.perf_counter() - began, to_list(result)
 
+    def compile(self, options: dict[str, Any], target: str) -> None:
+        import graphkiln
+
+        graphkiln.load(options.pop("path"), **options).save(target)
+
     def turn(self, seconds: float) -> float:
         """Runs for about `seconds`, and returns the median time of a call."""
         run, feeds, clock = self.run, self.feeds, time.perf_counter

@@ -20,6 +20,7 @@ COMMANDS = {
     "run": "run a model once and summarize its outputs",
     "bench": "time a model, alone or against other engines",
     "optimize": "write the simplified graph as standard ONNX",
+    "compile": "write a .kiln file, which loads at once",
     "doctor": "check the installation and try each device",
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -46,11 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     feeds.add_arguments(parser)
 
 
+def _start(comparison: Comparison, seconds: float) -> str:
+    ratio = comparison.start_ratio(seconds)
+    return (
+        ""
+        if math.isnan(seconds)
+        else f"{seconds * 1e3:.0f}" + (f" ({ratio:.1f}×)" if ratio else "")
+    )
+
+
 def _cells(comparison: Comparison, result: Result) -> Iterator[str]:
     ratio = comparison.ratio if result is comparison.ours else None
     yield result.engine
     if result.failure:
-        yield from ("failed", "", "", "", "", "")
+        yield from ("failed", "", "", "", "", "", "")
         return
     yield f"{result.seconds * 1e3:.4g}"
     yield f"{result.spread:.0%}"
@@ -58,7 +68,12 @@ def _cells(comparison: Comparison, result: Result) -> Iterator[str]:
     error = f"{result.error:.1e}" if result.cosine is None else f"cos {result.cosine:.4f}"
     yield error if result.right else f"WRONG {error}"
     yield f"{result.peak_bytes / 1e6:.0f}"
-    yield f"{result.first_seconds * 1e3:.0f}"
+    if result is comparison.ours:
+        yield from (
+            _start(comparison, s) for s in (result.first_seconds, result.compiled_first_seconds)
+        )
+    else:
+        yield from (f"{result.first_seconds * 1e3:.0f}", "")
 
 
 def report(comparisons: Mapping[str, Comparison], as_json: bool) -> int:
@@ -67,7 +82,17 @@ def report(comparisons: Mapping[str, Comparison], as_json: bool) -> int:
         print_json({k: dataclasses.asdict(c) | {"ratio": c.ratio} for k, c in comparisons.items()})
     else:
         print_table(
-            ("model", "engine", "ms", "spread", "ratio", "error", "peak MB", "first result ms"),
+            (
+                "model",
+                "engine",
+                "ms",
+                "spread",
+                "ratio",
+                "error",
+                "peak MB",
+                "first result ms",
+                "from .kiln",
+            ),
             (
                 [name if result is comparison.ours else "", *_cells(comparison, result)]
                 for name, comparison in comparisons.items()

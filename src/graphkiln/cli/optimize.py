@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from graphkiln import _kiln
 from graphkiln._recipe import Recipe
 from graphkiln.cli import loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
@@ -50,6 +51,8 @@ def main(arguments: argparse.Namespace) -> int:
         with opened_source(path) as source:
             recipe = recipe.reading(source)
             graph = recipe.simplified()
+        if _kiln.is_kiln(source):
+            source = _kiln.KilnFile(source).graph()
         before = _census(onnx.ModelProto.FromString(source.read(0, source.size).data))
         after = _census(standard.export(graph, recipe.description(), arguments.output))
     note(f"Saved {arguments.output}")

@@ -28,18 +28,23 @@ template <class Function, int... I>
   }
 }
 
+struct Routine {
+  ElementRoutines::Apply apply;
+  int arity;
+};
+
 template <class Function>
-ElementRoutines::Apply routine(Function) {
+Routine routine(Function) {
   if constexpr (std::is_invocable_v<Function, Vec>) {
-    return apply<Function, 0>;
+    return {apply<Function, 0>, 1};
   } else if constexpr (std::is_invocable_v<Function, Vec, Vec>) {
-    return apply<Function, 0, 1>;
+    return {apply<Function, 0, 1>, 2};
   } else {
-    return apply<Function, 0, 1, 2>;
+    return {apply<Function, 0, 1, 2>, 3};
   }
 }
 
-ElementRoutines::Apply find(Opcode opcode) {
+Routine find(Opcode opcode) {
   switch (opcode) {
     case Opcode::Add: return routine([](Vec a, Vec b) { return a + b; });
     case Opcode::Sub: return routine([](Vec a, Vec b) { return a - b; });
@@ -67,14 +72,15 @@ ElementRoutines::Apply find(Opcode opcode) {
     case Opcode::HardSwish:
       return routine([](Vec x) { return x * clamp(x * (1.0F / 6) + 0.5F, 0, 1); });
   }
-  return nullptr;
+  return {};
 }
 
 }  // namespace
 
 template <>
 ElementRoutines ElementRoutines::built_for<kIsa>() {
-  return {cpu::find};
+  return {[](Opcode opcode) { return cpu::find(opcode).apply; },
+          [](Opcode opcode) { return cpu::find(opcode).arity; }};
 }
 
 }  // namespace graphkiln::cpu

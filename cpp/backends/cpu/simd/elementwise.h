@@ -41,6 +41,7 @@ struct ElementRoutines {
   using Apply = void (*)(const Strip* operands, float* out, int64_t out_stride, int64_t rows,
                          int64_t columns);
   Apply (*find)(Opcode);
+  int (*arity)(Opcode);  // zero for a number that is no opcode
 
   template <Isa>
   static ElementRoutines built_for();
