@@ -20,6 +20,8 @@ constexpr int64_t kResidentWeights = 65536;
 constexpr int64_t kSmallBlockElements = 4096;
 // How far ahead, in bytes, weights that are used only once are fetched.
 constexpr int64_t kStreamAhead = 2048;
+// Inputs and outputs beyond this size come from memory rather than from a shared cache.
+constexpr int64_t kStreamedElements = 2 << 20;
 constexpr int64_t kTasksPerThread = 6;
 
 const MatrixRoutines& matrix() { return routines<MatrixRoutines>(); }
@@ -46,6 +48,24 @@ Slice slice(const Panels& b, int64_t column, int64_t depth) {
       b.stride != 0 ? depth * b.stride + column : column * b.depth + depth * width;
   return {static_cast<const char*>(b.data) + offset * element_size(b.half),
           b.stride != 0 ? b.stride : width, width * element_size(b.half)};
+}
+
+// Has a block of whole rows fetch the inputs and outputs that follow its own.
+void fetch_next_rows(Block& block) {
+  const Panels& b = block.b;
+  const int64_t tiles =
+      ceil_div(b.columns, matrix().panel_columns) * ceil_div(block.rows, kTileRows);
+  const auto after = [&](const float* start, int64_t count) -> Block::Stream {
+    return {
+        start + count,
+        std::min<int64_t>(ceil_div(2 * count * element_size(false), tiles * b.depth), kAlignment)};
+  };
+  // The last tap reads the rows not seen before. Padding among them only misleads the fetch.
+  const float* const* newest = block.a + (block.taps - 1) * block.rows;
+  const int64_t step = block.rows > 1 ? std::clamp<int64_t>(newest[1] - newest[0], 0, b.depth) : 0;
+  block.streams[0] = after(newest[0], block.rows * step);
+  const bool adds = block.finish.addend != nullptr && block.finish.addend_stride == b.columns;
+  block.streams[1] = after(adds ? block.finish.addend : block.c, block.rows * b.columns);
 }
 
 }  // namespace
@@ -118,6 +138,9 @@ void multiply(const Block& block) {
   const int64_t short_rows = block.rows / tiles;
   const int64_t tall_tiles = block.rows % tiles;
 
+  auto streams = std::to_array(block.streams);
+  size_t turn = 0;
+
   const auto run_pass = [&](int64_t column, int64_t first) {
     const int64_t tap = first / tap_depth;
     Tile tile{.a_stride = block.rows,
@@ -151,8 +174,14 @@ void multiply(const Block& block) {
       tile.a = block.a + tap * block.rows + row;
       tile.c = block.c + row * block.c_stride + column;
       if (addend != nullptr) tile.finish.addend = addend + row * tile.finish.addend_stride + column;
+      Block::Stream& stream = streams[turn++ % 2];
+      if (stream.start != nullptr) {
+        tile.prefetch = static_cast<const char*>(stream.start);
+        tile.prefetch_step = stream.step;
+      }
       multiply_tile(tile);
       tile.prefetch += tile.prefetch_step * (end - first);
+      if (stream.start != nullptr) stream.start = tile.prefetch;
     }
     return end;
   };
@@ -206,6 +235,9 @@ void Product::run(const Frame& frame, const Epilogue& epilogue, Locate locate) c
       width * even_part(panels, std::clamp<int64_t>(stacks * panels / wanted, 1, most_panels));
   const int64_t across = ceil_div(columns, block_columns);
 
+  const bool streams_rows =
+      resident && across == 1 && groups == 1 && rows * (depth / taps + columns) > kStreamedElements;
+
   // Few rows are bound by reading the weights, which costs about as much as eight rows.
   const int64_t work = flops() / rows * (rows + 8) / 32;
   parallel_for(stacks * across, work, [&](int64_t task, int thread) {
@@ -224,6 +256,7 @@ void Product::run(const Frame& frame, const Epilogue& epilogue, Locate locate) c
     block.c_stride = epilogue.columns();
     block.finish = epilogue.finish(frame, top, left);
     block.next = slice(block.b, block.last_column < columns ? block.last_column : 0, 0).data;
+    if (streams_rows) fetch_next_rows(block);
     multiply(block);
     epilogue.complete(frame, top, left + block.first_column, block.rows,
                       block.last_column - block.first_column);

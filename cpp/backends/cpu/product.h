@@ -39,6 +39,11 @@ struct Block {
   int64_t c_stride;
   Finish finish;
   const void* next = nullptr;  // the packed weights that this thread will want afterwards
+  // With weights that stay in cache, it fetches its next input and output rows instead.
+  struct Stream {
+    const void* start = nullptr;
+    int64_t step = 0;  // bytes per row of the weights
+  } streams[2] = {};
 };
 
 // Computes a block on the calling thread.
