@@ -1,10 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(graphkiln LANGUAGES CXX)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -17,25 +13,13 @@ if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE_PROGRAM}")
 endif()
 
-find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-add_library(graphkiln_flags INTERFACE)
-target_include_directories(graphkiln_flags INTERFACE cpp)
-target_compile_options(graphkiln_flags INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
-
-# An object library, because operators, rules and kernels register themselves and nothing refers to
-# them. It is apart from the module, which nanobind compiles for size.
-file(GLOB core_sources CONFIGURE_DEPENDS
-  cpp/base/*.cpp cpp/graph/*.cpp cpp/ops/*.cpp cpp/ops/*/*.cpp cpp/onnx/*.cpp cpp/optimizer/*.cpp
-  cpp/runtime/*.cpp cpp/backends/cpu/*.cpp cpp/backends/device/*.cpp cpp/backends/device/*/*.cpp)
-add_library(graphkiln_core OBJECT ${core_sources})
-target_link_libraries(graphkiln_core PUBLIC graphkiln_flags Threads::Threads ${CMAKE_DL_LIBS})
-include(cpp/backends/cpu/simd/variants.cmake OPTIONAL)
+include(cpp/cmake/core.cmake)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})

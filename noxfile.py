@@ -255,6 +255,25 @@ def test_infini(session):
     pytest(session, "tests/infini")
 
 
+@nox.session(name="test-neon")
+def test_neon(session):
+    """Cross-compile for AArch64, and test the tuned kernels under qemu-user."""
+    compiler, emulator = "aarch64-linux-gnu-g++", "qemu-aarch64"
+    if not shutil.which(compiler) or not shutil.which(emulator):
+        session.error("Install these first: g++-aarch64-linux-gnu, qemu-user.")
+    space, folder = built(session, *group("test")), ROOT / "build" / "neon"
+    space.run("cmake", "-GNinja", "-Stests/neon", "-B", folder, f"-DCMAKE_CXX_COMPILER={compiler}")
+    space.run("cmake", "--build", folder)
+    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "neon")
+    # Without the dot-product instructions, and with them.
+    for processor in ("cortex-a72", "neoverse-n1"):
+        runner = shlex.join([emulator, "-cpu", processor, str(folder / "runner")])
+        tests = sorted((ROOT / "tests" / "onnx").glob("test_tuned_*.py"))
+        space.run(
+            "pytest", "-q", "-p", "emulation", "--runner", runner, "-k", "not narrower", *tests
+        )
+
+
 @nox.session
 def lint(session):
     """Run ruff, mypy, clang-format and clang-tidy. Paths after -- narrow clang-tidy."""

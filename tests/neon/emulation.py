@@ -1,0 +1,45 @@
+"""A pytest plugin that sends every optimized run to another build of the core."""
+
+import io
+import math
+import shlex
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runner", required=True, help="the command that starts runner.cpp")
+
+
+def run_elsewhere(command, model, feeds):
+    fed = onnx.ModelProto()
+    fed.CopyFrom(model)
+    fed.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in feeds.items())
+    result = subprocess.run(command, input=fed.SerializeToString(), capture_output=True)
+    if result.returncode == 1:
+        raise graphkiln.InputError(result.stderr.decode())
+    result.check_returncode()
+    reply = io.BytesIO(result.stdout)
+    for output in model.graph.output:
+        name, *sizes = reply.readline().decode().split()
+        dtype, shape = np.dtype(name), tuple(map(int, sizes))
+        elements = reply.read(math.prod(shape) * dtype.itemsize)
+        yield output.name, np.frombuffer(elements, dtype).reshape(shape)
+
+
+@pytest.fixture(autouse=True)
+def emulated(request, monkeypatch):
+    command, native_load = shlex.split(request.config.getoption("runner")), graphkiln.load
+
+    def load(model, optimize=True, **options):
+        loaded = native_load(model, optimize=optimize, **options)
+        if optimize:
+            loaded.run = lambda feeds: dict(run_elsewhere(command, model, feeds))
+        return loaded
+
+    monkeypatch.setattr(graphkiln, "load", load)
