@@ -48,7 +48,9 @@ void cast_infinity_to_nan(Builder& b) {
 }
 
 void default_to_first_signal_axis(Builder& b) {
-  if (b.in(2) == nullptr) b.graph.set_input(b.node, 2, b.constant(Tensor::scalar(int64_t{1})));
+  const bool stated = b.in(2) != nullptr && b.in(2)->constant();
+  const int64_t axis = stated ? b.in(2)->constant().to_int() : 1;
+  b.graph.set_input(b.node, 2, b.constant(Tensor::scalar(axis)));
 }
 
 void give_mask_the_input_type(Builder& b) {

@@ -143,3 +143,17 @@ def test_the_command_leaves_nothing_where_it_cannot_write(command):
     outcome = command("optimize", "m.onnx", "-o", "missing/out.onnx")
     assert (outcome.status, os.listdir()) == (1, ["m.onnx"])
     assert 'cannot write "missing/out.onnx"' in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("opset", "text"),
+    [
+        (13, "g (float[4, 2] x) => (float[2, 2] a, float[2, 2] b) { a, b = Split(x) }"),
+        (19, "g (float[1, 4, 2] x) => (float[1, 4, 2] y) { y = DFT <axis = 1> (x) }"),
+        (18, "g (float[4, 2] x) => (optional(float[4, 2]) y) { n = Neg(x) y = Optional(n) }"),
+    ],
+)
+def test_what_the_core_leaves_unsaid_is_spelt_out(opset, text):
+    model = parse(text, opset)
+    shape = (dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim)
+    exported(model, {"x": normal(*shape)})

@@ -23,7 +23,7 @@ FORMAT_1 = Path(__file__).with_name("format1.kiln")
 
 
 def network():
-    """Lowers to each fused operator that a plan may hold."""
+    """Lowers to each fused operator for real numbers."""
     model = parse(
         """g (float[N, 32, H, W] x, bool flip) => (float[N, T, 8] y, float[1, 1, N, 4] z) {
             a = Conv <pads = [1, 1, 1, 1]> (x, wide, bias) b = Relu(a)
@@ -51,6 +51,30 @@ def network():
     )
     model.metadata_props.add(key="labels", value="a,b")
     return model
+
+
+def quantized():
+    """And to each one for integers."""
+    random = np.random.default_rng(0)
+    return parse(
+        """g (float[N, 32, H, W] x, bool flip) => (y, z, s) {
+            a = QuantizeLinear(x, scale, zero) b = DequantizeLinear(a, scale, zero)
+            v = DequantizeLinear(w, scale) c = Conv <pads = [1, 1, 1, 1]> (b, v, bias)
+            d = QuantizeLinear(c, scale, zero) e = DequantizeLinear(d, scale, zero)
+            f = Add(e, b) y = QuantizeLinear(f, scale, zero)
+            r = Reshape(x, rows) z = com.microsoft.MatMulNBits
+                <K = 32, N = 5, bits = 4, block_size = 16> (r, codes, scales)
+            q = Reshape(a, rows) s = MatMulInteger(q, m)
+        }""",
+        scale=np.float32(0.05),
+        zero=np.int8(3),
+        w=random.integers(-9, 9, (32, 32, 3, 3), np.int8),
+        bias=normal(32),
+        rows=[-1, 32],
+        codes=random.integers(0, 256, (5, 2, 8), np.uint8),
+        scales=normal(10),
+        m=random.integers(-9, 9, (32, 7), np.int8),
+    )
 
 
 def feeds(n=1, side=6):
@@ -265,7 +289,7 @@ def mutate(graph, choose):
     node = choose([node for node in graph.node if node.domain == "graphkiln"])
     names = ["", *(t.name for t in graph.initializer), *(n.output[0] for n in graph.node), "flip"]
     number = choose([-4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 8, 17, 64, 2**40, -(2**63)])
-    target = choose(node.attribute)
+    target = choose(node.attribute or [node.attribute.add(name="unknown", i=1)])
     match choose(range(7)):
         case 0:
             node.input[choose(range(len(node.input)))] = choose(names)
@@ -275,7 +299,8 @@ def mutate(graph, choose):
             node.op_type = choose(sorted(_core.restorable_operators())).split(".")[1]
         case 3:
             node.attribute.remove(target)
-            node.attribute.add(name="unknown", i=1)
+        case 4 if target.floats:
+            del target.floats[0]
         case 4:
             target.ints.append(number)
         case _ if target.ints:
@@ -284,20 +309,22 @@ def mutate(graph, choose):
             target.i = number
 
 
-def test_no_forged_plan_crashes(contents):
-    original, choose = section(contents, "plan"), random.Random(0).choice
-    nodes = onnx.ModelProto.FromString(original).graph.node
-    covered = {f"{node.domain}.{node.op_type}" for node in nodes} | {"graphkiln.Fail"}
+def test_no_forged_plan_crashes(tmp_path):
+    covered, choose = {"graphkiln.Fail"}, random.Random(0).choice
+    for source in map(graphkiln.load, (network(), quantized())):
+        source.save(tmp_path / "m.kiln")
+        data, ran = (tmp_path / "m.kiln").read_bytes(), 0
+        assert_close(results(graphkiln.load(data)), results(source), tolerance=0)
+        covered.update(source._core.operator_types())
+        for _ in range(800):
+            plan = onnx.ModelProto.FromString(section(data, "plan"))
+            for _ in range(choose([1, 1, 2, 3])):
+                mutate(plan.graph, choose)
+            with contextlib.suppress(graphkiln.Error):
+                results(graphkiln.load(forged(data, plan=plan.SerializeToString())))
+                ran += 1
+        assert 0 < ran < 400
     assert covered >= _core.restorable_operators()
-    ran = 0
-    for _ in range(800):
-        plan = onnx.ModelProto.FromString(original)
-        for _ in range(choose([1, 1, 2, 3])):
-            mutate(plan.graph, choose)
-        with contextlib.suppress(graphkiln.Error):
-            results(graphkiln.load(forged(contents, plan=plan.SerializeToString())))
-            ran += 1
-    assert 0 < ran < 400
 
 
 def test_a_failed_save_leaves_the_old_file(contents, tmp_path, monkeypatch):

@@ -91,15 +91,16 @@ Value* head(Builder& b, std::string type, Values inputs, const Value* weights, A
   return b.op(std::move(type), std::move(inputs), std::move(attributes));
 }
 
-void expect_float(Inference& rule, size_t input) {
-  const DType dtype = rule.dtype(input);
-  require(dtype == DType::Float32 || (dtype == DType::Undefined && !rule.in(input).shape),
-          "its input ", input, " cannot have type ", dtype);
+void expect_type(Inference& rule, size_t input, DType dtype) {
+  const Fact& fact = rule.in(input);
+  require(fact.dtype == dtype || (fact.dtype == DType::Undefined && !fact.shape), "its input ",
+          input, " cannot have type ", fact.dtype);
 }
 
 void check_formula(Inference& rule, size_t head_inputs) {
   const auto check = [](bool condition) { require(condition, "its formula is malformed"); };
-  const Ints& code = rule.attributes.get<Ints>("formula");
+  std::span<const int64_t> code;
+  if (rule.attributes.has("formula")) code = rule.attributes.get<Ints>("formula");
   const auto first = static_cast<int64_t>(head_inputs);
   const auto count = static_cast<int64_t>(rule.input_count());
   check(code.size() % 4 == 0 && code.size() / 4 <= kMostTerms);
@@ -121,18 +122,22 @@ void check_formula(Inference& rule, size_t head_inputs) {
   for (size_t i = head_inputs; i < rule.input_count(); ++i) expect_float(rule, i);
 }
 
-void expect_packed(Inference& rule, const Shape& shape) {
-  const Tensor& packed = rule.in(1).constant;
-  require((packed.dtype == DType::Float32 || packed.dtype == DType::BFloat16) &&
-              packed.shape == shape && packed.count() > 0,
+void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape) {
+  const Tensor& packed = rule.in(input).constant;
+  require(packed.dtype == dtype && packed.shape == shape && packed.count() > 0,
           "its weights are not packed as its attributes say");
 }
 
-void infer_head(Inference& rule, std::string_view type) {
+void expect_packed(Inference& rule, const Shape& shape) {
+  const bool half = rule.dtype(1) == DType::BFloat16;
+  expect_constant(rule, 1, half ? DType::BFloat16 : DType::Float32, shape);
+}
+
+void infer_head(Inference& rule, std::string_view type, size_t count) {
   const Op& op = *find_op(type);
-  require(head_inputs(rule.node) == op.inputs.most, "it miscounts its own inputs");
-  check_formula(rule, op.inputs.most);
-  std::vector<const Fact*> inputs(op.inputs.most);
+  std::vector<const Fact*> inputs(count > 0 ? count : op.inputs.most);
+  require(head_inputs(rule.node) == inputs.size(), "it miscounts its own inputs");
+  check_formula(rule, inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = rule.has(i) ? &rule.in(i) : nullptr;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (rule.has(i) && (i != 1 || !rule.attributes.has("packed_from"))) expect_float(rule, i);

@@ -19,12 +19,19 @@ Value* head(Builder& b, std::string type, Values inputs, const Value* weights,
 
 // Checks a node's formula, whose operands follow `head_inputs` others.
 void check_formula(Inference& rule, size_t head_inputs);
-void expect_float(Inference& rule, size_t input);
-// Checks that a head's input 1 is packed weights of this shape.
+// Lets a type pass that is not known until a run.
+void expect_type(Inference& rule, size_t input, DType dtype);
+inline void expect_float(Inference& rule, size_t input) {
+  expect_type(rule, input, DType::Float32);
+}
+// Checks that an input is a constant of this type and shape.
+void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape);
+// The same for a head's input 1, in float32 or bfloat16.
 void expect_packed(Inference& rule, const Shape& shape);
 
 // The shape rule of the operator `type` on a head's own inputs, then of the formula.
-void infer_head(Inference& rule, std::string_view type);
+// The head has as many inputs as that operator may, unless `count` says otherwise.
+void infer_head(Inference& rule, std::string_view type, size_t count = 0);
 
 // Merges each formula with the formulas and the one head that only it reads.
 void fuse_elementwise(Graph& graph);

@@ -27,15 +27,56 @@ Levels levels_in(const Attributes& attributes, std::string_view name) {
   return {static_cast<int32_t>(numbers.at(0)), numbers.at(1), numbers.at(2)};
 }
 
+void check_packing(Inference& rule, const Shape& weights, int64_t columns) {
+  const bool is_conv = weights.size() > 2;
+  const int64_t groups = is_conv ? rule.attributes.integer("group", 1) : 1;
+  const bool joins = is_conv && rule.attributes.flag("joins");
+  const Ints dilations = rule.attributes.ints("dilations");
+  require(!joins || (groups == 1 && (dilations.empty() || dilations.back() == 1)),
+          "it joins taps that lie apart");
+  const int64_t piece = is_conv ? weights[1] * (joins ? weights.back() : 1) : weights[0];
+  const int64_t lanes = routines<IntegerRoutines>().lanes;
+  expect_constant(rule, kPanels, DType::Int8,
+                  {groups, count_of(weights) / columns / piece, ceil_div(piece, kWordBytes),
+                   round_up(columns / groups, lanes), kWordBytes});
+  expect_constant(rule, kTable, DType::Int32, {IntegerWeights::kRows, columns + lanes});
+}
+
+void check_operands(Inference& rule, DType result, int64_t columns) {
+  const auto holds_three = [&](std::string_view name) {
+    return rule.attributes.get<Reals>(name).size() == 3;
+  };
+  const bool adds = rule.has(kResidual);
+  require(result == DType::Float32 || !rule.attributes.has("formula"), "its formula has no reals");
+  require(result == DType::UInt8
+              ? rule.has(kBias) && holds_three("levels") &&
+                    (!adds || (holds_three("residual_factors") && holds_three("residual_levels")))
+              : !adds && (result == DType::Float32 || result == DType::Int32),
+          "its operands do not give ", result);
+  for (const auto input : {kX, kZero, kScales, kBias, kResidual}) {
+    if (input > kZero && !rule.has(input)) continue;
+    expect_type(rule, input, input == kScales || input == kBias ? DType::Float32 : DType::UInt8);
+    if (input == kX || input == kResidual || !rule.in(input).shape) continue;
+    const Dim count = product(rule.shape(input));
+    require(!differ(count, 1) || (input != kZero && !differ(count, columns)), "its input ",
+            int{input}, " has shape ", rule.shape(input));
+  }
+}
+
 void infer(Inference& rule) {
+  const auto& weights = rule.attributes.get<Ints>("packed_from");
+  require(weights.size() >= 2 && weights.size() <= 5, "its weights have shape ", weights);
+  const IntegerNode node(rule.node);
   rule.set_type(0, dtype_from_onnx(rule.attributes.get<int64_t>("to")));
+  check_operands(rule, rule.out().dtype, node.columns());
   // The shape is that of the same operator on real numbers.
   const Fact x{.dtype = DType::Float32, .shape = rule.shape(kX)};
   std::vector<const Fact*> inputs(rule.input_count());
   inputs[kX] = &x;
   for (size_t i = kInputs; i < inputs.size(); ++i) inputs[i] = &rule.in(i);
   Inference real(rule.node, inputs);
-  infer_head(real, IntegerNode(rule.node).is_conv() ? "Conv" : "MatMul");
+  infer_head(real, node.is_conv() ? "Conv" : "MatMul", kInputs);
+  check_packing(rule, weights, node.columns());
   rule.out().shape = real.out().shape;
 }
 
@@ -171,6 +212,7 @@ bool bind(Binder& binder) {
 }
 
 const Operators operators{{.name = IntegerNode::kType, .inputs = {3, kMany}, .infer = infer}};
+const Restorable restorable{IntegerNode::kType};
 const Kernels kernels{{IntegerNode::kType, bind}};
 
 }  // namespace

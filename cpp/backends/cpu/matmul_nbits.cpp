@@ -2,6 +2,7 @@
 // widen a slice of one panel at a time, for the float32 kernel.
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "backends/cpu/fusion.h"
@@ -171,11 +172,22 @@ bool bind(Binder& binder) {
   return true;
 }
 
+void infer(Inference& rule) {
+  const Geometry g(rule.attributes, rule.attributes.flag("real_zeros"));
+  const auto in_range = [](int64_t size) { return size > 0 && size <= INT32_MAX; };
+  require(in_range(g.depth) && in_range(g.columns) && in_range(g.block) && g.block >= 16 &&
+              std::has_single_bit(static_cast<uint64_t>(g.block)) && (g.bits == 4 || g.bits == 8) &&
+              g.depth * g.bits % 32 == 0 &&
+              rule.attributes.get<Ints>("packed_from") == Ints{g.depth, g.columns},
+          "its sizes do not describe packed weights");
+  expect_constant(rule, 1, DType::UInt8, {g.panels(), g.panel_bytes()});
+  infer_head(rule, "MatMul");
+}
+
 const Lowerings lowerings{
     Pass::Nodes, {{"matmul-nbits", {"com.microsoft.MatMulNBits(a, $w, $scales, zeros?)"}, lower}}};
-const Operators operators{{.name = "graphkiln.MatMulNBits",
-                           .inputs = {2, kMany},
-                           .infer = [](Inference& rule) { infer_head(rule, "MatMul"); }}};
+const Operators operators{{.name = "graphkiln.MatMulNBits", .inputs = {2, kMany}, .infer = infer}};
+const Restorable restorable{"graphkiln.MatMulNBits"};
 const Kernels kernels{{"graphkiln.MatMulNBits", bind}};
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "backends/cpu/fusion.h"
 #include "backends/cpu/image.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/levels.h"
@@ -89,6 +90,7 @@ bool bind_dynamic(Binder& binder) {
 }
 
 void infer_flip(Inference& rule) {
+  if (rule.dtype(0) != DType::Int8) expect_type(rule, 0, DType::UInt8);
   rule.set_type(0, rule.dtype(0) == DType::Int8 ? DType::UInt8 : DType::Int8);
   infer_same_shape(rule);
 }
@@ -138,6 +140,7 @@ bool bind_max_pool(Binder& binder) {
 
 // Flips the sign bit of each byte, and with it the type.
 const Operators operators{{.name = "graphkiln.Flip", .infer = infer_flip}};
+const Restorable restorable{"graphkiln.Flip"};
 
 const Kernels kernels{
     {"QuantizeLinear", bind_linear<true>},

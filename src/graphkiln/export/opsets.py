@@ -42,6 +42,8 @@ def _first_with_our_meaning(node: Node) -> int:
         return 24
     if node.type == "HammingWindow" and not node.attributes.keys() & _HAMMING_BEFORE_29:
         return 29
+    if node.attributes.get("ceil_mode"):
+        return 22  # which drops a last window that starts in the padding
     return {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}.get(node.type, 1)
 
 

@@ -58,11 +58,16 @@ class _StandardWriter(Writer):
         stand_in = self._stand_ins.get(value)
         return stand_in.codes[0] if stand_in and stand_in.dtype else TensorProto.BOOL
 
-    def write_body_value(self, proto: onnx.ValueInfoProto, value: Value) -> None:
+    def needs_wrapping(self, value: Value, optional: bool) -> bool:
+        return optional and not value.codes[2]
+
+    def write_body_value(
+        self, proto: onnx.ValueInfoProto, value: Value, wraps: bool = False
+    ) -> None:
         if value.producer and value.producer.type == _FAIL:
             write_type(proto.type, self._type_given(value))
         else:
-            super().write_body_value(proto, value)
+            super().write_body_value(proto, value, wraps)
 
     def write_node(self, node: Node, graph: onnx.GraphProto) -> None:
         if node.type == _FAIL:
@@ -83,7 +88,9 @@ class _StandardWriter(Writer):
             return
         schema = onnx.defs.get_schema(proto.op_type, self.opsets[proto.domain], proto.domain)
         proto.input.extend([""] * (schema.min_input - len(proto.input)))
-        stated = opsets.stated_attributes(node).keys() & schema.attributes.keys()
+        if node.type == "Split" and len(node.inputs) == 1 and "num_outputs" not in node.attributes:
+            proto.attribute.append(helper.make_attribute("num_outputs", len(node.outputs)))
+        stated = {*opsets.stated_attributes(node), "num_outputs"} & schema.attributes.keys()
         for index, attribute in reversed(list(enumerate(proto.attribute))):
             if attribute.name not in stated:
                 del proto.attribute[index]

@@ -123,38 +123,51 @@ class Writer:
                 write_tensor(proto.initializer.add(name=name), default, self._store)
             labels |= dict(zip(value.shape or (), shape or (), strict=False))
         results = list(zip(self.graph.outputs, self._outputs, strict=True))
-        for value, (name, *_) in results:
-            if value.producer is not None:
+        for value, (name, _, _, _, optional, *_) in results:
+            if value.producer is not None and not self.needs_wrapping(value, optional):
                 self._named.setdefault(value, name)
         self._write_nodes(self.graph, proto)
         defined = set(self._named.values())
         for value, (name, code, item, key, optional, shape, _) in results:
             if name not in defined:
                 defined.add(name)
-                proto.node.add(op_type="Identity", input=[self.use(value, proto)], output=[name])
+                kind = "Optional" if self.needs_wrapping(value, optional) else "Identity"
+                proto.node.add(op_type=kind, input=[self.use(value, proto)], output=[name])
             if value.dtype is not None:
                 code, shape = value.codes[0], _merged_shape(value.shape, shape, labels)
             write_type(proto.output.add(name=name).type, code, item, optional, shape, key)
 
-    def _write_body(self, body: Graph, captured: list[str], proto: onnx.GraphProto) -> None:
+    def needs_wrapping(self, value: Value, optional: bool) -> bool:
+        """Whether a value that is always there must be spelt as an optional."""
+        return False
+
+    def _write_body(
+        self, node: Node, body: Graph, captured: list[str], proto: onnx.GraphProto
+    ) -> None:
         inputs = body.inputs
         own = inputs[: len(inputs) - len(captured)]
         self._named.update(zip(inputs[len(own) :], captured, strict=True))
         for value in own:
             self.write_body_value(proto.input.add(name=self.define(value, "input")), value)
         self._write_nodes(body, proto)
+        optional = {i for i, x in enumerate(node.outputs) if node.type == "If" and x.codes[2]}
         given = set()
-        for value in body.outputs:
-            name = self.use(value, proto)
-            if value.producer is None or name in given:
+        for index, value in enumerate(body.outputs):
+            name, wraps = self.use(value, proto), self.needs_wrapping(value, index in optional)
+            if value.producer is None or name in given or wraps:
                 source, name = name, self.fresh(name)
-                proto.node.add(op_type="Identity", input=[source], output=[name])
+                proto.node.add(
+                    op_type=("Identity", "Optional")[wraps], input=[source], output=[name]
+                )
             given.add(name)
-            self.write_body_value(proto.output.add(name=name), value)
+            self.write_body_value(proto.output.add(name=name), value, wraps)
 
-    def write_body_value(self, proto: onnx.ValueInfoProto, value: Value) -> None:
+    def write_body_value(
+        self, proto: onnx.ValueInfoProto, value: Value, wraps: bool = False
+    ) -> None:
+        code, item, optional = value.codes
         shape = None if value.dtype is None else _merged_shape(value.shape, None, {})
-        write_type(proto.type, *value.codes, shape)
+        write_type(proto.type, code, item, optional or wraps, shape)
 
     def _write_nodes(self, graph: Graph, proto: onnx.GraphProto) -> None:
         for node in graph.nodes:
@@ -175,7 +188,7 @@ class Writer:
             attribute.type = node.attribute_type(name)  # type: ignore[assignment]
             if isinstance(value, Graph):
                 attribute.g.name = attribute.name
-                self._write_body(value, inputs[own:], attribute.g)
+                self._write_body(node, value, inputs[own:], attribute.g)
             else:
                 self._write_attribute(attribute, value)
 
@@ -221,12 +234,12 @@ class Writer:
 def _merged_shape(
     inferred: Sequence[object] | None, declared: Sequence[Size] | None, labels: dict[object, Size]
 ) -> Sequence[Size] | None:
-    """What we inferred outranks what the model declares, except for the names of free sizes."""
+    """What we inferred outranks what the model declares, wherever it is a number."""
     if inferred is None:
         return declared
     if declared is None or len(declared) != len(inferred):
         declared = [None] * len(inferred)
     return [
-        size if isinstance(size, int) else stated if isinstance(stated, str) else labels.get(size)
+        size if isinstance(size, int) else labels.get(size) if stated is None else stated
         for size, stated in zip(inferred, declared, strict=True)
     ]
