@@ -24,6 +24,14 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs the model hub, which is unreachable: {hub_failure()}")
 
 
+@pytest.fixture(autouse=True)
+def check_memory(request, monkeypatch):
+    """Property tests run with poisoned and guarded buffers."""
+    is_property = hasattr(getattr(request, "function", None), "hypothesis")
+    if is_property or "seed" in request.fixturenames:
+        monkeypatch.setenv("GRAPHKILN_CHECK_MEMORY", "1")
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "base/budget.h"
 #include "base/error.h"
 #include "base/shape.h"
 
@@ -17,6 +18,7 @@ namespace graphkiln {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kSlab = size_t{64} << 20;
 constexpr size_t kLargestBlock = size_t{1} << 46;
 
 [[noreturn]] void out_of_memory(size_t bytes) {
@@ -28,9 +30,7 @@ struct UnmapFile {
   void operator()(void* start) const { munmap(start, bytes); }
 };
 
-}  // namespace
-
-std::shared_ptr<void> allocate(size_t bytes) {
+std::shared_ptr<void> from_malloc(size_t bytes) {
   // Aligning by hand lets malloc reuse its freed blocks, which aligned_alloc often cannot.
   size_t space = bytes + kAlignment;
   void* block = bytes < kLargestBlock ? std::malloc(space) : nullptr;
@@ -39,8 +39,8 @@ std::shared_ptr<void> allocate(size_t bytes) {
   return {owner, std::align(kAlignment, bytes, block, space)};
 }
 
-std::shared_ptr<void> allocate_pages(size_t bytes) {
-  if (bytes < kHugePage / 8 || bytes >= kLargestBlock) return allocate(bytes);
+std::shared_ptr<void> from_system(size_t bytes) {
+  if (bytes < kHugePage / 8 || bytes >= kLargestBlock) return from_malloc(bytes);
   const size_t mapped = bytes + kHugePage;
   void* block = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) out_of_memory(bytes);
@@ -52,6 +52,27 @@ std::shared_ptr<void> allocate_pages(size_t bytes) {
 #endif
   return {owner, block};
 }
+
+std::shared_ptr<void> from_slab(size_t bytes) {
+  thread_local std::weak_ptr<void> current;
+  thread_local size_t used = 0;
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  if (bytes < 4 * page || bytes > kSlab / 4) return from_system(bytes);
+  bytes = (bytes + page - 1) / page * page;
+  std::shared_ptr<void> slab = current.lock();
+  if (!slab || used + bytes > kSlab) {
+    current = slab = from_system(kSlab);
+    used = 0;
+  }
+  void* const start = static_cast<char*>(slab.get()) + std::exchange(used, used + bytes);
+  return {start, [slab, bytes](void* piece) { madvise(piece, bytes, MADV_DONTNEED); }};
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate(size_t bytes) { return Budget::charge(bytes, from_malloc); }
+std::shared_ptr<void> allocate_pages(size_t bytes) { return Budget::charge(bytes, from_system); }
+std::shared_ptr<void> allocate_weights(size_t bytes) { return Budget::charge(bytes, from_slab); }
 
 Bytes map_file(const std::string& path) {
   const auto refuse = [&](int code) {

@@ -16,6 +16,9 @@ std::shared_ptr<void> allocate(size_t bytes);
 // system when freed.
 std::shared_ptr<void> allocate_pages(size_t bytes);
 
+// The same for weights. They lie side by side, so that small ones too are in huge pages.
+std::shared_ptr<void> allocate_weights(size_t bytes);
+
 // Read-only bytes and whatever keeps them alive.
 struct Bytes {
   std::string_view view;

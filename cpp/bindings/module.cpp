@@ -11,6 +11,7 @@
 #include "bindings/devices.h"
 #include "bindings/handles.h"
 #include "bindings/operators.h"
+#include "bindings/runs.h"
 #include "bindings/source.h"
 #include "graph/editing.h"
 #include "onnx/tensor_reader.h"
@@ -107,38 +108,6 @@ nb::list describe_outputs(const Model& model) {
   return specs;
 }
 
-nb::list run(const Model& model, const nb::list& values, const RunOptions& options) {
-  nb::list keep;
-  std::vector<Tensor> tensors;
-  for (const nb::handle value : values) {
-    const std::string& name = model.signature().inputs.at(tensors.size()).name;
-    try {
-      tensors.push_back(from_python(value, keep));
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      raise(Fault::Input, cat("input ", quote(name), ": ", nb::str(error.value()).c_str()));
-    } catch (const Error& error) {
-      raise(Fault::Input, cat("input ", quote(name), ": ", error.what()));
-    }
-  }
-  {
-    const nb::gil_scoped_release unlocked;
-    tensors = model.run(std::move(tensors), options);
-  }
-  nb::list results;
-  for (const Tensor& tensor : tensors) results.append(to_python(tensor));
-  return results;
-}
-
-nb::list profile(const Model& model, const nb::list& values) {
-  std::vector<StepTiming> timings;
-  run(model, values, {.profile = &timings});
-  nb::list rows;
-  for (const StepTiming& t : timings)
-    rows.append(nb::make_tuple(to_python(t.node), t.kernel, t.seconds, t.flops, t.bytes));
-  return rows;
-}
-
 nb::list operator_types(const Model& model) {
   nb::list types;
   for (const Node& node : model.graph().nodes) types.append(node.type);
@@ -163,18 +132,14 @@ NB_MODULE(_core, module) {
   bind_graphs(module);
   bind_sources(module);
 
-  nb::class_<Model>(module, "Model")
-      .def("inputs", describe_inputs)
+  nb::class_<Model> model(module, "Model");
+  model.def("inputs", describe_inputs)
       .def("outputs", describe_outputs)
       .def("metadata", metadata)
       .def("graph", lowered_graph, "A copy of the lowered graph, which shares its weights.")
       .def("threads", &Model::threads)
-      .def("operator_types", operator_types, "The nodes that remain after optimization, in order.")
-      .def(
-          "run", [](const Model& model, const nb::list& values) { return run(model, values, {}); },
-          "values"_a)
-      .def("profile", profile, "values"_a,
-           "Runs once; gives node, kernel, seconds, flops and bytes per step.");
+      .def("operator_types", operator_types, "The nodes that remain after optimization, in order.");
+  bind_runs(module, model);
 
   module.def("compile", compile, "graph"_a, "threads"_a, "tuned"_a, "device"_a.none(), "disabled"_a,
              "lower"_a, "Makes a model of a graph, which it uses up.");

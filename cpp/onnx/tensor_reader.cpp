@@ -26,6 +26,18 @@ size_t stored_bytes(DType dtype, const Shape& shape) {
   return checked_add(checked_multiply(count_of(shape), bits_of(dtype)), 7) / 8;
 }
 
+// Piece by piece, so that a large tensor is never in memory twice.
+std::shared_ptr<void> aligned_copy(const Bytes& raw) {
+  constexpr size_t piece_bytes = size_t{4} << 20;
+  std::shared_ptr<void> copy = allocate_weights(raw.view.size());
+  for (size_t done = 0; done < raw.view.size(); done += piece_bytes) {
+    const std::string_view piece = raw.view.substr(done, piece_bytes);
+    std::memcpy(static_cast<char*>(copy.get()) + done, piece.data(), piece.size());
+    release_pages(raw.owner, piece.data(), piece.size());
+  }
+  return copy;
+}
+
 Tensor from_raw(DType dtype, Shape shape, const Bytes& raw) {
   require(is_plain(dtype) && raw.view.size() == stored_bytes(dtype, shape), "it holds ",
           raw.view.size(), " bytes, which does not fit ", dtype, " of shape ", shape);
@@ -35,13 +47,15 @@ Tensor from_raw(DType dtype, Shape shape, const Bytes& raw) {
   if (raw.owner && bits >= 8 && aligned && dtype != DType::Bool && !raw.view.empty()) {
     return {dtype, std::move(shape), const_cast<uint8_t*>(bytes), raw.owner};
   }
+  if (bits >= 8 && dtype != DType::Bool) {
+    const std::shared_ptr<void> copy = aligned_copy(raw);
+    return {dtype, std::move(shape), copy.get(), copy};
+  }
   Tensor tensor = Tensor::empty(dtype, std::move(shape));
   auto* elements = static_cast<uint8_t*>(tensor.data);
   const size_t count = tensor.count();
   if (dtype == DType::Bool) {
     for (size_t i = 0; i < count; ++i) elements[i] = bytes[i] != 0 ? 1 : 0;
-  } else if (bits >= 8) {
-    copy_elements(dtype, bytes, elements, tensor.count());
   } else {
     for (size_t i = 0; i < count; ++i) {
       const size_t byte = i * bits / 8;

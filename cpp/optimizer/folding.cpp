@@ -13,9 +13,24 @@ namespace {
 
 // Folding may widen weights, but may not blow a few numbers up into a large tensor.
 constexpr int64_t kAlwaysFolded = 1 << 18, kMostGrowth = 2;
+constexpr int64_t kLeastTurned = 1 << 14;
 constexpr size_t kLargestShared = 256;
 
+// Products read their right operand through strides as they pack it, so a copy would be wasted.
+bool only_turns_weights(const Node& node) {
+  if (node.type != "Transpose") return false;
+  const Value* result = node.output();
+  const Tensor& weights = node.inputs[0]->constant();
+  return weights.dtype == DType::Float32 && weights.rank() == 2 &&
+         weights.count() >= kLeastTurned && result->exposures == 0 &&
+         std::ranges::all_of(result->users, [&](const Node* user) {
+           return user->type == "MatMul" && user->inputs[0] != result &&
+                  !user->inputs[0]->constant();
+         });
+}
+
 bool is_worth_folding(const Node& node, const std::vector<Fact>& facts) {
+  if (only_turns_weights(node)) return false;
   int64_t given = 0;
   for (const Value* input : node.inputs) {
     if (input == nullptr) continue;

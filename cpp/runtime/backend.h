@@ -19,6 +19,9 @@ class Backend {
   // kernel.
   virtual bool bind(Binder&) const { return false; }
 
+  // Whether a Concat may keep its inputs' layout, and have them computed in their places.
+  virtual bool joins() const { return false; }
+
   // Null if its kernels work in the host's memory.
   virtual const Device* device() const { return nullptr; }
 };

@@ -31,28 +31,62 @@ bool may_overwrite(const Launch& launch, int buffer) {
 }  // namespace
 
 Segment Binder::bind(const Schedule& schedule, size_t begin, std::span<const Slot> slots,
-                     const Backend& backend) {
+                     const Backend& backend, size_t margin) {
   Binder binder(schedule, slots, backend);
-  Segment& segment = binder.segment_;
+  binder.bind_from(begin, margin);
+  return std::move(binder.segment_);
+}
+
+void Binder::bind_from(size_t begin, size_t margin) {
   bool alone = false;
-  for (segment.end = begin; segment.end < schedule.entries.size() && !alone; ++segment.end) {
-    binder.entry_ = &schedule.entries[segment.end];
+  for (segment_.end = begin; segment_.end < schedule_.entries.size() && !alone; ++segment_.end) {
+    entry_ = &schedule_.entries[segment_.end];
     // A Slice by run-time positions is bound anew for each, as in a loop over its input. It gets a
     // segment to itself, so that its neighbours are not.
-    const auto varies = [&](int slot) { return slot >= 0 && !binder.state(slot).fact->constant; };
-    const auto& inputs = binder.entry_->inputs;
-    alone = binder.node().type == "Slice" && std::any_of(inputs.begin() + 1, inputs.end(), varies);
-    if (alone && segment.end > begin) break;
+    const auto varies = [&](int slot) { return slot >= 0 && !state(slot).fact->constant; };
+    const auto& inputs = entry_->inputs;
+    alone = node().type == "Slice" && std::any_of(inputs.begin() + 1, inputs.end(), varies);
+    if (alone && segment_.end > begin) break;
+    open_record();
     try {
-      if (!binder.bind_node(segment.end == begin)) break;
+      if (!bind_node(segment_.end == begin)) break;
     } catch (const Error& error) {
-      throw blame(binder.node(), error);
+      throw blame(node(), error);
     }
+    defined_.insert(defined_.end(), entry_->outputs.begin(), entry_->outputs.end());
   }
-  binder.export_live_values();
-  segment.arena_bytes = plan_arena(segment.buffers);
-  if (backend.device() != nullptr) segment.device_arena_bytes = plan_arena(segment.buffers, true);
-  return std::move(segment);
+  records_.resize(segment_.end - begin);
+  export_live_values();
+  open_record();
+  segment_.margin = margin;
+  segment_.arena_bytes = plan_arena(segment_.buffers, false, margin);
+  if (backend_.device() != nullptr)
+    segment_.device_arena_bytes = plan_arena(segment_.buffers, true);
+}
+
+void Binder::open_record() { records_.push_back({made_.size(), segment_.steps.size()}); }
+
+std::span<const int> Binder::buffers_of(size_t record) const {
+  return std::span(made_).first(records_[record + 1].buffers).subspan(records_[record].buffers);
+}
+
+std::span<Step> Binder::steps_of(size_t record) {
+  return std::span(segment_.steps)
+      .first(records_[record + 1].steps)
+      .subspan(records_[record].steps);
+}
+
+void Binder::patch(size_t record, FunctionRef<bool()> bind) {
+  patched_ = &records_[record];
+  next_ = *patched_;
+  if (!bind() || next_.buffers != patched_[1].buffers || next_.steps != patched_[1].steps)
+    throw Diverged{};
+}
+
+// Called by what ties a record to others.
+void Binder::refuse_patch() {
+  if (patched_ != nullptr) throw Diverged{};
+  records_.back().unique = true;
 }
 
 Binder::State& Binder::state(int slot) {
@@ -61,9 +95,11 @@ Binder::State& Binder::state(int slot) {
   const Value& value = *schedule_.values[slot];
   state.fact = &value.fact;
   if (value.producer == nullptr && value.constant()) return state;
-  const auto& [tensor, known] = slots_[slot];
+  if (patched_ != nullptr) throw Diverged{};
+  const auto& [tensor, known, room] = slots_[slot];
+  state.room = room;
   state.guard = static_cast<int>(segment_.guards.size());
-  segment_.guards.push_back({slot, tensor.dtype, tensor.shape, {}});
+  segment_.guards.push_back({slot, tensor.dtype, tensor.shape, room, {}});
   state.bound =
       known ? Fact::of(*peek(slot)) : Fact{.dtype = tensor.dtype, .shape = to_dims(tensor.shape)};
   state.bound.item = value.fact.item;
@@ -75,7 +111,8 @@ const Tensor* Binder::peek(int slot) {
   const int guard = state(slot).guard;
   if (guard < 0) return nullptr;
   Tensor& contents = segment_.guards[guard].contents;
-  if (!contents) contents = slots_[slot].tensor.clone();
+  if (!contents && patched_ != nullptr) throw Diverged{};
+  if (!contents) contents = slots_[slot].copy();
   // The guards may move while a rule still holds this.
   return &(state(slot).bound.constant = contents);
 }
@@ -83,6 +120,7 @@ const Tensor* Binder::peek(int slot) {
 // Returns false if the node must wait for results of this segment.
 bool Binder::bind_node(bool first) {
   std::vector<const Fact*> inputs;
+  inputs.reserve(entry_->inputs.size());
   for (const int slot : entry_->inputs) {
     if (slot >= 0 && state(slot).pending) return false;
     inputs.push_back(slot >= 0 ? state(slot).fact : nullptr);
@@ -98,7 +136,8 @@ bool Binder::bind_node(bool first) {
   bool computed = true;
   bool empty = settled;
   for (size_t i = 0; i < facts.size(); ++i) {
-    State& output = states_[defined_.emplace_back(entry_->outputs[i])];
+    State& output = states_[entry_->outputs[i]];
+    output.room.clear();
     output.bound = facts[i];
     output.fact = &output.bound;
     output.pending = !concrete(facts[i]);
@@ -106,11 +145,12 @@ bool Binder::bind_node(bool first) {
     empty = empty && product(*facts[i].shape) == 0;
   }
   if (computed) return true;
+  if (!settled && patched_ == nullptr) records_.back().unique = true;
   if (empty) {
     for (size_t i = 0; i < facts.size(); ++i) output(i);
   } else if (node().op->view != nullptr) {
     bind_views(rule);
-  } else if (!settled || !backend_.bind(*this)) {
+  } else if (!settled || !(backend_.bind(*this) || bind_join())) {
     bind_portable();
   }
   return true;
@@ -165,6 +205,19 @@ void Binder::bind_portable() {
   emit(std::move(launch));
 }
 
+Segment::Export Binder::export_value(int slot) {
+  entry_ = &schedule_.entries[segment_.end - 1];
+  const State& value = state(slot);
+  const View view = value.room.empty() ? moved(rearranged(view_of(slot)), false) : value.view;
+  Buffer& buffer = segment_.buffers[view.buffer];
+  if (buffer.home == Buffer::Home::Arena) {
+    if (patched_ != nullptr) throw Diverged{};
+    buffer.home = Buffer::Home::Heap;
+    buffer.value = slot;
+  }
+  return {slot, view, value.room, static_cast<bool>(value.fact->constant)};
+}
+
 void Binder::export_live_values() {
   const auto expires = [&](int slot) { return schedule_.last_use[slot] < segment_.end; };
   for (const Segment::Guard& guard : segment_.guards) {
@@ -172,28 +225,36 @@ void Binder::export_live_values() {
   }
   for (const int slot : defined_) {
     if (expires(slot) || state(slot).pending) continue;
-    entry_ = &schedule_.entries[segment_.end - 1];
-    const View view = moved(rearranged(view_of(slot)), false);
-    Buffer& buffer = segment_.buffers[view.buffer];
-    if (buffer.home == Buffer::Home::Arena) buffer.home = Buffer::Home::Heap;
-    segment_.exports.push_back({slot, view, static_cast<bool>(state(slot).fact->constant)});
+    open_record();
+    segment_.exports.push_back(export_value(slot));
   }
 }
 
 View Binder::add_buffer(Buffer buffer, Layout layout) {
   buffer.count = layout.count();
   View view{std::move(layout), buffer.dtype, static_cast<int>(segment_.buffers.size()), 0};
-  segment_.buffers.push_back(std::move(buffer));
+  if (patched_ == nullptr) {
+    if (buffer.slot < 0) made_.push_back(view.buffer);
+    segment_.buffers.push_back(std::move(buffer));
+    return view;
+  }
+  if (buffer.slot >= 0 || next_.buffers == patched_[1].buffers) throw Diverged{};
+  Buffer& old = segment_.buffers[view.buffer = made_[next_.buffers++]];
+  if (old.dtype != buffer.dtype || old.constant.dtype != buffer.constant.dtype) throw Diverged{};
+  old.count = buffer.count;
+  old.constant = std::move(buffer.constant);
   return view;
 }
 
 View Binder::view_of(int slot) {
   State& value = state(slot);
   if (value.view) return value.view;
-  if (value.fact->constant) return value.view = constant(value.fact->constant);
-  const Tensor& tensor = slots_[slot].tensor;
-  return value.view = add_buffer({.home = Buffer::Home::Slot, .dtype = tensor.dtype, .slot = slot},
-                                 tensor.layout());
+  const Tensor& constant = value.fact->constant;
+  const Buffer buffer{.home = constant ? Buffer::Home::Constant : Buffer::Home::Slot,
+                      .dtype = constant ? constant.dtype : slots_[slot].tensor.dtype,
+                      .constant = constant,
+                      .slot = slot};
+  return value.view = add_buffer(buffer, constant ? constant.layout() : slots_[slot].layout());
 }
 
 Shape Binder::output_shape(size_t output) { return out(output).concrete_shape().value_or(Shape{}); }
@@ -208,7 +269,9 @@ View Binder::dense_input(size_t index, const Ints& order) {
   if (view.is_dense(order)) return dense(view, order);
   std::vector<View>& copies = state(entry_->inputs[index]).copies;
   const auto found = std::ranges::find_if(copies, [&](const View& v) { return v.is_dense(order); });
-  return found != copies.end() ? dense(*found, order) : copies.emplace_back(dense(view, order));
+  if (found == copies.end()) return copies.emplace_back(dense(view, order));
+  if (patched_ == nullptr) records_.back().unique = true;
+  return dense(*found, order);
 }
 
 View Binder::dense(const View& view, const Ints& order) {
@@ -219,7 +282,18 @@ View Binder::dense(const View& view, const Ints& order) {
 }
 
 View Binder::output(size_t index, const Ints& order) {
-  View view = temporary(out(index).dtype, output_shape(index), order);
+  View view = place_in_join(index, order, false);
+  if (!view) {
+    view = temporary(out(index).dtype, output_shape(index), order);
+    segment_.buffers[view.buffer].value = entry_->outputs[index];
+  }
+  set_output(index, view);
+  return view;
+}
+
+View Binder::spaced_output(size_t index, const Ints& order) {
+  View view = place_in_join(index, order, true);
+  if (!view) return output(index, order);
   set_output(index, view);
   return view;
 }
@@ -248,16 +322,17 @@ void Binder::copy(const View& from, const View& to) {
 }
 
 void Binder::emit(Launch launch) {
-  const int now = static_cast<int>(segment_.steps.size());
+  if (patched_ != nullptr && next_.steps == patched_[1].steps) throw Diverged{};
+  const int now = static_cast<int>(patched_ != nullptr ? next_.steps++ : segment_.steps.size());
   Step step{.node = &node(),
             .kernel = launch.kernel,
             .flops = launch.flops,
             .recordable = launch.recordable,
-            .run = std::move(launch.run)};
+            .run = std::make_shared<const decltype(launch.run)>(std::move(launch.run))};
   const auto touch = [&](int index) {
     Buffer& buffer = segment_.buffers[index];
     if (buffer.first < 0) buffer.first = now;
-    buffer.last = now;
+    buffer.last = std::max(buffer.last, now);
     return buffer.count;
   };
   step.operands.reserve(launch.reads.size() + launch.writes.size());
@@ -274,12 +349,29 @@ void Binder::emit(Launch launch) {
     step.workspace = temporary(DType::UInt8, {ThreadLimit::current(), bytes}).buffer;
     touch(step.workspace);
   }
+  std::vector<int> donors;
+  Buffer* target =
+      launch.overwritable.empty() ? nullptr : &segment_.buffers[launch.writes[0].buffer];
   for (const size_t read : launch.overwritable) {
-    Buffer& target = segment_.buffers[launch.writes[0].buffer];
     const int donor = launch.reads[read].buffer;
-    if (target.first == now && may_overwrite(launch, donor)) target.donors.push_back(donor);
+    if (target->first == now && may_overwrite(launch, donor)) donors.push_back(donor);
   }
-  segment_.steps.push_back(std::move(step));
+  if (patched_ == nullptr) {
+    if (!donors.empty()) target->donors = std::move(donors);
+    segment_.steps.push_back(std::move(step));
+    return;
+  }
+  Step& old = segment_.steps[now];
+  const auto had_donors = [&](const Step::Operand& operand) {
+    return operand.buffer >= 0 && segment_.buffers[operand.buffer].first == now &&
+           !segment_.buffers[operand.buffer].donors.empty();
+  };
+  constexpr auto buffer = &Step::Operand::buffer;
+  if (!std::ranges::equal(old.operands, step.operands, {}, buffer, buffer) ||
+      old.workspace != step.workspace || old.kernel != step.kernel ||
+      (donors.empty() ? std::ranges::any_of(old.operands, had_donors) : donors != target->donors))
+    throw Diverged{};
+  old = std::move(step);
 }
 
 }  // namespace graphkiln

@@ -5,6 +5,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "base/function_ref.h"
 #include "runtime/schedule.h"
 #include "runtime/segment.h"
 
@@ -29,7 +30,7 @@ struct Launch {
 class Binder {
  public:
   static Segment bind(const Schedule& schedule, size_t begin, std::span<const Slot> slots,
-                      const Backend& backend);
+                      const Backend& backend, size_t margin);
 
   const Node& node() const { return *entry_->node; }
   const Attributes& attributes() const { return node().attributes; }
@@ -48,6 +49,9 @@ class Binder {
   View dense(const View& view, const Ints& order = {});
   // Allocates an output.
   View output(size_t index = 0, const Ints& order = {});
+  // The same for a kernel that can write rows of the innermost axis further apart than they are
+  // long, as they lie in the result of a Concat.
+  View spaced_output(size_t index = 0, const Ints& order = {});
   void set_output(size_t index, View view);
   View temporary(DType dtype, const Shape& shape, const Ints& order = {});
   View constant(const Tensor& tensor);
@@ -62,17 +66,36 @@ class Binder {
   View moved(View view, bool to_device);
 
  private:
+  friend class Rebinder;
+
   struct State {
     const Fact* fact = nullptr;
     Fact bound;
     View view;
     std::vector<View> copies;  // in other layouts
+    Shape room;                // as in `Slot`
     int guard = -1;            // if it comes from before the segment
     bool pending = false;      // its shape is not known until its step has run
   };
 
+  // What binding one node, or exporting one value, added to the segment.
+  struct Record {
+    size_t buffers, steps;  // where they start in `made_` and in the segment's steps
+    bool unique = false;    // it depends on more than its operands
+  };
+  // Thrown when a record that is bound again does not keep its steps and buffers.
+  struct Diverged {};
+
   Binder(const Schedule& schedule, std::span<const Slot> slots, const Backend& backend)
       : schedule_(schedule), slots_(slots), backend_(backend) {}
+
+  void bind_from(size_t begin, size_t margin);
+  void open_record();
+  std::span<const int> buffers_of(size_t record) const;
+  std::span<Step> steps_of(size_t record);
+  // Lets `bind` overwrite a record's steps and buffers. It returns false to give up.
+  void patch(size_t record, FunctionRef<bool()> bind);
+  void refuse_patch();
 
   State& state(int slot);
   View view_of(int slot);
@@ -84,6 +107,10 @@ class Binder {
   bool bind_node(bool first);
   void bind_views(Inference& rule);
   void bind_portable();
+  View place_in_join(size_t index, const Ints& order, bool spaced);
+  View extended_state(size_t axis);
+  bool bind_join();
+  Segment::Export export_value(int slot);
   void export_live_values();
 
   const Schedule& schedule_;
@@ -93,6 +120,11 @@ class Binder {
   std::unordered_map<int, State> states_;
   std::vector<int> defined_;
   std::map<std::array<int64_t, 3>, View> transfers_;  // by buffer, first and last element
+  std::unordered_map<int, View> joins_;  // results of Concat that are partly written, by slot
+  std::vector<Record> records_;          // the nodes, the exports, and one that marks the end
+  std::vector<int> made_;                // the buffers that belong to records
+  const Record* patched_ = nullptr;
+  Record next_{};  // in the patched record
   Segment segment_;
 };
 

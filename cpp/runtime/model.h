@@ -1,5 +1,9 @@
 #pragma once
 
+#include <list>
+
+#include "base/budget.h"
+#include "base/thread_pool.h"
 #include "onnx/import.h"
 #include "runtime/program.h"
 
@@ -15,14 +19,40 @@ class Model {
   const Graph& graph() const { return *graph_; }
   int threads() const { return threads_; }
 
-  // One tensor per input of the signature; an absent one takes its default.
-  std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {}) const;
+  // One tensor per input of the signature; an absent one takes its default. An output is absent
+  // from the results if the goal leaves it out, or if it has a destination to be written to.
+  std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {},
+                          const Goal& goal = {}, std::span<const Tensor> destinations = {}) const;
+  // Gives back to the system what it keeps between runs, but for its weights.
+  void trim() const;
 
  private:
+  friend class Session;
+
+  // Puts the calling thread under the model's limits.
+  struct Scope {
+    explicit Scope(const Model& model) : threads(model.threads_), budget(model.budget_) {}
+    ThreadLimit threads;
+    Budget::Scope budget;
+  };
+
+  std::shared_ptr<const Program> program_for(const Goal& goal) const;
+  std::vector<Slot> execute(const Program& program, std::vector<Slot>& inputs,
+                            const RunOptions& options, std::span<const Tensor> destinations) const;
+
   Signature signature_;
   int threads_;
   std::shared_ptr<Graph> graph_;
+  std::shared_ptr<Budget> budget_ = Budget::current();
+  Program::Setting setting_;
   Program program_;
+
+  mutable std::mutex mutex_;
+  // For other goals, the most recently used first.
+  mutable std::list<std::pair<Goal, std::shared_ptr<const Program>>> variants_;
 };
+
+// Dense tensors that nothing else refers to.
+std::vector<Tensor> handed_over(std::vector<Slot> values);
 
 }  // namespace graphkiln

@@ -3,80 +3,87 @@
 #include <algorithm>
 #include <chrono>
 
-#include "base/memory.h"
+#include "base/budget.h"
 #include "ops/inference.h"
+#include "runtime/memory_check.h"
 
 namespace graphkiln {
 namespace {
 
-constexpr size_t kMostBindings = 16;
+using Clock = std::chrono::steady_clock;
 
-bool fits(const Segment& segment, std::span<const Slot> slots) {
-  return std::ranges::all_of(segment.guards, [&](const Segment::Guard& guard) {
-    const Tensor& tensor = slots[guard.slot].tensor;
-    if (guard.contents) return identical(tensor, guard.contents);
-    return tensor.dtype == guard.dtype && tensor.shape == guard.shape;
-  });
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 void run_timed(const Step& step, const Frame& frame, std::vector<StepTiming>& profile) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   const size_t first_nested = profile.size();
-  step.run(frame);
-  double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  (*step.run)(frame);
+  double seconds = seconds_since(start);
   for (size_t i = first_nested; i < profile.size(); ++i) seconds -= profile[i].seconds;
   profile.push_back(
       {step.node->origin, std::string(step.kernel), seconds, step.flops, step.traffic});
 }
 
+// Refuses a segment as a whole, before any of it is allocated.
+void check_budget(const Budget& budget, const Segment& segment, Arena& arena,
+                  std::span<std::byte* const> placed) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < placed.size(); ++i) {
+    if (segment.buffers[i].home == Buffer::Home::Heap && placed[i] == nullptr)
+      bytes = checked_add(bytes, static_cast<int64_t>(segment.buffers[i].bytes()));
+  }
+  if (arena.bytes < segment.arena_bytes || !budget.has_room(bytes)) arena.memory.reset();
+  budget.expect_room(bytes + (arena.memory ? 0 : segment.arena_bytes));
+}
+
 }  // namespace
 
-Program::Program(std::shared_ptr<const Graph> graph, std::shared_ptr<const Backend> backend)
+struct Program::Run {
+  const RunOptions& options;
+  std::vector<Slot> slots;
+  Arena arena;
+  // Per buffer of the segment at hand.
+  std::vector<std::byte*> bases;
+  std::vector<std::shared_ptr<void>> owners;
+};
+
+Program::Program(std::shared_ptr<const Graph> graph, Setting setting, const Goal& goal)
     : graph_(std::move(graph)),
-      backend_(std::move(backend)),
-      device_(backend_->device()),
-      schedule_(*graph_) {
-  for (const Node& node : graph_->nodes) {
-    for (const Graph* body : node.bodies()) {
+      setting_(std::move(setting)),
+      device_(setting_.backend->device()),
+      schedule_(*graph_, goal),
+      bindings_(schedule_, *setting_.backend, setting_.margin) {
+  for (const Schedule::Entry& entry : schedule_.entries) {
+    for (const Graph* body : entry.node->bodies()) {
       bodies_[body] =
-          std::make_unique<Program>(std::shared_ptr<const Graph>(graph_, body), backend_);
+          std::make_unique<Program>(std::shared_ptr<const Graph>(graph_, body), setting_);
     }
   }
 }
 
-std::shared_ptr<const Segment> Program::segment_at(size_t begin,
-                                                   std::span<const Slot> slots) const {
-  const std::scoped_lock lock(mutex_);
-  auto& bindings = segments_[begin];
-  auto found =
-      std::ranges::find_if(bindings, [&](const auto& segment) { return fits(*segment, slots); });
-  if (found == bindings.end()) {
-    auto segment =
-        std::make_shared<const Segment>(Binder::bind(schedule_, begin, slots, *backend_));
-    if (bindings.size() == kMostBindings) bindings.pop_back();
-    found = bindings.insert(bindings.end(), std::move(segment));
-  }
-  std::rotate(bindings.begin(), found, found + 1);
-  return bindings.front();
+void Program::trim() const {
+  bindings_.clear();
+  for (const auto& [graph, body] : bodies_) body->trim();
 }
 
-void Program::execute(const Segment& segment, Arena& arena, std::span<Slot> slots,
-                      const RunOptions& options) const {
-  if (!arena.memory || arena.bytes < segment.arena_bytes) {
-    // Untouched pages cost nothing, and the slack saves a growing shape from mapping each time.
-    const size_t bytes = segment.arena_bytes + segment.arena_bytes / 4;
-    arena.memory.reset();
-    arena.memory = allocate_pages(bytes);
-    arena.bytes = bytes;
+void Program::place_buffers(const Segment& segment, Run& run) const {
+  auto& [options, slots, arena, bases, owners] = run;
+  bases.assign(segment.buffers.size(), nullptr);
+  owners.resize(segment.buffers.size());
+  // A slot that is filled before its value is computed holds the caller's destination.
+  for (const Segment::Export& result : segment.exports) {
+    const Tensor& destination = slots[result.slot].tensor;
+    const Buffer& buffer = segment.buffers[result.view.buffer];
+    if (destination.dtype == buffer.dtype && destination.shape == result.view.shape &&
+        buffer.home == Buffer::Home::Heap && buffer.count == destination.count() &&
+        segment.margin == 0)
+      bases[result.view.buffer] = destination.at(0);
   }
-  if (arena.device_bytes < segment.device_arena_bytes) {
-    arena.device_memory.reset();
-    arena.device_memory = device_->allocate(segment.device_arena_bytes);
-    arena.device_bytes = segment.device_arena_bytes;
-  }
+  if (const auto& budget = Budget::current()) check_budget(*budget, segment, arena, bases);
+  arena.fit(segment, device_);
   const std::array<void*, 2> arenas{arena.memory.get(), arena.device_memory.get()};
-  std::vector<std::byte*> bases(segment.buffers.size());
-  std::vector<std::shared_ptr<void>> owners(segment.buffers.size());
   for (size_t i = 0; i < bases.size(); ++i) {
     const Buffer& buffer = segment.buffers[i];
     switch (buffer.home) {
@@ -89,24 +96,37 @@ void Program::execute(const Segment& segment, Arena& arena, std::span<Slot> slot
         owners[i] = slots[buffer.slot].tensor.owner;
         break;
       case Buffer::Home::Heap:
-        owners[i] = Tensor::empty(buffer.dtype, {buffer.count}).owner;
-        bases[i] = static_cast<std::byte*>(owners[i].get());
+        if (bases[i] != nullptr) break;
+        const bool plain = is_plain(buffer.dtype);
+        const size_t margin = plain ? segment.margin : 0;
+        owners[i] = plain ? setting_.pool->allocate_result(buffer.bytes() + 2 * margin)
+                          : Tensor::empty(buffer.dtype, {buffer.count}).owner;
+        bases[i] = static_cast<std::byte*>(owners[i].get()) + margin;
     }
   }
+}
 
+void Program::execute(const Segment& segment, Run& run) const {
+  place_buffers(segment, run);
+  const RunOptions& options = run.options;
+  const std::span<std::byte* const> bases = run.bases;
   const Call::RunBody run_body = [&](const Graph& body, std::vector<Tensor> inputs) {
-    return bodies_.at(&body)->run(std::move(inputs), options);
+    return bodies_.at(&body)->run_as_body(std::move(inputs), options);
   };
   std::vector<void*> operands;
+  operands.reserve(16);
+  int now = 0;
   const auto launch = [&](std::span<const Step> steps) {
     for (const Step& step : steps) {
       operands.clear();
       for (const auto& [buffer, offset] : step.operands)
         operands.push_back(buffer >= 0 ? bases[buffer] + offset : nullptr);
       const Frame frame{operands.data(), step.workspace >= 0 ? bases[step.workspace] : nullptr,
-                        step.workspace_bytes, slots.data(), &run_body};
+                        step.workspace_bytes, run.slots.data(), &run_body};
       try {
-        options.profile != nullptr ? run_timed(step, frame, *options.profile) : step.run(frame);
+        if (segment.margin > 0) prepare_buffers(segment, now, bases);
+        options.profile != nullptr ? run_timed(step, frame, *options.profile) : (*step.run)(frame);
+        if (segment.margin > 0) check_buffers(segment, now++, bases);
       } catch (const Error& error) {
         throw blame(*step.node, error);
       }
@@ -115,47 +135,82 @@ void Program::execute(const Segment& segment, Arena& arena, std::span<Slot> slot
   if (device_ == nullptr) {
     launch(segment.steps);
   } else {
-    device_->run(segment, arena.device_memory.get(), options.profile != nullptr, launch);
+    device_->run(segment, run.arena.device_memory.get(), options.profile != nullptr, launch);
   }
 
-  for (const auto& [slot, view, known] : segment.exports) {
+  for (const auto& [slot, view, room, known] : segment.exports) {
     const Tensor& constant = segment.buffers[view.buffer].constant;
     std::byte* data = bases[view.buffer] + view.start * static_cast<int64_t>(size_of(view.dtype));
-    slots[slot] = {{view.dtype, view.shape, data, constant ? constant.owner : owners[view.buffer]},
-                   known};
+    run.slots[slot] = {
+        {view.dtype, view.shape, data, constant ? constant.owner : run.owners[view.buffer]},
+        known,
+        room};
   }
-  for (const int slot : segment.expired) slots[slot] = {};
+  for (const int slot : segment.expired) run.slots[slot] = {};
+  run.owners.clear();
 }
 
-std::vector<Tensor> Program::run(std::vector<Tensor> inputs, const RunOptions& options) const {
+// Reports the segment that starts at `begin`. Returns whether the plan is then complete.
+bool Program::report(size_t begin, const Run& run) const {
+  std::vector<SegmentReport>& plan = *run.options.plan;
+  const auto is_this = [&](const SegmentReport& other) {
+    return other.schedule == &schedule_ && other.begin == begin;
+  };
+  if (std::ranges::any_of(plan, is_this)) return false;
+  const Segment segment = Binder::bind(schedule_, begin, run.slots, *setting_.backend, 0);
+  plan.push_back(report_on(segment, schedule_, begin, run.options.depth));
+  return run.options.depth == 0 && segment.end == schedule_.entries.size() &&
+         std::ranges::all_of(segment.steps, [](const Step& s) { return s.node->bodies().empty(); });
+}
+
+std::vector<Slot> Program::run(std::vector<Slot> inputs, const RunOptions& options,
+                               std::span<const Tensor> destinations) const {
   require(inputs.size() == schedule_.inputs.size(), "its graph takes ", schedule_.inputs.size(),
           " inputs, but is given ", inputs.size());
-  std::vector<Slot> slots(schedule_.values.size());
-  for (size_t i = 0; i < inputs.size(); ++i)
-    slots[schedule_.inputs[i]].tensor = std::move(inputs[i]);
-
-  Arena arena;
-  if (const std::scoped_lock lock(mutex_); !idle_arenas_.empty()) {
-    arena = std::move(idle_arenas_.back());
-    idle_arenas_.pop_back();
+  Run run{options, std::vector<Slot>(schedule_.values.size()), setting_.pool->take_arena()};
+  for (size_t i = 0; i < inputs.size(); ++i) run.slots[schedule_.inputs[i]] = std::move(inputs[i]);
+  for (size_t i = 0; i < destinations.size(); ++i) {
+    const int slot = schedule_.outputs[i];
+    if (destinations[i] && slot >= 0 && schedule_.values[slot]->producer != nullptr)
+      run.slots[slot].tensor = destinations[i];
   }
+
   for (size_t next = 0; next < schedule_.entries.size();) {
-    const auto segment = segment_at(next, slots);
-    execute(*segment, arena, slots, options);
-    next = segment->end;
+    if (options.plan != nullptr && report(next, run)) break;
+    const auto start = options.binding_seconds != nullptr ? Clock::now() : Clock::time_point{};
+    Bindings::Lease lease = bindings_.borrow(next, run.slots);
+    if (options.binding_seconds != nullptr) *options.binding_seconds += seconds_since(start);
+    execute(lease.segment(), run);
+    next = lease.segment().end;
+    bindings_.give_back(std::move(lease));
   }
-  {
-    const std::scoped_lock lock(mutex_);
-    idle_arenas_.push_back(std::move(arena));
-  }
+  setting_.pool->return_arena(std::move(run.arena));
 
-  std::vector<Tensor> outputs;
-  outputs.reserve(schedule_.outputs.size());
-  for (const int slot : schedule_.outputs) {
+  inputs.clear();
+  std::vector<Slot> outputs = std::move(inputs);
+  outputs.resize(schedule_.outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const int slot = schedule_.outputs[i];
+    if (slot < 0) continue;
     const Value& value = *schedule_.values[slot];
-    outputs.push_back(value.producer == nullptr && value.constant() ? value.constant()
-                                                                    : slots[slot].tensor);
+    if (value.producer == nullptr && value.constant()) {
+      outputs[i].tensor = value.constant();
+    } else if (value.exposures > 1) {
+      outputs[i] = run.slots[slot];
+    } else {
+      outputs[i] = std::move(run.slots[slot]);
+    }
   }
+  return outputs;
+}
+
+std::vector<Tensor> Program::run_as_body(std::vector<Tensor> inputs, RunOptions options) const {
+  std::vector<Slot> slots(inputs.size());
+  for (size_t i = 0; i < slots.size(); ++i) slots[i].tensor = std::move(inputs[i]);
+  ++options.depth;
+  slots = run(std::move(slots), options);
+  std::vector<Tensor> outputs(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) outputs[i] = std::move(slots[i].tensor);
   return outputs;
 }
 

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 
 #include "runtime/backend.h"
+#include "runtime/bindings.h"
+#include "runtime/pool.h"
+#include "runtime/report.h"
 
 namespace graphkiln {
 
@@ -16,38 +18,47 @@ struct StepTiming {
 
 struct RunOptions {
   std::vector<StepTiming>* profile = nullptr;  // receives each step, those of bodies included
+  double* binding_seconds = nullptr;           // receives the time spent binding shapes
+  // Receives each segment once. The run then stops when no shape is left to find, without results.
+  std::vector<SegmentReport>* plan = nullptr;
+  int depth = 0;  // how many bodies lie around the program
 };
 
 // A lowered graph, ready to run on any shapes from any number of threads.
 class Program {
  public:
-  Program(std::shared_ptr<const Graph> graph, std::shared_ptr<const Backend> backend);
-
-  // The results may share memory with the inputs, with weights and with each other.
-  std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options) const;
-
- private:
-  struct Arena {
-    std::shared_ptr<void> memory;
-    size_t bytes = 0;
-    std::shared_ptr<void> device_memory;
-    size_t device_bytes = 0;
+  // What the programs of one model share.
+  struct Setting {
+    std::shared_ptr<const Backend> backend;
+    std::shared_ptr<Pool> pool;
+    size_t margin = 0;  // see memory_check.h
   };
 
-  std::shared_ptr<const Segment> segment_at(size_t begin, std::span<const Slot> slots) const;
-  void execute(const Segment& segment, Arena& arena, std::span<Slot> slots,
-               const RunOptions& options) const;
+  Program(std::shared_ptr<const Graph> graph, Setting setting, const Goal& goal = {});
+
+  const Schedule& schedule() const { return schedule_; }
+  // The results may share memory with the inputs, with weights and with each other. A result is
+  // computed straight into its destination, if it has one of its type and shape and the plan
+  // allows.
+  std::vector<Slot> run(std::vector<Slot> inputs, const RunOptions& options,
+                        std::span<const Tensor> destinations = {}) const;
+  // Forgets the shapes that it has bound.
+  void trim() const;
+
+ private:
+  struct Run;
+
+  bool report(size_t begin, const Run& run) const;
+  void place_buffers(const Segment& segment, Run& run) const;
+  void execute(const Segment& segment, Run& run) const;
+  std::vector<Tensor> run_as_body(std::vector<Tensor> inputs, RunOptions options) const;
 
   std::shared_ptr<const Graph> graph_;
-  std::shared_ptr<const Backend> backend_;
+  Setting setting_;
   const Device* device_;
   Schedule schedule_;
   std::unordered_map<const Graph*, std::unique_ptr<Program>> bodies_;
-
-  mutable std::mutex mutex_;
-  // By first node, the most recently used first.
-  mutable std::unordered_map<size_t, std::vector<std::shared_ptr<const Segment>>> segments_;
-  mutable std::vector<Arena> idle_arenas_;
+  mutable Bindings bindings_;
 };
 
 }  // namespace graphkiln

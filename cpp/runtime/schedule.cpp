@@ -1,30 +1,73 @@
 #include "runtime/schedule.h"
 
-#include <unordered_map>
+#include <algorithm>
+
+#include "runtime/order.h"
 
 namespace graphkiln {
+namespace {
 
-Schedule::Schedule(const Graph& graph) {
-  std::unordered_map<const Value*, int> slots;
+// Only sizes known at load count, since a part is placed before its neighbours are bound.
+void find_parts(const Schedule::Entry& concat, std::unordered_map<int, Schedule::Part>& parts) {
+  const Node& node = *concat.node;
+  const auto& shape = node.output()->fact.shape;
+  if (!shape) return;
+  const size_t axis = normalize_axis(node.attributes.get<int64_t>("axis"), shape->size());
+  const auto is_sized = [&](const Value* value) {
+    return value != nullptr && value->fact.shape && value->fact.shape->size() == shape->size() &&
+           (*value->fact.shape)[axis].is_constant();
+  };
+  if (!is_sized(node.output()) || !std::ranges::all_of(node.inputs, is_sized)) return;
+  int64_t offset = 0;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const Value& value = *node.inputs[i];
+    const int64_t length = (*value.fact.shape)[axis].value();
+    if (value.producer != nullptr && value.exposures == 0) {
+      parts.emplace(concat.inputs[i], Schedule::Part{concat.outputs[0], axis, offset, length,
+                                                     (*shape)[axis].value()});
+    }
+    offset += length;
+  }
+}
+
+}  // namespace
+
+Schedule::Schedule(const Graph& graph, const Goal& goal) {
+  Values wanted = graph.outputs();
+  if (goal.outputs) {
+    std::ranges::fill(wanted, nullptr);
+    for (const size_t index : *goal.outputs) wanted.at(index) = graph.outputs()[index];
+  }
+  std::unordered_multimap<const Value*, const Value*> feeds;
+  for (const auto& [output, input] : goal.state) {
+    wanted.at(output) = graph.outputs()[output];
+    feeds.emplace(wanted[output], graph.inputs.at(input));
+  }
+
+  std::unordered_map<const Value*, int> slots(2 * graph.nodes.size());
   const auto use = [&](const Values& used) {
-    std::vector<int> numbers;
-    for (const Value* value : used) {
-      if (value == nullptr) {
-        numbers.push_back(-1);
-        continue;
-      }
-      const auto [entry, is_new] = slots.emplace(value, values.size());
-      if (is_new) values.push_back(value);
+    std::vector<int> numbers(used.size(), -1);
+    for (size_t i = 0; i < used.size(); ++i) {
+      if (used[i] == nullptr) continue;
+      const auto [entry, is_new] = slots.try_emplace(used[i], values.size());
+      if (is_new) values.push_back(used[i]);
       last_use.resize(values.size());
       last_use[entry->second] = entries.size();
-      numbers.push_back(entry->second);
+      numbers[i] = entry->second;
     }
     return numbers;
   };
   inputs = use(graph.inputs);
-  for (const Node& node : graph.nodes)
-    entries.push_back({&node, use(node.inputs), use(node.outputs)});
-  outputs = use(graph.outputs());
+  for (const Node* node : running_order(graph, wanted)) {
+    Entry entry{node, use(node->inputs), use(node->outputs)};
+    if (node->type == "Concat") {
+      for (auto [fed, end] = feeds.equal_range(node->output()); fed != end; ++fed)
+        entry.appends |= fed->second == node->inputs[0];
+      if (!entry.appends) find_parts(entry, parts);
+    }
+    entries.push_back(std::move(entry));
+  }
+  outputs = use(wanted);
 }
 
 }  // namespace graphkiln

@@ -24,10 +24,19 @@ struct View : Layout {
   bool operator==(const View&) const = default;
 };
 
+// Whether both have the same elements at the same positions.
+bool same_elements(const View& a, const View& b);
+
 // A value that lives between segments.
 struct Slot {
   Tensor tensor;
   bool known = false;  // it follows from shapes alone
+  // For state that grows in place: the larger shape of its memory, which sets its strides.
+  Shape room;
+
+  Layout layout() const;
+  // A dense copy.
+  Tensor copy() const;
 };
 
 // The addresses of one step's operands in one run.
@@ -61,10 +70,12 @@ struct Buffer {
   int64_t count = 0;
   bool on_device = false;
   Tensor constant;
-  int slot = -1;
-  int first = -1, last = -1;  // the steps that touch it
-  std::vector<int> donors;    // buffers that its first step may overwrite
-  size_t offset = 0;          // in the arena
+  int slot = -1;                    // the constant or earlier value that it is
+  int value = -1;                   // the slot that it was made for
+  int first = -1, last = -1;        // the steps that touch it
+  std::vector<int> donors;          // buffers that its first step may overwrite
+  int in_place_of = -1;             // the donor that the planner chose
+  size_t offset = 0, reserved = 0;  // its place in the arena
 
   size_t bytes() const { return checked_multiply(count, static_cast<int64_t>(size_of(dtype))); }
 };
@@ -82,7 +93,7 @@ struct Step {
   size_t workspace_bytes = 0;
   int64_t flops = 0, traffic = 0;  // for profiles
   bool recordable = false;
-  std::function<void(const Frame&)> run;
+  std::shared_ptr<const std::function<void(const Frame&)>> run;
 };
 
 // A stretch of the schedule bound to concrete shapes. It ends where a shape depends on data.
@@ -92,11 +103,15 @@ struct Segment {
     int slot;
     DType dtype;
     Shape shape;
+    Shape room;
     Tensor contents;  // only if they decided a shape
+
+    bool admits(const Slot& value) const;
   };
   struct Export {
     int slot;
     View view;
+    Shape room;
     bool known;
   };
 
@@ -107,6 +122,7 @@ struct Segment {
   std::vector<Export> exports;
   std::vector<int> expired;  // slots that nothing reads afterwards
   size_t arena_bytes = 0, device_arena_bytes = 0;
+  size_t margin = 0;                         // see memory_check.h
   mutable std::shared_ptr<void> recordings;  // the device's own
 };
 

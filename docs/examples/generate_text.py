@@ -23,11 +23,8 @@ CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 def generate(model: graphkiln.Model, prompt: list[int]) -> Iterator[int]:
     """Reads the whole prompt in one run, and then needs one run for each new token."""
-    cache = {
-        name: np.zeros((1, spec.shape[1], 0, spec.shape[3]), np.float32)
-        for name, spec in model.inputs.items()
-        if name.startswith("past.")
-    }
+    present = [name for name in model.outputs if name.startswith("present.")]
+    session = model.session(state={name: name.replace("present", "past") for name in present})
     new, seen = prompt, 0
     while True:
         total = seen + len(new)
@@ -36,8 +33,7 @@ def generate(model: graphkiln.Model, prompt: list[int]) -> Iterator[int]:
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": np.arange(seen, total)[None],
         }
-        results = model.run(feeds | cache)
-        cache = {name: results[name.replace("past", "present")] for name in cache}
+        results = session.run(feeds)
         new, seen = [int(results["logits"][0, -1].argmax())], total
         yield new[0]
 

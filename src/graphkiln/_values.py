@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln.errors import InputError
+
 # By ONNX element type number.
 _NAMES = (
     *("", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool"),
@@ -44,6 +46,20 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
     if code >= _FIRST_ML_DTYPE:
         array = array.view(f"u{array.itemsize}")
     return code, np.array(array, array.dtype.name, order="C"), array.shape
+
+
+def destination(name: str, array: object) -> tuple[NDArray[np.uint8], int, tuple[int, ...]]:
+    """Restates an array for an output as its bytes, a type number and a shape."""
+    if not isinstance(array, np.ndarray):
+        problem = f"is a {type(array).__name__}, not a NumPy array"
+    elif array.dtype.name not in _NAMES or array.dtype.hasobject or not array.dtype.isnative:
+        problem = f"cannot have type {array.dtype}"
+    elif not array.flags.carray:
+        problem = "must be writable, aligned and C-contiguous"
+    else:
+        raw = np.asarray(array).reshape(-1).view(np.uint8)
+        return raw, _NAMES.index(array.dtype.name), array.shape
+    raise InputError(f"the array for output {name} {problem}")
 
 
 def _column(items: list[Any]) -> NDArray[Any]:

@@ -26,6 +26,7 @@ def load(
     optimize: bool = True,
     fallback: str | None = None,
     *,
+    memory_limit: int | None = None,
     rules: Iterable[Rule] = (),
     passes: Iterable[Pass] = (),
     disable: Iterable[str] = (),
@@ -40,16 +41,22 @@ def load(
     `device` is "cpu", "infini:cpu", or an InfiniRT device such as "nvidia" or "ascend:1". A node
     that the device cannot run is an error, unless `fallback` is "cpu"; see `Model.placement`.
 
+    `memory_limit` is in bytes. A load or run that would allocate more raises `ResourceError`.
+
     `rules` and `passes` are rewrites of your own, and `disable` names any to leave out; see
     `graphkiln.rewriting`. `check_weights` compares a .kiln file's weights with their checksums.
     """
+    if memory_limit is not None and not (
+        isinstance(memory_limit, int) and 0 < memory_limit < 2**63
+    ):
+        raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     if fallback not in (None, "cpu"):
         raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
         raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
     recipe = Recipe.checked(threads or 0, bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
-    with opened_source(source) as contents:
+    with _core.MemoryLimit(memory_limit or 0), opened_source(source) as contents:
         recipe = recipe.reading(contents, check_weights)
         return Model(recipe.compile(opened), device, opened, recipe)
 

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from graphkiln import _core, _values
+from graphkiln._names import check_known, in_order, quoted
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError
 
 if TYPE_CHECKING:
     import onnx
+
+    from graphkiln.memory import MemoryPlan
+    from graphkiln.session import Session
 
 Shape = tuple[int | str | None, ...]
 
@@ -46,15 +50,6 @@ def _spec(code: int, item: int, shape: Shape | None, optional: bool) -> ValueSpe
     return ValueSpec(dtype, shape, kind, optional)
 
 
-def _unknown(role: str, name: object, known: Iterable[str]) -> InputError:
-    listed = ", ".join(map(_quoted, known)) or "none"
-    return InputError(f"the model has no {role} {_quoted(name)}; its {role}s are {listed}")
-
-
-def _quoted(name: object) -> str:
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name)) + '"'
-
-
 class Model:
     """A model ready to run, from `graphkiln.load`. Any number of threads may run it at once."""
 
@@ -86,20 +81,60 @@ class Model:
         nodes = self._opened.placements() if self._opened else []
         return [Placement(node, "cpu" if why else self._device, why) for node, why in nodes]
 
-    def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
-        """Runs the model, and returns all its outputs by name, or those named in `outputs`.
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        out: Mapping[str, np.ndarray[Any, Any]] | None = None,
+    ) -> dict[str, Any]:
+        """Runs the model, and returns all its outputs by name, or computes just `outputs`.
 
         A tensor is a NumPy array, or anything with DLPack or the buffer protocol. A sequence is a
         list, a map is a dict, and an absent optional is None. The results are the caller's own.
+        `out` gives arrays to write outputs to, which are then returned in their places.
         """
-        if outputs is not None:
-            outputs = [outputs] if isinstance(outputs, str) else list(outputs)
-            for name in outputs:
-                if name not in self._outputs:
-                    raise _unknown("output", name, self._outputs)
-        values = self._core.run(self._ordered(feeds))
-        results = dict(zip(self._output_names, values, strict=True))
-        return results if outputs is None else {name: results[name] for name in outputs}
+        values = in_order("input", feeds, self._inputs)
+        if outputs is None and out is None:
+            return dict(zip(self._output_names, self._core.run(values)))  # noqa: B905 (faster)
+        names = self._output_names
+        wanted = names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
+        check_known("output", wanted, self._outputs)
+        arrays = dict(zip(self._outputs, in_order("output", out or {}, self._outputs), strict=True))
+        # A model may list an output twice. Its last place counts.
+        places = {name: i for i, name in enumerate(names)}
+        destinations: list[Any] = [None] * len(names)
+        for name, array in arrays.items():
+            if array is not None and name not in wanted:
+                raise InputError(
+                    f"`out` has an array for {quoted(name)}, which `outputs` leaves out"
+                )
+            if array is not None:
+                destinations[places[name]] = _values.destination(quoted(name), array)
+        chosen = sorted({places[name] for name in wanted})
+        results = self._core.run_for(
+            values, None if len(chosen) == len(names) else chosen, destinations
+        )
+        return {n: results[places[n]] if arrays[n] is None else arrays[n] for n in wanted}
+
+    def session(self, state: Mapping[str, str]) -> "Session":
+        """Starts a sequence of runs in which outputs feed inputs, as in {"present": "past"}."""
+        from graphkiln.session import Session
+
+        return Session(self, state)
+
+    def memory_plan(self, shapes: Mapping[str, Any] | None = None) -> "MemoryPlan":
+        """The buffers and the arena of a run with inputs of these shapes.
+
+        An input with a fixed shape may be left out. Where shapes or branches depend on data, the
+        model runs to find them: give arrays then, since a shape stands for zeros.
+        """
+        from graphkiln import memory
+
+        return memory.plan(self, {} if shapes is None else shapes)
+
+    def trim(self) -> None:
+        """Returns to the system the memory kept between runs. Weights and sessions' state stay."""
+        self._core.trim()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .kiln file, which `load` maps without optimizing or packing anything.
@@ -121,12 +156,7 @@ class Model:
         return standard.export(self._recipe.simplified(), self._recipe.description(), path)
 
     def _ordered(self, feeds: Mapping[str, Any]) -> list[Any]:
-        if not isinstance(feeds, dict) and not isinstance(feeds, Mapping):
-            raise InputError(f"inputs must be a dict by name, not {type(feeds).__name__}")
-        for name in feeds:
-            if name not in self._inputs:
-                raise _unknown("input", name, self._inputs)
-        return [feeds.get(name) for name in self._inputs]
+        return in_order("input", feeds, self._inputs)
 
     def __repr__(self) -> str:
         return f"<graphkiln.Model {list(self._inputs)} -> {list(self._outputs)}>"

@@ -57,6 +57,8 @@ class CpuBackend final : public Backend {
     const auto [first, last] = kernels().equal_range(binder.node().type);
     return std::any_of(first, last, [&](const auto& kernel) { return kernel.second(binder); });
   }
+
+  bool joins() const override { return true; }
 };
 
 }  // namespace

@@ -92,7 +92,7 @@ bool bind(Binder& binder) {
                 .reads = {x, packed, zeros},
                 .workspace = product.workspace(),
                 .flops = product.flops()};
-  const Epilogue epilogue(binder, launch, shape, order, weights[0], bias);
+  const Epilogue epilogue(binder, launch, shape, order, weights[0], bias, true);
   launch.run = [=, half = packed.dtype == DType::BFloat16](const Frame& frame) {
     product.run(frame, epilogue,
                 [&](int64_t, int64_t group, int64_t first, int64_t count, const float** table) {

@@ -7,8 +7,8 @@
 namespace graphkiln::cpu {
 
 Epilogue::Epilogue(Binder& binder, Launch& launch, const Shape& shape, const Ints& order,
-                   int64_t columns, const View& bias)
-    : columns_(columns) {
+                   int64_t columns, const View& bias, bool spaced)
+    : columns_(columns), stride_(columns) {
   const auto read = [&](View view) {
     launch.reads.push_back(std::move(view));
     return static_cast<int>(launch.reads.size()) - 1;
@@ -33,12 +33,16 @@ Epilogue::Epilogue(Binder& binder, Launch& launch, const Shape& shape, const Int
   }
   result_ = static_cast<int>(launch.reads.size());
   launch.writes.push_back(deferred_ ? binder.temporary(DType::Float32, shape, order)
+                          : spaced  ? binder.spaced_output(0, order)
                                     : binder.output(0, order));
   if (deferred_) return;
+  if (Layout rows = launch.writes.back().transposed(order);
+      !rows.is_dense() && rows.reshape(matrix))
+    stride_ = rows.strides[0];
 
   rest_ = Evaluator(formula, take_register_terms(binder, formula, inputs));
   for (const int64_t source : rest_.operands()) {
-    operands_.push_back(source == Term::kHead ? Operand{result_, columns_} : inputs[source]);
+    operands_.push_back(source == Term::kHead ? Operand{result_, stride_} : inputs[source]);
   }
   if (addend_.index >= 0 && std::ranges::count(operands_, addend_.index, &Operand::index) == 0) {
     launch.overwritable.push_back(addend_.index);
@@ -88,7 +92,7 @@ void Epilogue::evaluate(const Frame& frame, int64_t row, int64_t column, int64_t
     const auto& [index, row_stride, repeats] = operands_[i];
     strips[i] = {frame.at(index) + row * row_stride + (repeats ? 0 : column), row_stride, repeats};
   }
-  rest_.run(strips.data(), result(frame) + row * columns_ + column, columns_, rows, columns);
+  rest_.run(strips.data(), result(frame) + row * stride_ + column, stride_, rows, columns);
 }
 
 }  // namespace graphkiln::cpu

@@ -11,14 +11,15 @@ namespace graphkiln::cpu {
 class Epilogue {
  public:
   // Appends the bias, if any, and the formula's operands to the launch's reads, and makes the
-  // result, of this shape and axis order, its first write.
+  // result, of this shape and axis order, its first write. If `spaced`, the kernel stores its
+  // rows by `stride`, and so can write straight into a Concat.
   Epilogue(Binder& binder, Launch& launch, const Shape& shape, const Ints& order, int64_t columns,
-           const View& bias = {});
+           const View& bias = {}, bool spaced = false);
 
   // Emits the launch. Operands that do not line up with the matrix get a step of their own.
   void emit(Binder& binder, Launch launch) const;
 
-  int64_t columns() const { return columns_; }
+  int64_t stride() const { return stride_; }
   float* result(const Frame& frame) const { return frame.at(result_); }
   // What the kernel itself does, for the rectangle that starts here.
   Finish finish(const Frame& frame, int64_t row, int64_t column) const;
@@ -40,7 +41,7 @@ class Epilogue {
   void evaluate(const Frame& frame, int64_t row, int64_t column, int64_t rows,
                 int64_t columns) const;
 
-  int64_t columns_;
+  int64_t columns_, stride_;
   int result_ = -1;
   bool deferred_ = false;
   Operand bias_, addend_;

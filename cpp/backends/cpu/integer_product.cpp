@@ -53,7 +53,7 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
   const int flip = weights.dtype == DType::UInt8 ? kSignBit : 0;
 
   Tensor panels{DType::Int8, {groups, taps, words, padded, kWordBytes}};
-  panels.owner = allocate_pages(panels.bytes());
+  panels.owner = allocate_weights(panels.bytes());
   panels.data = panels.owner.get();
   const int64_t table_stride = groups * columns + integer().lanes;
   const Tensor table = Tensor::zeros(DType::Int32, {IntegerWeights::kRows, table_stride});

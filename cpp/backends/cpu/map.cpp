@@ -144,7 +144,8 @@ void emit_map(Binder& binder, const View& head) {
     launch.overwritable.push_back(launch.reads.size());
     launch.reads.push_back(view.with(view.broadcast(shape)));
   }
-  const View result = launch.writes.emplace_back(binder.output(0, result_order(launch.reads)));
+  const View result =
+      launch.writes.emplace_back(binder.spaced_output(0, result_order(launch.reads)));
   const Ints order = result.order();
 
   // Along the innermost axis each operand must be contiguous or constant.

@@ -4,6 +4,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/map.h"
 #include "backends/cpu/product.h"
+#include "ops/axes.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -16,6 +17,16 @@ Value* lower(Builder& b, const Match& m) {
     right = b.constant(pack_weights(weights, weights.layout()));
   }
   return head(b, "graphkiln.MatMul", {m["a"], right}, m["b"]);
+}
+
+// The optimizer leaves large weights untransposed, since packing can do that on the way.
+Value* lower_transposed(Builder& b, const Match& m) {
+  const Tensor& weights = m["w"]->constant();
+  if (!is_float(m["a"]) || !is_float(m["w"]) || weights.rank() != 2 || weights.count() == 0)
+    return nullptr;
+  const Layout layout = weights.layout().transposed(permutation_of(m.node("b").attributes, 2));
+  Value* packed = b.constant(pack_weights(weights, layout));
+  return head(b, "graphkiln.MatMul", {m["a"], packed}, packed, {{"packed_from", layout.shape}});
 }
 
 // A vector stands for a matrix with an axis of one at `axis`.
@@ -64,7 +75,7 @@ bool bind(Binder& binder) {
                 .reads = {a, b},
                 .workspace = product.workspace(),
                 .flops = product.flops()};
-  const Epilogue epilogue(binder, launch, shape, {}, product.columns);
+  const Epilogue epilogue(binder, launch, shape, {}, product.columns, {}, !is_column);
   launch.run = [=, half = b.dtype == DType::BFloat16](const Frame& frame) {
     product.run(frame, epilogue,
                 [&](int64_t batch, int64_t, int64_t first, int64_t count, const float** table) {
@@ -88,7 +99,9 @@ void infer(Inference& rule) {
   expect_packed(rule, packed_shape(Layout::dense(weights)));
 }
 
-const Lowerings lowerings{Pass::Nodes, {{"matmul", {"MatMul(a, b)"}, lower}}};
+const Lowerings lowerings{Pass::Nodes,
+                          {{"matmul-transposed", {"MatMul(a, b:Transpose($w))"}, lower_transposed},
+                           {"matmul", {"MatMul(a, b)"}, lower}}};
 const Operators operators{{.name = "graphkiln.MatMul", .inputs = {2, kMany}, .infer = infer}};
 const Restorable restorable{"graphkiln.MatMul"};
 const Kernels kernels{{"graphkiln.MatMul", bind}};

@@ -93,7 +93,7 @@ Value* lower(Builder& b, const Match& m) {
   if (g.real_zeros) zeros = converted(zeros, DType::Float32);
   const Tensor scales = converted(m["scales"]->constant(), DType::Float32);
   Tensor packed{DType::UInt8, {g.panels(), g.panel_bytes()}};
-  packed.owner = allocate_pages(packed.bytes());
+  packed.owner = allocate_weights(packed.bytes());
   packed.data = packed.owner.get();
   parallel_for(g.panels(), weights.count(), [&](int64_t panel, int) {
     for (int64_t block = 0; block < g.blocks(); ++block) {

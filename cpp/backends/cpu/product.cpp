@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 
 #include "base/memory.h"
@@ -31,8 +32,21 @@ int64_t element_size(bool half) { return half ? 2 : 4; }
 int64_t even_part(int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); }
 
 bool fits_bfloat16(const Tensor& weights) {
-  return std::ranges::all_of(weights.span<float>(),
-                             [](float w) { return (std::bit_cast<uint32_t>(w) & 0xffff) == 0; });
+  constexpr int64_t piece = 16384;
+  const std::span<const float> all = weights.span<float>();
+  std::atomic<bool> fits = true;
+  parallel_for(ceil_div(weights.count(), piece), weights.count(), [&](int64_t task, int) {
+    if (!fits.load(std::memory_order_relaxed)) return;
+    const std::span<const float> rest = all.subspan(task * piece);
+    uint32_t bits = 0;
+    const auto gather = [&](auto part) {
+      for (const float w : part) bits |= std::bit_cast<uint32_t>(w);
+    };
+    // A fixed length lets the loop be vectorized.
+    std::ssize(rest) >= piece ? gather(rest.first<piece>()) : gather(rest);
+    if ((bits & 0xffff) != 0) fits = false;
+  });
+  return fits;
 }
 
 // One panel's rows from `depth` on.
@@ -108,7 +122,7 @@ void pack(const float* from, const Layout& layout, int64_t taps, bool half, void
 Tensor pack_weights(const Tensor& weights, const Layout& layout, int64_t taps) {
   const bool half = weights.count() > kResidentWeights && fits_bfloat16(weights);
   Tensor packed{half ? DType::BFloat16 : DType::Float32, packed_shape(layout)};
-  packed.owner = allocate_pages(packed.bytes());
+  packed.owner = allocate_weights(packed.bytes());
   packed.data = packed.owner.get();
   pack(weights.as<float>(), layout, taps, half, packed.data);
   release_pages(weights.owner, weights.data, weights.bytes());
@@ -252,8 +266,8 @@ void Product::run(const Frame& frame, const Epilogue& epilogue, Locate locate) c
     block.b = locate(batch, group, first, block.rows, table);
     block.first_column = task % across * block_columns;
     block.last_column = std::min(columns, block.first_column + block_columns);
-    block.c = epilogue.result(frame) + top * epilogue.columns() + left;
-    block.c_stride = epilogue.columns();
+    block.c = epilogue.result(frame) + top * epilogue.stride() + left;
+    block.c_stride = epilogue.stride();
     block.finish = epilogue.finish(frame, top, left);
     block.next = slice(block.b, block.last_column < columns ? block.last_column : 0, 0).data;
     if (streams_rows) fetch_next_rows(block);

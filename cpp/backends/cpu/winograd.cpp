@@ -204,7 +204,7 @@ Tensor winograd_weights(const Tensor& weights, int64_t tile) {
   const int64_t positions = std::ssize(transform) / 9;
   const int64_t matrix = Panels::count(channels, filters);
   Tensor result{DType::Float32, {positions, matrix}};
-  result.owner = allocate_pages(result.bytes());
+  result.owner = allocate_weights(result.bytes());
   result.data = result.owner.get();
   // A packed panel is nine matrices, one per tap, and each position's is a mix of them.
   const int64_t width = routines<MatrixRoutines>().panel_columns;

@@ -165,10 +165,11 @@ void PluginBackend::run(const Segment& segment, const void* arena, bool timed,
   if (!timed) return run_segment(*queue_, segment, arena, launch);
   for (const Step& step : segment.steps) {
     Step awaited = step;
-    awaited.run = [&](const Frame& frame) {
-      step.run(frame);
-      queue_->ask(&gk_plugin::wait);
-    };
+    awaited.run =
+        std::make_shared<const std::function<void(const Frame&)>>([&](const Frame& frame) {
+          (*step.run)(frame);
+          queue_->ask(&gk_plugin::wait);
+        });
     launch({&awaited, 1});
   }
 }

@@ -45,6 +45,9 @@ class Result:
     first_seconds: float = math.nan
     compiled_first_seconds: float = math.nan  # ours, from a .kiln file
     peak_bytes: int = 0
+    # Graphkiln's alone.
+    arena_bytes: int = 0
+    lower_bound_bytes: int = 0
     # The median call of each round, their median, and their range as a share of it.
     rounds: list[float] = field(default_factory=list)
     seconds: float = math.nan
@@ -203,4 +206,8 @@ def compare(
                     result.peak_bytes = ask[result.engine]("peak_bytes")
                     result.seconds = statistics.median(result.rounds)
                     result.spread = (max(result.rounds) - min(result.rounds)) / result.seconds
+        ours = results[0]
+        if not ours.failure:
+            with _recording_failure(ours):
+                ours.arena_bytes, ours.lower_bound_bytes = ask[ours.engine]("arena")
     return Comparison(method.threads, reference, results)

@@ -92,6 +92,11 @@ class Server:
             times.append(clock() - began)
         return sorted(times)[len(times) // 2]
 
+    def arena(self) -> tuple[int, int]:
+        """Graphkiln's arena and its lower bound, in bytes."""
+        plan = self.run.__self__.memory_plan(self.feeds)  # type: ignore[attr-defined]
+        return plan.arena, plan.lower_bound
+
     def peak_bytes(self) -> int:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 

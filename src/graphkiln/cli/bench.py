@@ -11,6 +11,8 @@ from graphkiln.benchmark.harness import PEERS, Comparison, Method, Result, compa
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 
+_FOOTPRINT = ("peak MB", "arena/bound", "first result ms", "from .kiln")
+
 
 def _peers(text: str) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(filter(None, text.split(","))))
@@ -60,7 +62,7 @@ def _cells(comparison: Comparison, result: Result) -> Iterator[str]:
     ratio = comparison.ratio if result is comparison.ours else None
     yield result.engine
     if result.failure:
-        yield from ("failed", "", "", "", "", "", "")
+        yield from ("failed", *[""] * 7)
         return
     yield f"{result.seconds * 1e3:.4g}"
     yield f"{result.spread:.0%}"
@@ -68,6 +70,8 @@ def _cells(comparison: Comparison, result: Result) -> Iterator[str]:
     error = f"{result.error:.1e}" if result.cosine is None else f"cos {result.cosine:.4f}"
     yield error if result.right else f"WRONG {error}"
     yield f"{result.peak_bytes / 1e6:.0f}"
+    bound = result.lower_bound_bytes
+    yield f"{result.arena_bytes / bound:.3f}" if bound else ""
     if result is comparison.ours:
         yield from (
             _start(comparison, s) for s in (result.first_seconds, result.compiled_first_seconds)
@@ -82,17 +86,7 @@ def report(comparisons: Mapping[str, Comparison], as_json: bool) -> int:
         print_json({k: dataclasses.asdict(c) | {"ratio": c.ratio} for k, c in comparisons.items()})
     else:
         print_table(
-            (
-                "model",
-                "engine",
-                "ms",
-                "spread",
-                "ratio",
-                "error",
-                "peak MB",
-                "first result ms",
-                "from .kiln",
-            ),
+            ("model", "engine", "ms", "spread", "ratio", "error", *_FOOTPRINT),
             (
                 [name if result is comparison.ours else "", *_cells(comparison, result)]
                 for name, comparison in comparisons.items()

@@ -1,0 +1,25 @@
+#include "runtime/segment.h"
+
+namespace graphkiln {
+
+bool same_elements(const View& a, const View& b) {
+  if (a.buffer != b.buffer || a.start != b.start || a.shape != b.shape) return false;
+  for (size_t axis = 0; axis < a.rank(); ++axis) {
+    if (a.shape[axis] != 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
+Layout Slot::layout() const {
+  return {tensor.shape, dense_strides(room.empty() ? tensor.shape : room)};
+}
+
+Tensor Slot::copy() const { return room.empty() ? tensor.clone() : tensor.gathered(layout()); }
+
+bool Segment::Guard::admits(const Slot& value) const {
+  if (value.tensor.dtype != dtype || value.tensor.shape != shape || value.room != room)
+    return false;
+  return !contents || identical(room.empty() ? value.tensor : value.copy(), contents);
+}
+
+}  // namespace graphkiln

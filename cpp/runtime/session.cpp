@@ -1,0 +1,48 @@
+#include "runtime/session.h"
+
+namespace graphkiln {
+
+Session::Session(const Model& model, std::vector<std::pair<size_t, size_t>> state)
+    : model_(model),
+      goal_{.state = std::move(state)},
+      program_(model.program_for(goal_)),
+      state_(model.signature().inputs.size()) {}
+
+std::optional<size_t> Session::growing_axis(size_t input) const {
+  const Schedule& schedule = program_->schedule();
+  for (const Schedule::Entry& entry : schedule.entries) {
+    if (!entry.appends || entry.inputs[0] != schedule.inputs.at(input)) continue;
+    if (const auto& shape = entry.node->inputs[0]->fact.shape)
+      return normalize_axis(entry.node->attributes.get<int64_t>("axis"), shape->size());
+  }
+  return std::nullopt;
+}
+
+std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& options) {
+  const std::scoped_lock lock(mutex_);
+  const Model::Scope scope(model_);
+  std::vector<Slot> slots = state_;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i]) slots.at(i) = {std::move(inputs[i])};
+  }
+  std::vector<Slot> results = model_.execute(*program_, slots, options, {});
+  std::vector<Slot> next(state_.size());
+  for (const auto& [output, input] : goal_.state)
+    next[input] = {results[output].tensor.retained(), false, results[output].room};
+  for (const auto& [output, input] : goal_.state) results[output] = {};
+  std::vector<Tensor> outputs = handed_over(std::move(results));
+  state_ = std::move(next);
+  return outputs;
+}
+
+std::vector<Tensor> Session::state() const {
+  const std::scoped_lock lock(mutex_);
+  return handed_over(state_);
+}
+
+void Session::reset() {
+  const std::scoped_lock lock(mutex_);
+  std::ranges::fill(state_, Slot{});
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "runtime/model.h"
+
+namespace graphkiln {
+
+// Runs of a model in which some outputs stay in the engine, as inputs of the next run.
+class Session {
+ public:
+  // `state` is as in `Goal`. The model must outlive the session.
+  Session(const Model& model, std::vector<std::pair<size_t, size_t>> state);
+
+  const Model& model() const { return model_; }
+  // The axis along which a Concat extends this input from run to run, if one does.
+  std::optional<size_t> growing_axis(size_t input) const;
+
+  // As `Model::run`, but an absent input takes its state, and outputs that are state are absent.
+  // A run that fails leaves the state as it was.
+  std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {});
+  // A copy of the state, per input of the model.
+  std::vector<Tensor> state() const;
+  void reset();
+
+ private:
+  const Model& model_;
+  Goal goal_;
+  std::shared_ptr<const Program> program_;
+  mutable std::mutex mutex_;
+  std::vector<Slot> state_;  // per input
+};
+
+}  // namespace graphkiln

@@ -1,0 +1,26 @@
+"""Names of inputs and outputs, checked and shown safely."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from graphkiln.errors import InputError
+
+
+def quoted(name: object) -> str:
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name)) + '"'
+
+
+def check_known(role: str, names: Iterable[object], known: Mapping[str, Any]) -> None:
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            listed = ", ".join(map(quoted, known)) or "none"
+            raise InputError(f"the model has no {role} {quoted(name)}; its {role}s are {listed}")
+
+
+def in_order(role: str, values: Mapping[str, Any], known: Mapping[str, Any]) -> list[Any]:
+    """The values in the order of `known`, with None for those left out."""
+    if not isinstance(values, dict) and not isinstance(values, Mapping):
+        raise InputError(f"{role}s must be a dict by name, not {type(values).__name__}")
+    if not values.keys() <= known.keys():
+        check_known(role, values, known)
+    return list(map(values.get, known))

@@ -1,0 +1,95 @@
+"""Runs that carry state from one to the next."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphkiln import _core
+from graphkiln._names import check_known, in_order, quoted
+from graphkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from graphkiln.model import Model
+
+
+class Session:
+    """A model and the state of one sequence of runs, from `Model.session`."""
+
+    def __init__(self, model: "Model", state: Mapping[str, str]) -> None:
+        self._inputs, outputs = model.inputs, model.outputs
+        if not isinstance(state, Mapping):
+            raise InputError(f"state must be a dict of output: input, not {type(state).__name__}")
+        check_known("output", state, outputs)
+        check_known("input", state.values(), self._inputs)
+        positions = {name: i for i, name in enumerate(self._inputs)}
+        self._held: dict[str, int] = {}
+        for output, name in state.items():
+            if name in self._held:
+                raise InputError(f"state feeds input {quoted(name)} from two outputs")
+            gives, takes = outputs[output].dtype, self._inputs[name].dtype
+            if gives is not None and takes is not None and gives != takes:
+                raise InputError(
+                    f"output {quoted(output)} has type {gives}, so it cannot feed input "
+                    f"{quoted(name)}, which takes {takes}"
+                )
+            self._held[name] = positions[name]
+        names = model._output_names
+        self._results = [(name, i) for i, name in enumerate(names) if name not in state]
+        pairs = [(names.index(output), positions[name]) for output, name in state.items()]
+        self._core = _core.Session(model._core, pairs)
+        self._started = False
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the model, keeps the outputs that are state, and returns the others.
+
+        An input that is state may be fed, which replaces it. Otherwise it starts as zeros, and
+        empty along an axis that grows. A run that fails leaves the state as it was.
+        """
+        values = in_order("input", feeds, self._inputs)
+        if not self._started:
+            for name, position in self._held.items():
+                if values[position] is None and not self._inputs[name].optional:
+                    values[position] = self._initial(name, feeds)
+        results = self._core.run(values)
+        self._started = True
+        return {name: results[i] for name, i in self._results}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of the state, by the names of its inputs. Empty before the first run."""
+        values = self._core.state()
+        return {name: values[i] for name, i in self._held.items() if self._started}
+
+    def reset(self) -> None:
+        """Drops the state, so that the next run starts a new sequence."""
+        self._started = False
+        self._core.reset()
+
+    def _initial(self, name: str, feeds: Mapping[str, Any]) -> Any:
+        spec = self._inputs[name]
+        if spec.kind == "sequence":
+            return []
+        growing = self._core.growing_axis(self._held[name])
+        sizes = [
+            size if isinstance(size, int) else 0 if axis == growing else self._size(size, feeds)
+            for axis, size in enumerate(spec.shape or ())
+        ]
+        if spec.shape is None or spec.dtype is None or spec.kind == "map" or -1 in sizes:
+            raise InputError(
+                f"the first shape of the state {quoted(name)} does not follow from the model or "
+                "the other inputs; feed it in the first run"
+            )
+        return np.full(sizes, "" if spec.dtype.kind == "O" else 0, spec.dtype)
+
+    def _size(self, label: str | None, feeds: Mapping[str, Any]) -> int:
+        """The size of the fed axes that have this label, or -1 unless they give just one."""
+        sizes = {
+            size
+            for name, value in feeds.items()
+            for other, size in zip(
+                self._inputs[name].shape or (), getattr(value, "shape", ()), strict=False
+            )
+            if label is not None and other == label
+        }
+        return sizes.pop() if len(sizes) == 1 else -1
