@@ -86,6 +86,7 @@ CONVOLUTIONS = [
     ((1, 5, 12, 11), (4, 5, 3, 2), {"dilations": [2, 3], "pads": [2, 2, 2, 2]}),
     ((1, 27, 8, 8), (15, 9, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
     ((1, 20, 8, 8), (20, 1, 3, 3), {"group": 20, "pads": [1, 1, 1, 1]}),
+    ((1, 3, 0, 4), (5, 3, 2, 2), {"pads": [1, 1, 1, 1]}),
     ((3, 6, 40), (9, 6, 5), {"pads": [4, 1]}),
     ((1, 16, 4, 5, 6), (9, 16, 2, 3, 2), {"pads": [1, 1, 1, 1, 1, 1]}),
 ]
@@ -112,7 +113,10 @@ def test_qlinear_conv(x, w, attributes, dtype):
         **attributes,
     )
     operators = check(model, feeds)
-    assert w[1] == 1 or set(operators) <= {INTEGER, "graphkiln.Flip"}
+    depthwise = ["DequantizeLinear", "graphkiln.Conv", "QuantizeLinear"]
+    assert [op for op in operators if op != "graphkiln.Flip"] == (
+        depthwise if w[1] == 1 else [INTEGER]
+    )
 
 
 def rounded(name, scale, zero):

@@ -157,9 +157,9 @@ bool bind(Binder& binder) {
   const auto& weights = attributes.get<Ints>("packed_from");
   const int64_t columns = node.columns();
   const Rows rows = node.is_conv() ? image_rows(binder, weights) : matrix_rows(binder, weights);
-  const IntegerProduct product({binder.in(kPanels).constant, binder.in(kTable).constant,
-                                attributes.flag("small"), attributes.flag("centred")},
-                               count_of(rows.shape) / columns, columns, rows.piece);
+  const IntegerProduct product(
+      {binder.in(kPanels).constant, binder.in(kTable).constant, attributes.flag("centred")},
+      count_of(rows.shape) / columns, columns, rows.piece);
   Launch launch{
       .kernel = node.is_conv() ? "integer-conv" : "integer-matmul",
       .reads = {rows.x, rows.padding, binder.input(kZero),
@@ -244,7 +244,6 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
           .reshaped({groups, columns() / groups, weights.count() / columns() / piece, piece}),
       weight_zeros);
   release_pages(weights.owner, weights.data, weights.bytes());
-  attributes.set("small", int64_t{packed.small ? 1 : 0});
   attributes.set("centred", int64_t{packed.centred ? 1 : 0});
   inputs[kX] = x;
   inputs[kPanels] = b.constant(packed.panels);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstring>
 
 #include "backends/cpu/simd/matrix.h"
@@ -21,23 +20,23 @@ const IntegerRoutines& integer() { return routines<IntegerRoutines>(); }
 
 struct ColumnFacts {
   uint32_t sum = 0;
-  int largest = 0;
+  bool saturates = false;
 };
 
 // Spreads one piece of a column over words that lie `stride` bytes apart.
 void pack_piece(const uint8_t* from, int64_t count, int flip, int8_t* to, int64_t stride,
                 ColumnFacts& facts) {
-  auto [sum, largest] = facts;
+  auto [sum, saturates] = facts;
   for (int64_t k = 0; k < count; k += kWordBytes, to += stride) {
     std::array<int8_t, kWordBytes> word{};
     for (int64_t i = 0; i < std::min(kWordBytes, count - k); ++i) {
       word[i] = static_cast<int8_t>(from[k + i] ^ flip);
       sum += word[i];
-      largest = std::max(largest, std::abs(word[i]));
     }
+    saturates |= std::max(std::abs(word[0] + word[1]), std::abs(word[2] + word[3])) > kLargestPair;
     std::memcpy(to, word.data(), kWordBytes);
   }
-  facts = {sum, largest};
+  facts = {sum, saturates};
 }
 
 }  // namespace
@@ -57,7 +56,6 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
   panels.data = panels.owner.get();
   const int64_t table_stride = groups * columns + integer().lanes;
   const Tensor table = Tensor::zeros(DType::Int32, {IntegerWeights::kRows, table_stride});
-  std::atomic<bool> small = true;
   const int64_t across = ceil_div(columns, panel);
   parallel_for(groups * across, weights.count(), [&](int64_t task, int) {
     const int64_t group = task / across;
@@ -78,10 +76,10 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
       entries[IntegerWeights::kZeros * table_stride] = static_cast<int32_t>(zero);
       entries[IntegerWeights::kColumnSums * table_stride] =
           static_cast<int32_t>(facts.sum - zero * taps * piece);
-      if (facts.largest > kSmallWeight) small = false;
+      entries[IntegerWeights::kSaturates * table_stride - c] |= facts.saturates ? 1 : 0;
     }
   });
-  return {panels, table, small, std::ranges::count(zeros, flip) == std::ssize(zeros)};
+  return {panels, table, std::ranges::count(zeros, flip) == std::ssize(zeros)};
 }
 
 // What one task computes, within one group.
@@ -113,7 +111,6 @@ size_t IntegerProduct::workspace() const {
 void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, int32_t zero,
                                Store store) const {
   const IntegerRoutines& routine = integer();
-  const auto multiply = routine.multiply[weights_.small ? 1 : 0];
   alignas(kAlignment) std::array<int32_t, kBandRows * kSumStride> sums;
   alignas(kAlignment) std::array<int32_t, kMostShareRows * kSumStride> row_sums;
   IntegerTile tile{.a = table, .a_stride = share.rows, .taps = taps_, .words = words_};
@@ -123,7 +120,7 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
     tile.rows = share.rows;
     tile.vectors = 1;
     tile.sums = row_sums.data();
-    multiply(tile);
+    routine.multiply[0](tile);
   }
   tile.sums = sums.data();
   const int64_t padded = weights_.panels.shape[3];
@@ -143,10 +140,11 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
         tiles > 1 ? std::min<int64_t>(ceil_div(width * kWordBytes, tiles), kAlignment) : 0;
     const int64_t left = share.group * columns_ + column;
     const int32_t* const entries = weights_.table.as<int32_t>() + left;
+    const bool saturates = entries[IntegerWeights::kSaturates * table_stride] != 0;
     for (int64_t row = 0; row < share.rows; row += kBandRows) {
       tile.a = table + row;
       tile.rows = std::min(kBandRows, share.rows - row);
-      multiply(tile);
+      routine.multiply[saturates ? 1 : 0](tile);
       tile.prefetch += tile.prefetch_step * taps_ * words_ * (kBandRows / kTileRows);
       store({.data = sums.data(),
              .rows = tile.rows,

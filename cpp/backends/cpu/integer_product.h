@@ -8,11 +8,11 @@
 namespace graphkiln::cpu {
 
 struct IntegerWeights {
-  // The rows of `table`, each with a number per column and some padding.
-  enum Row : uint8_t { kOffsets, kColumnSums, kZeros, kRows };
+  // The rows of `table`, each with a number per column and some padding. `kSaturates` is one
+  // at the first column of a panel that has a pair beyond `kLargestPair`.
+  enum Row : uint8_t { kOffsets, kColumnSums, kZeros, kSaturates, kRows };
 
   Tensor panels, table;
-  bool small;    // none is beyond `kSmallWeight`
   bool centred;  // all zero points are zero
 };
 

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/integer_node.h"
 #include "backends/cpu/kernels.h"
+#include "base/convert.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 
@@ -119,11 +120,12 @@ Value* lower_integers(Builder& b, const Match& m) {
   return node ? node->build(b) : nullptr;
 }
 
-// For narrow groups, whose sums are short.
+// For narrow groups, whose sums are short enough to be exact in float32.
 Value* convolve_as_floats(Builder& b, const Match& m) {
+  const Attributes& conv = m.node("conv").attributes;
   const Shape& shape = m["w"]->constant().shape;
-  if (shape.empty() || count_of(std::span(shape).subspan(1)) > kExactFloatDepth ||
-      !is_single(m["x_zero"])) {
+  if (conv.integer("group", 1) == 1 || shape.empty() || !is_single(m["x_zero"]) ||
+      count_of(std::span(shape).subspan(1)) > kExactFloatDepth || !m.is_closed()) {
     return nullptr;
   }
   const auto centred = [&](Value* values, Value* zero) {
@@ -132,7 +134,17 @@ Value* convolve_as_floats(Builder& b, const Match& m) {
     return b.op("DequantizeLinear", {values, ones, zero}, {{"axis", int64_t{0}}});
   };
   Value* x = centred(m["x"], m["x_zero"]);
-  return b.cast(b.op("Conv", {x, centred(m["w"], m["w_zero"])}, b.attributes), DType::Int32);
+  Value* sums = b.op("Conv", {x, centred(m["w"], m["w_zero"])}, conv);
+  if (m["offsets"] == nullptr) return b.cast(sums, b.node.output()->fact.dtype);
+  const Tensor& offsets = m["offsets"]->constant();
+  const Tensor reals = converted(offsets, DType::Float32);
+  return identical(converted(reals, offsets.dtype), offsets)
+             ? b.op("Add", {sums, b.constant(reals)})
+             : nullptr;
+}
+
+Value* convolve_to_floats(Builder& b, const Match& m) {
+  return is_float(b.node.output()) ? convolve_as_floats(b, m) : nullptr;
 }
 
 // The numbers of a constant, each times `factor`.
@@ -290,6 +302,7 @@ Value* fold_dequantization(Builder& b, const Match& m) {
 }
 
 const std::string kQuantize = "QuantizeLinear(x, scale, zero?)";
+const std::string kIntegerConv = "conv:ConvInteger(x, $w, x_zero?, w_zero?)";
 const std::string kOperands =
     "left:DequantizeLinear(x, x_scale, x_zero?), right:DequantizeLinear($w, $w_scale, w_zero?)";
 
@@ -305,11 +318,14 @@ const Lowerings regions{
          {"QuantizeLinear(pool:MaxPool(real:DequantizeLinear(x, a, b?)), scale, zero?)"},
          pool_levels},
         {"integer-product",
-         {"MatMulInteger(x, $w, x_zero?, w_zero?)", "ConvInteger(x, $w, x_zero?, w_zero?)"},
+         {"MatMulInteger(x, $w, x_zero?, w_zero?)", kIntegerConv},
          lower_integers},
         {"dequantized-product",
          {"MatMul(" + kOperands + ")", "Conv(" + kOperands + ", bias?)"},
          lower_dequantized},
+        {"integer-conv-to-floats",
+         {"Cast(" + kIntegerConv + ")", "Cast(Add(" + kIntegerConv + ", $offsets))"},
+         convolve_to_floats},
         {"integer-offsets", {"Add(y, $operand)"}, absorb_offsets},
         {"integer-cast", {"Cast(y)"}, absorb_cast},
         {"integer-scales", {"Mul(y, operand)"}, absorb_operand<kScales>},
@@ -321,7 +337,7 @@ const Lowerings regions{
 const Lowerings nodes{
     Pass::Nodes,
     {
-        {"integer-conv-as-floats", {"ConvInteger(x, $w, x_zero?, w_zero?)"}, convolve_as_floats},
+        {"integer-conv-as-floats", {kIntegerConv}, convolve_as_floats},
         {"dequantize-weights", {"DequantizeLinear($w, $scale, zero?)"}, fold_dequantization},
     }};
 

@@ -41,7 +41,7 @@ struct Widened {
 };
 
 #ifdef __AVX2__
-// Saturates unless the weights are small.
+// Saturates on a pair of weights beyond `kLargestPair`.
 struct Paired {
   static constexpr int kParts = 1;
   GRAPHKILN_INLINE static void add(WordVec& sum, WordVec a, WordVec b, int) {
@@ -218,8 +218,8 @@ IntegerRoutines IntegerRoutines::built_for<kIsa>() {
   return {kLanes,
           int64_t{kPanelVectors} * kLanes,
           fused && kIsa == Isa::Baseline ? kSignBit : 0,
-          {fused ? cpu::multiply<Fused> : cpu::multiply<Widened>,
-           fused ? cpu::multiply<Fused> : cpu::multiply<Paired>},
+          {fused ? cpu::multiply<Fused> : cpu::multiply<Paired>,
+           fused ? cpu::multiply<Fused> : cpu::multiply<Widened>},
           cpu::store_sums,
           cpu::store_reals,
           cpu::store_levels};

@@ -9,8 +9,8 @@ namespace graphkiln::cpu {
 constexpr int64_t kWordBytes = 4;
 // Sums lie in rows of this length, which is enough for any instruction set's panel.
 constexpr int64_t kSumStride = 64;
-// Weights of at most this size cannot saturate a 16-bit sum of two products.
-constexpr int kSmallWeight = 64;
+// Two weights whose sum is within this cannot saturate a 16-bit sum of their products.
+constexpr int kLargestPair = 128;
 
 // Rows of unsigned bytes times one panel of signed bytes. As in a `Tile`, rows come in pieces.
 struct IntegerTile {
@@ -44,7 +44,7 @@ struct Residual {
 struct IntegerRoutines {
   int64_t lanes, panel_columns;
   int32_t shift;  // `multiply` takes this off each byte of its rows
-  // For any weights, and for small ones. Both are exact.
+  // For weights whose pairs are all within `kLargestPair`, and for any. Both are exact.
   void (*multiply[2])(const IntegerTile&);
   // Each stores a rectangle whose rows are `stride` apart.
   void (*store_sums)(const Sums&, int32_t* y, int64_t stride);
