@@ -180,3 +180,28 @@ def test_strings_are_refused(device):
     model, _ = single("Transpose", np.array([["a", "b"]], object))
     with pytest.raises(graphkiln.UnsupportedError, match="cannot hold string"):
         graphkiln.load(model, device=device)
+
+
+@pytest.mark.parametrize("saved_on", ["cpu", "hidden"])
+def test_a_compiled_file_opens_on_either_side(saved_on, device, tmp_path):
+    graphkiln.load(network(), device=saved_on).save(tmp_path / "model.kiln")
+    agree(tmp_path / "model.kiln", {"x": normal(3, 64)}, device)
+    assert launched() == {"Gemm", "Add", "Relu"}
+
+
+def test_a_session_carries_a_growing_state(device):
+    model = parse(
+        """g (float[1, 4] x, float[n, 4] past) => (y, present) {
+            row = Relu(x)
+            present = Concat<axis = 0>(past, row)
+            y = MatMul(present, w)
+        }""",
+        w=normal(4, 2),
+    )
+    native, session = (
+        graphkiln.load(model, device=where).session(state={"present": "past"})
+        for where in ("cpu", device)
+    )
+    for step in range(6):
+        feeds = {"x": normal(1, 4, seed=step)} | ({} if step else {"past": normal(2, 4)})
+        assert_close(session.run(feeds)["y"], native.run(feeds)["y"])
