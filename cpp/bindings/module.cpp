@@ -8,6 +8,7 @@
 #include "backends/cpu/backend.h"
 #include "base/thread_pool.h"
 #include "bindings/arrays.h"
+#include "bindings/collectives.h"
 #include "bindings/devices.h"
 #include "bindings/handles.h"
 #include "bindings/operators.h"
@@ -128,6 +129,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
 
+  bind_collectives(module);
   bind_devices(module);
   bind_graphs(module);
   bind_sources(module);

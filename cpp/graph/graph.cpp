@@ -4,6 +4,8 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "graph/communication.h"
+
 namespace graphkiln {
 namespace {
 
@@ -83,6 +85,7 @@ void Graph::erase_if_unused(Node& node) {
     Node& next = *pending.back();
     pending.pop_back();
     if (next.erased || std::ranges::any_of(next.outputs, &Value::uses)) continue;
+    if (communicates(next.type) && !next.outputs.empty()) continue;
     next.erased = true;
     for (Value* value : std::exchange(next.inputs, {})) {
       if (value == nullptr) continue;

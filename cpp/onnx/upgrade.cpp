@@ -105,6 +105,10 @@ void check_supported(std::string_view type, int64_t version) {
 
 Values upgrade(Graph& graph, Node& node, int64_t version) {
   Builder builder(graph, node);
+  if (node.type == "ReduceSum" && node.attributes.has("communicator")) {
+    builder.replace(builder.op("AllReduceSum", {builder.in(0)}));  // InfiniTensor's spelling
+    return builder.results();
+  }
   for (const Move& move : kMoves) {
     if (version >= move.version || !matches(move.type, node.type)) continue;
     if (!node.attributes.has(move.attribute)) continue;

@@ -50,15 +50,19 @@ def load(
         isinstance(memory_limit, int) and 0 < memory_limit < 2**63
     ):
         raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
-    if fallback not in (None, "cpu"):
-        raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
-        raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
+    check_options(threads, fallback)
     recipe = Recipe.checked(threads or 0, bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
     with _core.MemoryLimit(memory_limit or 0), opened_source(source) as contents:
         recipe = recipe.reading(contents, check_weights)
         return Model(recipe.compile(opened), device, opened, recipe)
+
+
+def check_options(threads: int | None, fallback: str | None) -> None:
+    if fallback not in (None, "cpu"):
+        raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
+        raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
 
 
 @contextlib.contextmanager

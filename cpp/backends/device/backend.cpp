@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/device/recipe.h"
+#include "graph/communication.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 
@@ -43,7 +44,7 @@ bool is_settled_at_bind(const Node& node, const std::unordered_set<const Value*>
 
 // Control flow is the executor's work, on whatever device its bodies run.
 bool only_directs(const Node& node) {
-  return node.op->enter != nullptr || node.type == "graphkiln.Fail";
+  return node.op->enter != nullptr || node.type == "graphkiln.Fail" || communicates(node.type);
 }
 
 std::string refusal(const std::vector<PluginBackend::Placement>& placements,

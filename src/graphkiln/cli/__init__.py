@@ -21,6 +21,7 @@ COMMANDS = {
     "bench": "time a model, alone or against other engines",
     "optimize": "write the simplified graph as standard ONNX",
     "compile": "write a .kiln file, which loads at once",
+    "shard": "divide a model among the ranks of an MPI job",
     "doctor": "check the installation and try each device",
 }
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from graphkiln import Model, hub, load
 from graphkiln.cli.terminal import progress
 
+STRATEGIES = ("tensor", "pipeline")
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:

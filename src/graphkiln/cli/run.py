@@ -20,6 +20,9 @@ def _array_file(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_arguments(parser)
+    parser.add_argument(
+        "--parallel", choices=loading.STRATEGIES, help="divide it among the ranks of mpiexec"
+    )
     feeds.add_arguments(parser)
     parser.add_argument(
         "-o", "--output", type=_array_file, metavar="FILE", help="save outputs as .npz or .npy"
@@ -45,11 +48,33 @@ def _cell(value: object) -> str:
     return f"{value:.5g}" if isinstance(value, float) else "" if value is None else str(value)
 
 
-def main(arguments: argparse.Namespace) -> int:
+def _run_alone(arguments: argparse.Namespace) -> dict[str, Any]:
     model = loading.load_model(arguments)
     inputs = feeds.gather(model.inputs, arguments)
     with progress("Running"):
-        results = model.run(inputs, outputs=arguments.select)
+        return model.run(inputs, outputs=arguments.select)
+
+
+def _run_in_job(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    """Rank 0 reads the inputs, and it alone gets results to report."""
+    from graphkiln import distributed
+
+    options = arguments.device, arguments.threads, arguments.optimize, arguments.fallback
+    model = distributed.load(
+        arguments.model, arguments.parallel, *options, disable=arguments.disable
+    )
+    job = distributed.job.joined()
+    with job.together("reading the inputs"):
+        inputs = feeds.gather(model.inputs, arguments) if model.rank == 0 else None
+    results = model.run(job.objects.bcast(inputs), outputs=arguments.select)
+    return results if model.rank == 0 else None
+
+
+def main(arguments: argparse.Namespace) -> int:
+    is_divided = arguments.parallel or Path(arguments.model, "shards.json").is_file()
+    results = _run_in_job(arguments) if is_divided else _run_alone(arguments)
+    if results is None:
+        return 0
     if arguments.output:
         arrays.write(arguments.output, results)
         note(f"Saved {arguments.output}")

@@ -1,0 +1,31 @@
+#include "bindings/collectives.h"
+
+#include "base/thread_pool.h"
+#include "bindings/arrays.h"
+#include "ops/call.h"
+#include "ops/collectives.h"
+
+namespace graphkiln {
+namespace {
+
+// The arrays are views of the arena, and Python keeps none of them.
+int64_t call_mpi(const Call& call) {
+  const nb::gil_scoped_acquire locked;
+  nb::list outputs;
+  for (size_t i = 0; i < call.output_count(); ++i) outputs.append(to_python(call.out(i)));
+  const auto rank = [&](std::string_view name) { return call.attributes.integer(name, 0); };
+  const nb::object perform =
+      nb::module_::import_("graphkiln.distributed.collectives").attr("perform");
+  return nb::cast<int64_t>(
+      perform(to_python(call.node.type), call.has(0) ? to_python(call.in(0)) : nb::none(), outputs,
+              rank(call.node.type == "Broadcast" ? "root" : "source"), rank("destination")));
+}
+
+}  // namespace
+
+void bind_collectives(nb::module_& module) {
+  set_transport(call_mpi);
+  module.def("available_cores", available_cores, "By affinity and cgroup quota.");
+}
+
+}  // namespace graphkiln

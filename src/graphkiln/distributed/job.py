@@ -1,0 +1,161 @@
+"""The processes of an MPI job, and how they stay in step or fail together.
+
+A roll call comes before every exchange. A rank that has failed or is exiting answers the next one
+with that news, so the others raise an error where they would have waited forever.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from graphkiln import _core, errors
+from graphkiln.errors import Error, InputError, ResourceError
+
+# The tag of the message that an exiting rank leaves for those that Send to it or Recv from it.
+FAREWELL = 1
+_EXITING = "exiting"
+
+
+class _Answer(NamedTuple):
+    step: str
+    error_type: str = ""
+    message: str = ""
+
+
+class Job:
+    """This process's place in the job."""
+
+    def __init__(self) -> None:
+        try:
+            from mpi4py import MPI
+            from mpi4py.util import pkl5
+        except (ImportError, RuntimeError) as error:
+            message = f"MPI does not load ({error}); install it with: pip install 'graphkiln[mpi]'"
+            raise ResourceError(message) from error
+        self.mpi: Any = MPI
+        self.comm: Any = MPI.COMM_WORLD.Dup()  # the caller's own messages stay apart
+        # Carries Python objects, and the arrays in them without a copy.
+        self.objects: Any = pkl5.Intracomm(MPI.COMM_WORLD.Dup())
+        self.rank: int = self.comm.rank
+        self.size: int = self.comm.size
+        self.cores = self._share_of_cores()
+        self._lock = threading.RLock()
+        self._shared: BaseException | None = None  # the last error that all ranks know of
+        self._ballot = np.zeros(2, np.int64)
+        if self.size > 1:
+            atexit.register(self._leave)
+            self._report_uncaught, sys.excepthook = sys.excepthook, self._end_on_uncaught
+
+    def agree(self, step: str) -> None:
+        """Returns once every rank is at this step. Otherwise it raises on all of them."""
+        if answers := self._roll_call(_Answer(step)):
+            self._shared = _explain(answers)
+            raise self._shared
+
+    @contextlib.contextmanager
+    def together(self, step: str) -> Iterator[None]:
+        """Makes an error in the block, on any rank, an error on every rank."""
+        with self._lock:
+            try:
+                yield
+            except Exception as error:
+                if error is not self._shared:
+                    self._roll_call(_Answer(step, type(error).__name__, str(error)))
+                    self._shared = error
+                raise
+            self.agree(step)
+
+    def abort(self, reason: str) -> NoReturn:
+        """Ends every process of the job."""
+        print(f"graphkiln: rank {self.rank} ends the job: {reason}", file=sys.stderr, flush=True)
+        self.mpi.COMM_WORLD.Abort(1)
+        raise SystemExit(1)
+
+    def _roll_call(self, answer: _Answer) -> list[_Answer]:
+        """Every rank's answer, or nothing if they are all the same and none is an error."""
+        key = zlib.crc32(answer.step.encode(errors="replace"))
+        self._ballot[:] = (key, 1) if answer.error_type else (key, -key)
+        self.comm.Allreduce(self.mpi.IN_PLACE, self._ballot, self.mpi.MAX)
+        return [] if self._ballot[0] == -self._ballot[1] else self.comm.allgather(answer)
+
+    def _share_of_cores(self) -> int:
+        host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
+        mine = os.sched_getaffinity(0)
+        rivals = sum(not mine.isdisjoint(theirs) for theirs in host.allgather(mine))
+        host.Free()
+        return max(1, _core.available_cores() // rivals)
+
+    def _end_on_uncaught(self, kind: type[BaseException], *details: Any) -> None:
+        self._report_uncaught(kind, *details)
+        if not self.mpi.Is_finalized():
+            self.abort(f"uncaught {kind.__name__}")
+
+    def _leave(self) -> None:
+        if self.mpi.Is_finalized():
+            return
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        farewells = [self.comm.Isend(b"", rank, FAREWELL) for rank in others]
+        while self._roll_call(_Answer(_EXITING)):
+            pass
+        farewells += [self.comm.Irecv(bytearray(), rank, FAREWELL) for rank in others]
+        self.mpi.Request.Waitall(farewells)
+
+
+def _explain(answers: list[_Answer]) -> Error:
+    for rank, (_, name, message) in enumerate(answers):
+        if name:
+            kind = getattr(errors, name, None)
+            text = f"rank {rank}: {message}" if kind else f"rank {rank}: {name}: {message}"
+            return (kind or Error)(text)  # type: ignore[no-any-return]
+    steps = [answer.step for answer in answers]
+    if _EXITING in steps:
+        return ResourceError(f"rank {steps.index(_EXITING)} has left the job")
+    other = next(rank for rank, step in enumerate(steps) if step != steps[0])
+    # Descriptions of many inputs are long, and only the first difference matters.
+    pairs = zip([*steps[0].split("\n"), "no more"], [*steps[other].split("\n"), "no more"])  # noqa: B905
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    return InputError(f"the ranks are out of step: rank 0 has {ours}, rank {other} has {theirs}")
+
+
+_job: Job | None = None
+
+
+def join() -> Job:
+    """Starts MPI if this is the first call. Every rank must call it."""
+    global _job
+    _job = _job or Job()
+    return _job
+
+
+def joined() -> Job:
+    if _job is None:
+        raise InputError(
+            "the model exchanges data between processes: "
+            "start them with mpiexec, and call graphkiln.distributed.init_comm() first"
+        )
+    return _job
+
+
+def init_comm(name: str = "", world_size: int | None = None, rank: int | None = None) -> int:
+    """Joins the job, for models that already hold collective operators. Returns this rank.
+
+    The arguments are InfiniTensor's. mpiexec decides the size and the ranks, so they are only
+    checked, and `name` has no use.
+    """
+    job = join()
+    with job.together("init_comm"):
+        if world_size not in (None, job.size):
+            raise InputError(
+                f"world_size is {world_size}, but the job has {job.size}: "
+                f"start it with mpiexec -n {world_size}"
+            )
+        if rank not in (None, job.rank):
+            raise InputError(f"rank is {rank}, but mpiexec made this process rank {job.rank}")
+    return job.rank

@@ -1,0 +1,169 @@
+"""A model that the ranks of a job run together."""
+
+import abc
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln import _values
+from graphkiln.distributed.job import Job
+from graphkiln.distributed.plan import Cut, Plan
+from graphkiln.errors import InputError
+from graphkiln.model import Model, Placement, ValueSpec, _quoted, _unknown
+
+Feeds: TypeAlias = Mapping[str, Any]
+Results: TypeAlias = dict[str, Any]
+
+_MOST_COMPARED = 4096  # elements of each input; reading a whole cache would cost as much as a run
+_serial_numbers = itertools.count(1)
+
+
+def _fingerprint(value: Any) -> str:
+    if isinstance(value, list | tuple | Mapping) or value is None:
+        return f"a {type(value).__name__} of {len(value or ())}"
+    array = _values._as_array(value)
+    sample = array.flat[:: array.size // _MOST_COMPARED | 1]
+    data = repr(sample.tolist()).encode() if array.dtype.kind in "OT" else sample.tobytes()
+    return f"{array.dtype} {array.shape} with checksum {zlib.crc32(data):08x}"
+
+
+class DistributedModel(abc.ABC):
+    """From `graphkiln.distributed.load`. Every rank gives the same inputs, and gets the results."""
+
+    def __init__(self, job: Job, plan: Plan, local: Model) -> None:
+        self._job, self._plan, self._local = job, plan, local
+        self._name = f"model {next(_serial_numbers)}"
+        job.agree("\n".join([self._name, *(f"{k} {v}" for k, v in plan._asdict().items())]))
+
+    @property
+    def rank(self) -> int:
+        return self._job.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._job.size
+
+    @property
+    def inputs(self) -> dict[str, ValueSpec]:
+        """The whole model's inputs by name, in the graph's order."""
+        return {name: port.spec for name, port in self._plan.inputs.items()}
+
+    @property
+    def outputs(self) -> dict[str, ValueSpec]:
+        """The whole model's outputs by name, in the graph's order."""
+        return {name: port.spec for name, port in self._plan.outputs.items()}
+
+    @property
+    def placement(self) -> list[Placement]:
+        """`Model.placement` of this rank's share."""
+        return self._local.placement
+
+    def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> Results:
+        """Like `Model.run`. Outputs that are not asked for do not travel."""
+        return self.run_many([feeds], outputs)[0]
+
+    def run_many(
+        self, batches: Iterable[Feeds], outputs: Iterable[str] | None = None
+    ) -> list[Results]:
+        """Runs micro-batches, which the stages of a pipeline work on at the same time."""
+        return self._run(self._local.run, batches, outputs)
+
+    def _run(
+        self,
+        run_share: Callable[[Feeds], Results],
+        batches: Iterable[Feeds],
+        outputs: Iterable[str] | None,
+    ) -> list[Results]:
+        with self._job.together("the end of a run"):
+            batches = list(batches)
+            names = [outputs] if isinstance(outputs, str) else outputs
+            names = list(self._plan.outputs if names is None else names)
+            for name in names:
+                if name not in self._plan.outputs:
+                    raise _unknown("output", name, self._plan.outputs)
+            lines = [f"{len(batches)} run(s) of {self._name} for {names}"]
+            self._job.agree("\n".join(itertools.chain(lines, *map(self._describe, batches))))
+            results = self._compute(run_share, batches, names)
+        return [{name: result[name] for name in names} for result in results]
+
+    def _describe(self, feeds: Feeds) -> list[str]:
+        """Ranks that were given different inputs would compute nonsense, so they compare these."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"inputs must be a dict by name, not {type(feeds).__name__}")
+        lines = []
+        for name, value in feeds.items():
+            if name not in self._plan.inputs:
+                raise _unknown("input", name, self._plan.inputs)
+            try:
+                lines.append(f"input {_quoted(name)} as {_fingerprint(value)}")
+            except (TypeError, ValueError, BufferError, RuntimeError) as error:
+                raise InputError(f"input {_quoted(name)}: {error}") from None
+        return sorted(lines)
+
+    @abc.abstractmethod
+    def _compute(
+        self, run_share: Callable[[Feeds], Results], batches: list[Feeds], names: list[str]
+    ) -> list[Results]: ...
+
+    def __repr__(self) -> str:
+        return f"<graphkiln {self._plan.strategy}-parallel model, rank {self.rank} of {self.ranks}>"
+
+
+class TensorModel(DistributedModel):
+    def _compute(
+        self, run_share: Callable[[Feeds], Results], batches: list[Feeds], names: list[str]
+    ) -> list[Results]:
+        results = [run_share(self._share_of(feeds)) for feeds in batches]
+        cuts = {name: cut for name, cut in self._plan.cut_outputs.items() if name in names}
+        if cuts:
+            self._job.agree("the gathering of outputs")
+            parts = self._job.objects.allgather([[x[name] for name in cuts] for x in results])
+            for result, *shares in zip(results, *parts, strict=True):
+                for (name, cut), *pieces in zip(cuts.items(), *shares, strict=True):
+                    result[name] = np.concatenate(pieces, cut.axis)
+        return results
+
+    def _share_of(self, feeds: Feeds) -> Feeds:
+        share = dict(feeds)
+        for name, cut in self._plan.cut_inputs.items():
+            if (value := share.pop(name, None)) is not None:
+                share[cut.name] = self._part(name, _values._as_array(value), cut)
+        return share
+
+    def _part(self, name: str, array: Any, cut: Cut) -> Any:
+        if array.shape[cut.axis : cut.axis + 1] != cut.bounds[-1:]:
+            takes = self._plan.inputs[name].shape
+            raise InputError(
+                f"input {_quoted(name)} has shape {array.shape}, but the model takes {takes}"
+            )
+        return array[(slice(None),) * cut.axis + (slice(*cut.bounds[self.rank : self.rank + 2]),)]
+
+
+class PipelineModel(DistributedModel):
+    def _compute(
+        self, run_share: Callable[[Feeds], Results], batches: list[Feeds], names: list[str]
+    ) -> list[Results]:
+        objects, taken, results = self._job.objects, self._local.inputs.keys(), []
+        failure: Exception | None = None
+        for feeds in batches:
+            # None stands for a failure. Every message is still passed on, so that nobody waits.
+            edges = objects.recv(source=self.rank - 1) if self.rank > 0 else {}
+            made = None
+            if edges is not None and failure is None:
+                try:
+                    made = run_share({**feeds, **{x: edges[x] for x in edges.keys() & taken}})
+                except Exception as error:
+                    failure = error
+            if made is not None:
+                results.append({name: made[name] for name in names if name in made})
+                made = {name: made[name] for name in made if name not in self._plan.outputs}
+            if self.rank + 1 < self.ranks:
+                objects.send(made, self.rank + 1)
+        if failure is not None:
+            raise failure
+        self._job.agree("the gathering of outputs")
+        shares = zip(*objects.allgather(results), strict=True)
+        return [{name: x for part in parts for name, x in part.items()} for parts in shares]

@@ -1,0 +1,136 @@
+"""Divides a model among ranks, and keeps the shares in a folder: a shard set."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from graphkiln._core import Graph
+from graphkiln.distributed import pipeline, tensor
+from graphkiln.distributed.graphs import outline, size_in_bytes
+from graphkiln.distributed.plan import Cut, Plan, Port, Strategy, ports
+from graphkiln.errors import InputError, ModelError, ResourceError, UnsupportedError
+from graphkiln.export import standard
+from graphkiln.export.writer import weights
+from graphkiln.loading import Source, opened_source
+
+FORMAT = 1
+MANIFEST = "shards.json"
+
+
+class Load(NamedTuple):
+    """What one rank holds, and what it hands to MPI in a run in which every free size is 1."""
+
+    weight_bytes: int
+    exchanges: int
+    traffic_bytes: int
+
+
+def check_strategy(strategy: object) -> None:
+    if strategy not in get_args(Strategy):
+        raise InputError(f'strategy must be "tensor" or "pipeline", not {strategy!r}')
+
+
+def share(source: Source, strategy: Strategy, rank: int, ranks: int) -> tuple[Graph, Plan]:
+    """One rank's graph. Its weights are still those of the mapped source."""
+    with opened_source(source) as contents:
+        graph = outline(contents.graph())
+    plan = Plan(strategy, ranks, *ports(graph), {}, {})
+    if strategy == "pipeline":
+        pipeline.divide(graph, rank, ranks)
+    elif ranks > 1:
+        inputs, outputs = tensor.divide(graph, rank, ranks)
+        plan = plan._replace(cut_inputs=inputs, cut_outputs=outputs)
+    return graph, plan
+
+
+def _load_of(graph: Graph, plan: Plan) -> Load:
+    sent = [x.inputs[0] for x in graph.nodes if x.type.startswith(("AllReduce", "AllGather"))]
+    for (name, *_), value in zip(graph.signature()[1], graph.outputs, strict=True):
+        if plan.strategy == "pipeline" or name in plan.cut_outputs:
+            sent.append(value)
+    traffic = sum(size_in_bytes(value, 1) for value in sent)
+    return Load(sum(array.nbytes for array in weights(graph)), len(sent), traffic)
+
+
+def rank_file(folder: str | os.PathLike[str], rank: int) -> Path:
+    return Path(folder, f"rank-{rank}.onnx")
+
+
+def shard(
+    source: Source, folder: str | os.PathLike[str], ranks: int, strategy: Strategy = "tensor"
+) -> list[Load]:
+    """Writes a shard set into a new folder, one rank at a time. It needs no MPI."""
+    check_strategy(strategy)
+    if not isinstance(ranks, int) or ranks < 1:
+        raise InputError(f"ranks must be a positive whole number, not {ranks!r}")
+    folder = Path(folder)
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f'cannot write "{folder}": it exists, and is not an empty folder')
+        # The folder appears whole or not at all.
+        with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=folder.parent) as scratch:
+            draft = Path(scratch, "set")
+            draft.mkdir()
+            loads = [_write_share(source, strategy, rank, ranks, draft) for rank in range(ranks)]
+            draft.rename(folder)
+    except OSError as error:
+        raise ResourceError(f'cannot write "{folder}": {error.strerror or error}') from error
+    return loads
+
+
+def _write_share(source: Source, strategy: Strategy, rank: int, ranks: int, folder: Path) -> Load:
+    graph, plan = share(source, strategy, rank, ranks)
+    graph.simplify()
+    load = _load_of(graph, plan)
+    standard.export(graph, {}, rank_file(folder, rank))
+    fields = {
+        key: {name: entry._asdict() for name, entry in value.items()}
+        if isinstance(value, dict)
+        else value
+        for key, value in plan._asdict().items()
+    }
+    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **fields}, indent=1) + "\n")
+    return load
+
+
+def _port(entry: dict[str, Any]) -> Port:
+    port = Port(**entry | {"shape": None if entry["shape"] is None else tuple(entry["shape"])})
+    _ = port.spec  # which fails for a type that does not exist
+    return port
+
+
+def _cut(entry: dict[str, Any], port: Port, ranks: int) -> Cut:
+    cut = Cut(**entry | {"bounds": tuple(entry["bounds"])})
+    bounds = list(cut.bounds)
+    fits = all(type(number) is int and number >= 0 for number in (cut.axis, *bounds))
+    fits = fits and len(bounds) == ranks + 1 and bounds == sorted(bounds) and bounds[0] == 0
+    if not (fits and isinstance(cut.name, str) and cut.axis < len(port.shape or ())):
+        raise ValueError(f"{cut} does not fit {ranks} ranks and the shape {port.shape}")
+    return cut
+
+
+def read_plan(folder: str | os.PathLike[str]) -> Plan:
+    path = Path(folder, MANIFEST)
+    try:
+        if not path.is_file():
+            raise ModelError(f'"{folder}" is a folder, but not a shard set: it has no {MANIFEST}')
+        fields = json.loads(path.read_bytes())
+        if fields["format"] != FORMAT:
+            raise UnsupportedError(
+                f'"{path}" has format {fields["format"]!r}, and this Graphkiln reads {FORMAT}'
+            )
+        check_strategy(fields["strategy"])
+        ranks = fields["ranks"]
+        inputs, outputs = (
+            {name: _port(entry) for name, entry in fields[key].items()}
+            for key in ("inputs", "outputs")
+        )
+        cuts = (
+            {name: _cut(entry, whole[name], ranks) for name, entry in fields[key].items()}
+            for key, whole in (("cut_inputs", inputs), ("cut_outputs", outputs))
+        )
+        return Plan(fields["strategy"], ranks, inputs, outputs, *cuts)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, InputError) as error:
+        raise ModelError(f'cannot read "{path}": {type(error).__name__}: {error}') from None

@@ -1,0 +1,90 @@
+"""Compares a divided model with one process: mpiexec -n N python parallel.py MODEL STRATEGY
+
+It prints the largest difference of the outputs. With --time it also alternates between one
+one-thread process and N one-thread ranks, and with --tokens it compares generated text.
+"""
+
+import argparse
+import runpy
+import statistics
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+from suite import obtain
+
+import graphkiln
+from graphkiln import distributed
+
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate_text.py"
+PROMPT = [1, 4093, 198, 2020, 314, 253, 7188, 1135, 47, 2, 198, 1, 520, 9531, 198]
+MICRO_BATCHES = 16
+
+
+def rest():
+    """Waits for all ranks without spinning, which would slow the one that is being timed."""
+    arrival = MPI.COMM_WORLD.Ibarrier()
+    while not arrival.Test():
+        time.sleep(0.005)
+    MPI.COMM_WORLD.Barrier()
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def compare_times(model, alone, batches, rounds):
+    one, many = [], []
+    for _ in range(rounds):
+        if alone:
+            one.append(seconds(lambda: [alone.run(feeds) for feeds in batches]))
+        rest()
+        many.append(seconds(lambda: model.run_many(batches)))
+    if alone:
+        ratios = sorted(a / b for a, b in zip(one, many, strict=True))
+        one, many = (1e3 * statistics.median(times) / len(batches) for times in (one, many))
+        print(f"ms per input: {one:.1f} in one process, {many:.1f} on {model.ranks} ranks")
+        print(f"speed-up {one / many:.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f} by round")
+
+
+def compare_tokens(model, alone, count):
+    generate = runpy.run_path(str(EXAMPLE))["generate"]
+    actual = list(islice(generate(model, PROMPT), count))
+    if alone:
+        equal = sum(map(int.__eq__, actual, islice(generate(alone, PROMPT), count)))
+        print(f"{equal} of {count} greedy tokens are equal")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a name from the suite")
+    parser.add_argument("strategy", choices=["tensor", "pipeline"])
+    parser.add_argument("--time", type=int, default=0, metavar="ROUNDS")
+    parser.add_argument("--tokens", type=int, default=0)
+    arguments = parser.parse_args()
+    is_first = MPI.COMM_WORLD.rank == 0
+    path, inputs = MPI.COMM_WORLD.bcast(obtain(arguments.model) if is_first else None)
+    feeds = dict(np.load(inputs))
+    model = distributed.load(path, arguments.strategy, threads=1)
+    results = model.run(feeds)
+    alone = graphkiln.load(path, threads=1) if is_first else None
+    if alone:
+        expected = alone.run(feeds)
+        errors = [(np.abs(results[k] - x).max(), np.abs(x).max()) for k, x in expected.items()]
+        absolute, relative = max(e for e, _ in errors), max(e / scale for e, scale in errors)
+        print(f"{arguments.model} on {model.ranks} ranks differs by at most {absolute:.1e},")
+        print(f"which is {relative:.1e} of an output's largest value")
+    rest()
+    if arguments.time:
+        count = MICRO_BATCHES if arguments.strategy == "pipeline" else 1
+        compare_times(model, alone, [feeds] * count, arguments.time)
+    if arguments.tokens:
+        compare_tokens(model, alone, arguments.tokens)
+
+
+if __name__ == "__main__":
+    main()

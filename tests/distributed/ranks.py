@@ -1,0 +1,133 @@
+"""What each rank runs: `mpiexec -n N python ranks.py FUNCTION [ARGUMENT...]`."""
+
+import os
+import signal
+import sys
+
+import networks
+import numpy as np
+import pytest
+from networks import build, noise
+
+import graphkiln
+from graphkiln import distributed
+
+
+def assert_same(actual, expected):
+    assert list(actual) == list(expected)
+    for name, value in expected.items():
+        pairs = [(actual[name], value)]
+        for a, e in zip(*pairs[0], strict=True) if isinstance(value, list) else pairs:
+            np.testing.assert_allclose(a, e, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
+
+
+def agreement():
+    for network in networks.ALL:
+        source, feeds = network()
+        alone = graphkiln.load(source, optimize=False)
+        other = {name: x[::-1] if x.ndim else x for name, x in feeds.items()}
+        for strategy, optimize in [("tensor", True), ("tensor", False), ("pipeline", True)]:
+            model = distributed.load(source, strategy, optimize=optimize)
+            assert model.inputs == alone.inputs and list(model.outputs) == list(alone.outputs)
+            batches = [feeds, other, feeds]
+            for results, batch in zip(model.run_many(batches), batches, strict=True):
+                assert_same(results, alone.run(batch))
+            last = list(alone.outputs)[-1]
+            assert_same(model.run(feeds, last), alone.run(feeds, last))
+
+
+def random_draws():
+    from mpi4py import MPI
+
+    text = "g (float[2, 4] x) => (y) { r = RandomNormalLike(x)  y = Add(x, r) }"
+    y = distributed.load(build(text)).run({"x": noise(2, 4)})["y"]
+    assert len(set(MPI.COMM_WORLD.allgather(y.tobytes()))) == 1
+
+
+def operators():
+    rank = distributed.init_comm("test", 3)
+    text = """g (T[n] x) => (sum, prod, min, max, avg, a, b, c, root, hack) {
+        sum = AllReduceSum(x)  prod = AllReduceProd(x)  min = AllReduceMin(x)
+        max = AllReduceMax(x)  avg = AllReduceAvg(x)  a, b, c = AllGather(x)
+        root = Broadcast<root = 1>(x)
+        hack = ReduceSum<communicator = 0, noop_with_empty_axes = 1>(x) }"""
+    for kind, dtype in [("float", np.float32), ("float16", np.float16), ("int32", np.int32)]:
+        x = np.array([[1, -2], [2, 5], [6, 3]], dtype)
+        results = graphkiln.load(build(text.replace("T[", f"{kind}["))).run({"x": x[rank]})
+        expected = [[9, 6], [12, -30], [1, -2], [6, 5], [3, 2], *x, x[1], [9, 6]]
+        np.testing.assert_array_equal([*results.values()], np.array(expected, dtype), strict=True)
+
+    text = """g (float[2] x) => (y) { sent = Send<source = 0, destination = 2>(x)
+        y = Recv<source = 0, destination = 2, shape = [2], dataType = 1>() }"""
+    source = build(text)
+    del source.graph.node[0].output[:]
+    y = graphkiln.load(source).run({"x": np.float32([rank + 1, 7])})["y"]
+    assert y.tolist() == ([1, 7] if rank == 2 else [0, 0])
+
+    for node, message in [
+        ("y, z = AllGather(x)", "2 outputs in a job of 3"),
+        ("y = Broadcast<root = 3>(x)", "names rank 3"),
+        ("y = AllReduceSum(x)", "out of step"),
+    ]:
+        with pytest.raises(graphkiln.Error, match=message):
+            graphkiln.load(build(f"g (float[n] x) => (y) {{ {node} }}")).run({"x": noise(rank + 1)})
+    with pytest.raises(graphkiln.InputError, match="mpiexec -n 2"):
+        distributed.init_comm("test", 2, rank)
+
+
+def bad_inputs():
+    source, good = networks.decoder()
+    expected = graphkiln.load(source).run(good)
+    for strategy in ("tensor", "pipeline"):
+        model = distributed.load(source, strategy)
+        for change, message in [
+            ({"ids": np.full((2, 3), 11)}, "11"),
+            ({"ids": good["ids"].astype(np.int32)}, "has type int32"),
+            ({"past_k": noise(2, 4, 5, 4)}, r"has shape \(2, 4, 5, 4\)"),
+            ({"past_v": None}, "past_v.* is missing"),
+            ({"past_v": noise(3, 3, 5, 4)}, "past_v"),
+            ({"typo": 1}, 'no input "typo"'),
+        ]:
+            with pytest.raises(graphkiln.InputError, match=message):
+                model.run_many([good, good | change, good])
+            with pytest.raises(graphkiln.InputError, match=r"out of step|typo"):
+                model.run(good | change if model.rank == 1 else good)
+        assert_same(model.run(good), expected)
+    with pytest.raises(graphkiln.ModelError, match="absent"):
+        distributed.load("absent.onnx" if model.rank == 1 else source)
+    with pytest.raises(graphkiln.InputError, match="out of step"):
+        distributed.load(source, "pipeline" if model.rank == 1 else "tensor")
+
+
+def one_share_fails():
+    """Only the last rank's columns divide by zero."""
+    text = """g (int64[1, 2] x) => (y) { h = MatMul(x, w)  d = Div(h, h)  y = MatMul(d, v) }"""
+    source = build(text, w=[[1, 1, 1], [1, 1, -1]], v=[[1], [1], [1]])
+    model = distributed.load(source)
+    with pytest.raises(graphkiln.InputError, match="zero"):
+        model.run({"x": np.array([[1, 1]])})
+    assert model.run({"x": np.array([[2, 1]])})["y"] == 3
+
+
+def healthy():
+    for scenario in (agreement, random_draws, bad_inputs, one_share_fails):
+        scenario()
+
+
+def trouble(how):
+    source, feeds = networks.mlp()
+    model = distributed.load(source)
+    if model.rank == 1:
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how == "raises":
+            raise KeyError("the caller's own bug")
+        return
+    if how == "never_sends":
+        text = "g () => (y) { y = Recv<source = 1, destination = 0, shape = [2], dataType = 1>() }"
+        graphkiln.load(build(text)).run({})
+    model.run(feeds)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,82 @@
+"""How models are divided, which needs no MPI."""
+
+import collections
+import json
+import shutil
+from pathlib import Path
+
+import networks
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln import distributed
+from graphkiln.distributed import shards
+
+
+def exchanges(network, ranks):
+    graph, _ = shards.share(network()[0], "tensor", 0, ranks)
+    return collections.Counter(node.type for node in graph.nodes if node.type.startswith("All"))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_attention_and_mlp_take_one_all_reduce_each(ranks):
+    assert exchanges(networks.decoder, ranks) == {"AllReduceSum": 2, "AllGather": 1}
+
+
+def test_partial_sums_are_added_before_they_travel():
+    assert exchanges(networks.parallel_branches, 2) == {"AllReduceSum": 1}
+
+
+def test_caches_are_cut_between_key_heads():
+    _, plan = shards.share(networks.decoder()[0], "tensor", 0, 2)
+    cuts = {name: cut[1:] for name, cut in (plan.cut_inputs | plan.cut_outputs).items()}
+    caches = dict.fromkeys(["past_k", "past_v", "present_k", "present_v"], (1, (0, 2, 3)))
+    assert cuts == caches | {"logits": (2, (0, 6, 11))}
+
+
+def test_a_pipeline_is_cut_at_the_narrow_edge(tmp_path):
+    text = """g (float[8, 4] x) => (y) {
+        a = MatMul(x, w1)  b = MatMul(a, w2)  c = MatMul(b, w3)  y = MatMul(c, w4) }"""
+    source = networks.build(text, w1=(4, 64), w2=(64, 4), w3=(4, 64), w4=(64, 4))
+    assert distributed.shard(source, tmp_path, 2, "pipeline") == [(2048, 1, 128)] * 2
+
+
+def test_the_command_prints_memory_and_traffic(command, tmp_path):
+    onnx.save(networks.mlp()[0], tmp_path / "m.onnx")
+    status, out, _ = command("shard", "m.onnx", "-n", 2, "-o", "set")
+    # Of 7 hidden units, each with 4 + 1 + 3 weights, the ranks have 4 and 3. Both have the bias.
+    rows = [line.split() for line in out.splitlines()[1:]]
+    assert status == 0 and rows == [["0", "140", "1", "12"], ["1", "108", "1", "12"]]
+    status, _, err = command("shard", "m.onnx", "-n", 2, "-o", "set")
+    assert status == 1 and "not an empty folder" in err
+    status, _, err = command("shard", "set/rank-0.onnx", "-n", 2, "-o", "again")
+    assert status == 1 and "already divided" in err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "set"]
+
+
+def test_a_share_does_not_run_outside_a_job():
+    share = graphkiln.load(networks.build("g (float[2] x) => (y) { y = AllReduceSum(x) }"))
+    with pytest.raises(graphkiln.InputError, match="init_comm"):
+        share.run({"x": networks.noise(2)})
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"format": 2}, graphkiln.UnsupportedError),
+        ({"ranks": 3}, graphkiln.ModelError),
+        ({"strategy": "data"}, graphkiln.ModelError),
+        ({"inputs": []}, graphkiln.ModelError),
+        (
+            {"cut_outputs": {"logits": {"name": "logits", "axis": 3, "bounds": [0, 6, 11]}}},
+            graphkiln.ModelError,
+        ),
+    ],
+)
+def test_a_damaged_manifest_is_refused(tmp_path, change, error):
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+    manifest = tmp_path / shards.MANIFEST
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(error, match=shards.MANIFEST):
+        shards.read_plan(tmp_path)
