@@ -37,18 +37,24 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def compare_times(model, alone, batches, rounds):
-    one, many = [], []
+def compare_times(model, whole, batches, rounds):
+    """Whole copies that run side by side show how much the host's cores can give together."""
+
+    def run_whole():
+        for feeds in batches:
+            whole.run(feeds)
+
+    one, divided, copies = [], [], []
     for _ in range(rounds):
-        if alone:
-            one.append(seconds(lambda: [alone.run(feeds) for feeds in batches]))
+        one.append(seconds(run_whole) if model.rank == 0 else 0)
         rest()
-        many.append(seconds(lambda: model.run_many(batches)))
-    if alone:
-        ratios = sorted(a / b for a, b in zip(one, many, strict=True))
-        one, many = (1e3 * statistics.median(times) / len(batches) for times in (one, many))
-        print(f"ms per input: {one:.1f} in one process, {many:.1f} on {model.ranks} ranks")
-        print(f"speed-up {one / many:.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f} by round")
+        divided.append(seconds(lambda: model.run_many(batches)))
+        copies.append(MPI.COMM_WORLD.allreduce(seconds(run_whole), MPI.MAX) / model.ranks)
+    if model.rank == 0:
+        for name, times in {"one process": one, "divided": divided, "copies": copies}.items():
+            median, least = (1e3 * pick(times) / len(batches) for pick in (statistics.median, min))
+            gain = statistics.median(one) / statistics.median(times)
+            print(f"{name}: {median:.1f} ms per input (least {least:.1f}), speed-up {gain:.2f}")
 
 
 def compare_tokens(model, alone, count):
@@ -81,7 +87,8 @@ def main():
     rest()
     if arguments.time:
         count = MICRO_BATCHES if arguments.strategy == "pipeline" else 1
-        compare_times(model, alone, [feeds] * count, arguments.time)
+        whole = alone or graphkiln.load(path, threads=1)
+        compare_times(model, whole, [feeds] * count, arguments.time)
     if arguments.tokens:
         compare_tokens(model, alone, arguments.tokens)
 

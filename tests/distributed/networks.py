@@ -51,10 +51,22 @@ def decoder(heads=6, key_heads=3):
         tied = Transpose(table)  logits = MatMul(y, tied) }}"""
     model = build(
         text,
-        **{"table": (11, 8), "gain": (8,), "slopes": (heads, 1, 1), "wq": (8, 4 * heads)},
-        **{"wk": (8, 4 * key_heads), "wv": (8, 4 * key_heads), "wo": (4 * heads, 8)},
-        **{"wg": (8, 13), "wu": (8, 13), "wd": (13, 8), "epsilon": np.float32(1e-5)},
-        **{"free": [-1], "width": [4], "two": [2], "repeats": [heads // key_heads], "all": [heads]},
+        table=(11, 8),
+        gain=(8,),
+        slopes=(heads, 1, 1),
+        wq=(8, 4 * heads),
+        wk=(8, 4 * key_heads),
+        wv=(8, 4 * key_heads),
+        wo=(4 * heads, 8),
+        wg=(8, 13),
+        wu=(8, 13),
+        wd=(13, 8),
+        epsilon=np.float32(1e-5),
+        free=[-1],
+        width=[4],
+        two=[2],
+        repeats=[heads // key_heads],
+        all=[heads],
     )
     cache = noise(2, key_heads, 5, 4)
     return model, {"ids": np.array([[1, 10, 3], [0, -2, 7]]), "past_k": cache, "past_v": -cache}
@@ -83,7 +95,8 @@ def mixing():
 
 def parallel_branches():
     text = """g (float16[2, 6] x) => (y) {
-        a = MatMul(x, w1)  b = MatMul(a, w2)  c = MatMul(x, w3)  d = MatMul(c, w2)  y = Add(b, d) }"""
+        a = MatMul(x, w1)  b = MatMul(a, w2)  c = MatMul(x, w3)  d = MatMul(c, w2)
+        y = Add(b, d) }"""
     whole = np.arange(36).reshape(6, 6)
     weights = {f"w{i}": np.float16(whole % (i + 2) - 1) for i in (1, 2, 3)}
     return build(text, **weights), {"x": np.float16(whole[:2] % 2)}

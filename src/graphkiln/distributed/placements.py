@@ -154,7 +154,7 @@ class Placer:
             self.placed[value] = wanted[0]
 
     def _at_hand(self, value: Value | None) -> Placement:
-        """Once a value has been made whole, going on with its parts would only cost another trip."""
+        """Once a value has been made whole, going on with its parts only costs another trip."""
         return None if value is None or value in self._made_whole else self.placed.get(value)
 
     def _split(self, value: Value | None) -> Split | None:
@@ -175,7 +175,9 @@ class Placer:
             return None
         split = Split(axis, size, Group(size))
         takes = [split if index == weights else None for index in range(len(node.inputs))]
-        return Step(takes, split.on(len(node.outputs[0].shape) - 1)) if size >= self._ranks else None
+        return (
+            Step(takes, split.on(len(node.outputs[0].shape) - 1)) if size >= self._ranks else None
+        )
 
     def _align(self, node: Node, lead: Split, axes: Sequence[int], gives: Placement) -> Step | None:
         """Cuts each operand like `lead` on its own axis. A negative one means that it has none."""

@@ -50,6 +50,8 @@ def _output_port(value: Value, row: tuple[Any, ...]) -> Port:
 def ports(graph: Graph) -> tuple[dict[str, Port], dict[str, Port]]:
     inputs, outputs, _ = graph.signature()
     return {
-        name: Port(code, item, None if shape is None else tuple(shape), optional or given is not None)
+        name: Port(
+            code, item, None if shape is None else tuple(shape), optional or given is not None
+        )
         for name, code, item, _, optional, shape, given in inputs
     }, {row[0]: _output_port(x, row) for x, row in zip(graph.outputs, outputs, strict=True)}

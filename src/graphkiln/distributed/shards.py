@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from graphkiln._core import Graph
+from graphkiln._recipe import Recipe
 from graphkiln.distributed import pipeline, tensor
 from graphkiln.distributed.graphs import outline, size_in_bytes
 from graphkiln.distributed.plan import Cut, Plan, Port, Strategy, ports
@@ -35,7 +36,7 @@ def check_strategy(strategy: object) -> None:
 def share(source: Source, strategy: Strategy, rank: int, ranks: int) -> tuple[Graph, Plan]:
     """One rank's graph. Its weights are still those of the mapped source."""
     with opened_source(source) as contents:
-        graph = outline(contents.graph())
+        graph = outline(Recipe(threads=0, optimize=True).reading(contents).imported())
     plan = Plan(strategy, ranks, *ports(graph), {}, {})
     if strategy == "pipeline":
         pipeline.divide(graph, rank, ranks)
