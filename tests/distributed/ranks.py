@@ -36,6 +36,20 @@ def agreement():
             assert_same(model.run(feeds, last), alone.run(feeds, last))
 
 
+def sessions():
+    source, feeds = networks.decoder()
+    state = {"present_k": "past_k", "present_v": "past_v"}
+    divided, alone = distributed.load(source).session(state), graphkiln.load(source).session(state)
+    for step in (feeds, {"ids": feeds["ids"][:, :1]}, None, {"ids": feeds["ids"]}):
+        if step is None:
+            divided.reset()
+            alone.reset()
+        else:
+            assert_same(divided.run(step), alone.run(step))
+    with pytest.raises(graphkiln.UnsupportedError, match="not divided alike"):
+        distributed.load(source).session({"logits": "past_k"})
+
+
 def random_draws():
     from mpi4py import MPI
 
@@ -110,7 +124,7 @@ def one_share_fails():
 
 
 def healthy():
-    for scenario in (agreement, random_draws, bad_inputs, one_share_fails):
+    for scenario in (agreement, sessions, random_draws, bad_inputs, one_share_fails):
         scenario()
 
 

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln import _values
+from graphkiln._names import check_known, in_order, quoted
 from graphkiln.distributed.job import Job
 from graphkiln.distributed.plan import Cut, Plan
-from graphkiln.errors import InputError
-from graphkiln.model import Model, Placement, ValueSpec, _quoted, _unknown
+from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.model import Model, Placement, ValueSpec
 
 Feeds: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = dict[str, Any]
@@ -71,6 +72,26 @@ class DistributedModel(abc.ABC):
         """Runs micro-batches, which the stages of a pipeline work on at the same time."""
         return self._run(self._local.run, batches, outputs)
 
+    def session(self, state: Mapping[str, str]) -> "DistributedSession":
+        """Like `Model.session`. Each rank keeps its own part of the state, which never travels."""
+        with self._job.together(f"a session of {self._name} with {state}"):
+            if self._plan.strategy != "tensor":
+                raise UnsupportedError("a pipeline has no sessions: feed its state to each run")
+            in_order("output", state, self._plan.outputs)
+            check_known("input", state.values(), self._plan.inputs)
+            local_state = {output: self._fed_by(output, name) for output, name in state.items()}
+            return DistributedSession(self, local_state)
+
+    def _fed_by(self, output: str, name: str) -> str:
+        """This rank's name for an input that is state."""
+        gives, takes = self._plan.cut_outputs.get(output), self._plan.cut_inputs.get(name)
+        if (gives and gives[1:]) != (takes and takes[1:]):
+            raise UnsupportedError(
+                f"output {quoted(output)} and input {quoted(name)} are not divided alike: "
+                "feed it to each run"
+            )
+        return takes.name if takes else name
+
     def _run(
         self,
         run_share: Callable[[Feeds], Results],
@@ -81,9 +102,7 @@ class DistributedModel(abc.ABC):
             batches = list(batches)
             names = [outputs] if isinstance(outputs, str) else outputs
             names = list(self._plan.outputs if names is None else names)
-            for name in names:
-                if name not in self._plan.outputs:
-                    raise _unknown("output", name, self._plan.outputs)
+            check_known("output", names, self._plan.outputs)
             lines = [f"{len(batches)} run(s) of {self._name} for {names}"]
             self._job.agree("\n".join(itertools.chain(lines, *map(self._describe, batches))))
             results = self._compute(run_share, batches, names)
@@ -91,16 +110,13 @@ class DistributedModel(abc.ABC):
 
     def _describe(self, feeds: Feeds) -> list[str]:
         """Ranks that were given different inputs would compute nonsense, so they compare these."""
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"inputs must be a dict by name, not {type(feeds).__name__}")
+        in_order("input", feeds, self._plan.inputs)  # which checks the names
         lines = []
         for name, value in feeds.items():
-            if name not in self._plan.inputs:
-                raise _unknown("input", name, self._plan.inputs)
             try:
-                lines.append(f"input {_quoted(name)} as {_fingerprint(value)}")
+                lines.append(f"input {quoted(name)} as {_fingerprint(value)}")
             except (TypeError, ValueError, BufferError, RuntimeError) as error:
-                raise InputError(f"input {_quoted(name)}: {error}") from None
+                raise InputError(f"input {quoted(name)}: {error}") from None
         return sorted(lines)
 
     @abc.abstractmethod
@@ -110,6 +126,22 @@ class DistributedModel(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<graphkiln {self._plan.strategy}-parallel model, rank {self.rank} of {self.ranks}>"
+
+
+class DistributedSession:
+    """From `DistributedModel.session`."""
+
+    def __init__(self, model: DistributedModel, state: Mapping[str, str]) -> None:
+        self._model, self._local = model, model._local.session(state)
+        self._results = [name for name in model.outputs if name not in state]
+
+    def run(self, feeds: Feeds) -> Results:
+        """Like `Session.run`."""
+        return self._model._run(self._local.run, [feeds], self._results)[0]
+
+    def reset(self) -> None:
+        """Drops the state, so that the next run starts a new sequence."""
+        self._local.reset()
 
 
 class TensorModel(DistributedModel):
@@ -137,7 +169,7 @@ class TensorModel(DistributedModel):
         if array.shape[cut.axis : cut.axis + 1] != cut.bounds[-1:]:
             takes = self._plan.inputs[name].shape
             raise InputError(
-                f"input {_quoted(name)} has shape {array.shape}, but the model takes {takes}"
+                f"input {quoted(name)} has shape {array.shape}, but the model takes {takes}"
             )
         return array[(slice(None),) * cut.axis + (slice(*cut.bounds[self.rank : self.rank + 2]),)]
 
