@@ -1,5 +1,6 @@
 """Conversions for the values that the core cannot take or give as plain NumPy buffers."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
         return SEQUENCE, value, ()
     if isinstance(value, Mapping):
         return MAP, [_column(list(value)), _column(list(value.values()))], ()
-    array = _as_array(value)
+    array = as_array(value)
     if array.dtype.kind in "OUST":
         return STRING, [_utf8(item) for item in array.flat], array.shape
     if array.dtype.name not in _NAMES:
@@ -68,11 +69,18 @@ def _column(items: list[Any]) -> NDArray[Any]:
     return np.array(items, object if has_text else None).reshape(len(items))
 
 
-def _as_array(value: Any) -> NDArray[Any]:
+def as_array(value: Any) -> NDArray[Any]:
     if isinstance(value, bytes):
         return np.array(value, object)
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        # DLPack refuses gradients, drops lazy signs, and NumPy's side of it lacks bfloat16.
+        value = value.detach().resolve_conj().resolve_neg()
+        name = str(value.dtype).removeprefix("torch.")
+        if name in _NAMES[_FIRST_ML_DTYPE:]:
+            bits = value.view(torch.int16 if value.itemsize == 2 else torch.int8)
+            return np.from_dlpack(bits).view(numpy_type(_NAMES.index(name)))
     return np.from_dlpack(value)
 
 

@@ -81,7 +81,17 @@ def opened_source(source: Source) -> Iterator[_core.Source]:
     try:
         yield contents
     except ModelError as error:
-        raise ModelError(f"cannot load {name}: {error}") from None
+        raise ModelError(f"cannot load {name}: {_mistaken_for_model(contents) or error}") from None
+
+
+def _mistaken_for_model(contents: _core.Source) -> str | None:
+    """What a download that went wrong leaves behind."""
+    start = bytes(contents.read(0, min(contents.size, 256))).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; `git lfs pull` fetches the model itself"
+    if start.startswith((b"<!doctype html", b"<html")):
+        return "it is an HTML page; download the raw file, not the page that shows it"
+    return None
 
 
 def from_graph(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from graphkiln import _core, _values
+from graphkiln._inputs import conformed
 from graphkiln._names import check_known, in_order, quoted
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError
@@ -61,6 +62,11 @@ class Model:
         self._device = device
         self._opened = opened
         self._inputs = {name: _spec(*rest) for name, *rest in core.inputs()}
+        self._typed = [
+            (place, name, spec.dtype, spec.kind == "sequence")
+            for place, (name, spec) in enumerate(self._inputs.items())
+            if spec.dtype is not None and spec.kind != "map"
+        ]
         described = core.outputs()
         self._outputs = {name: _spec(*rest) for name, *rest in described}
         self._output_names = [name for name, *_ in described]
@@ -89,11 +95,12 @@ class Model:
     ) -> dict[str, Any]:
         """Runs the model, and returns all its outputs by name, or computes just `outputs`.
 
-        A tensor is a NumPy array, or anything with DLPack or the buffer protocol. A sequence is a
+        A tensor is a NumPy array, anything with DLPack or the buffer protocol, or Python's numbers
+        and lists. An array of another type is converted if that loses nothing. A sequence is a
         list, a map is a dict, and an absent optional is None. The results are the caller's own.
         `out` gives arrays to write outputs to, which are then returned in their places.
         """
-        values = in_order("input", feeds, self._inputs)
+        values = self._ordered(feeds)
         if outputs is None and out is None:
             return dict(zip(self._output_names, self._core.run(values)))  # noqa: B905 (faster)
         names = self._output_names
@@ -156,7 +163,12 @@ class Model:
         return standard.export(self._recipe.simplified(), self._recipe.description(), path)
 
     def _ordered(self, feeds: Mapping[str, Any]) -> list[Any]:
-        return in_order("input", feeds, self._inputs)
+        values = in_order("input", feeds, self._inputs)
+        for place, name, dtype, is_sequence in self._typed:
+            value = values[place]
+            if type(value) is not np.ndarray or value.dtype is not dtype:
+                values[place] = conformed(name, value, dtype, is_sequence)
+        return values
 
     def __repr__(self) -> str:
         return f"<graphkiln.Model {list(self._inputs)} -> {list(self._outputs)}>"

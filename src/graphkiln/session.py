@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphkiln import _core
-from graphkiln._names import check_known, in_order, quoted
+from graphkiln._names import check_known, quoted
 from graphkiln.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ class Session:
         self._results = [(name, i) for i, name in enumerate(names) if name not in state]
         pairs = [(names.index(output), positions[name]) for output, name in state.items()]
         self._core = _core.Session(model._core, pairs)
+        self._ordered = model._ordered
         self._started = False
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class Session:
         An input that is state may be fed, which replaces it. Otherwise it starts as zeros, and
         empty along an axis that grows. A run that fails leaves the state as it was.
         """
-        values = in_order("input", feeds, self._inputs)
+        values = self._ordered(feeds)
         if not self._started:
             for name, position in self._held.items():
                 if values[position] is None and not self._inputs[name].optional:

@@ -64,7 +64,7 @@ def test_impossible_splits(split):
         ([], "is empty"),
         ([normal(2), normal(2, 1)], "number of axes"),
         ([normal(2, 2), normal(2, 3)], "cannot join"),
-        ([normal(2), ints([1])], "holds int64"),
+        ([normal(2), ints([1])], "has type int64"),
         ([normal(2), None], "None"),
     ],
 )
