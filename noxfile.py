@@ -324,6 +324,15 @@ def agreement(session):
 
 
 @nox.session
+def libraries(session):
+    """Check that libraries written for ONNX Runtime give the same results on Graphkiln."""
+    space = built(session, *group("bench", "libraries"))
+    # These ask for a desktop OpenCV and for torchaudio, and need neither.
+    space.install("--no-deps", "rapidocr-onnxruntime==1.4.4", "silero-vad==6.3")
+    space.run("python", "tests/benchmarks/libraries.py")
+
+
+@nox.session
 def wheelhouse(session):
     """Gather in wheelhouse/ all that building and running need, for use without a network."""
     settings, words = resolve(session)

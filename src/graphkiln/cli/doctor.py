@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-import importlib
+import importlib.metadata
 import platform
 import re
 from collections.abc import Iterator
@@ -35,12 +35,22 @@ def _try_device(device: str) -> Iterator[Finding]:
         yield Finding(device, "ok" if is_right else "failed", f"{name} differs by {text}")
 
 
+def _other_owners(package: str) -> Iterator[Finding]:
+    # An editable install may list none of the package's files, but it goes by the same name.
+    owners = {found.name for found in importlib.metadata.distributions(name=package)}
+    owners.update(importlib.metadata.packages_distributions().get(package, ()))
+    for owner in sorted(owners - {"graphkiln"}):
+        message = f"the distribution {owner} also owns this package, so either may be imported"
+        yield Finding(package, "note", message, f"pip uninstall {owner}, then reinstall Graphkiln")
+
+
 def main(arguments: argparse.Namespace) -> int:
     features = sorted(set(_FEATURES.findall(Path("/proc/cpuinfo").read_text())))
     record = installation.read_record()
     instruction_set, devices = None, []
     with progress("Checking the libraries") as show:
         findings, infini_devices = installation.diagnose()
+        findings += _other_owners("pyinfinitensor")
         try:
             instruction_set = importlib.import_module("graphkiln._core").instruction_set()
         except ImportError as error:

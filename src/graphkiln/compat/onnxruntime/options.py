@@ -1,0 +1,148 @@
+"""Providers, and the options of sessions and runs.
+
+Each option is followed, or can change only speed, memory and logging, or is refused.
+"""
+
+import dataclasses
+import enum
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from graphkiln.errors import InputError, UnsupportedError
+
+CPU = "CPUExecutionProvider"
+
+# Configuration entries under these prefixes cannot change a result.
+_HARMLESS_ENTRIES = (
+    "ep.dynamic.",
+    "memory.",
+    "session.disable_cpu_ep_fallback",
+    "session.disable_prepacking",
+    "session.dynamic_block_base",
+    "session.force_spinning_stop",
+    "session.inter_op",
+    "session.intra_op",
+    "session.use_device_allocator_for_initializers",
+    "session.use_env_allocators",
+    "session.use_ort_model_bytes",
+)
+# These are accepted at the one value that describes what Graphkiln does.
+_FIXED_ENTRIES = {
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": "0",
+    "optimization.enable_gelu_approximation": "0",
+    "session.load_model_format": "ONNX",
+    "session.save_model_format": "ONNX",
+    "session.set_denormal_as_zero": "0",
+}
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+def get_available_providers() -> list[str]:
+    return [CPU]
+
+
+get_all_providers = get_available_providers
+
+
+def check_providers(providers: Sequence[Any] | None) -> None:
+    """A provider that is absent is passed over with a warning, as in ONNX Runtime."""
+    for provider in [providers] if isinstance(providers, str) else providers or ():
+        name = provider if isinstance(provider, str) else provider[0]
+        if name != CPU:
+            warnings.warn(f"provider {name!r} is not available; {CPU} is used", stacklevel=3)
+
+
+def _checked_entry(key: str, value: str) -> str:
+    if not key.startswith(_HARMLESS_ENTRIES) and _FIXED_ENTRIES.get(key) != value:
+        raise UnsupportedError(
+            f"Graphkiln lacks the option {key}={value}, which may change results"
+        )
+    return value
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise InputError(f"the option {key} has not been set")
+    return entries[key]
+
+
+@dataclasses.dataclass(slots=True)
+class SessionOptions:
+    intra_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    optimized_model_filepath: str = ""
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    # The rest have no effect. Results are always deterministic.
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = dataclasses.field(default_factory=dict)
+    _sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = _checked_entry(key, value)
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._sizes[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> NoReturn:
+        raise UnsupportedError("dimensions have no denotations here: override them by name")
+
+    def add_initializer(self, name: object, value: object) -> NoReturn:
+        raise UnsupportedError("weights cannot be replaced by an option: put them in the model")
+
+    add_external_initializers = add_initializer
+
+    def register_custom_ops_library(self, path: str) -> NoReturn:
+        raise UnsupportedError(f"cannot load {path}: it is built for ONNX Runtime's C interface")
+
+
+@dataclasses.dataclass(slots=True)
+class RunOptions:
+    terminate: bool = False
+    # The rest have no effect.
+    only_execute_path_to_fetches: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = _checked_entry(key, value)
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def add_active_adapter(self, adapter: object) -> NoReturn:
+        raise UnsupportedError("Graphkiln has no LoRA adapters: feed their weights as inputs")

@@ -1,0 +1,193 @@
+"""OrtValue and I/O binding. Every value is an array on the host."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln import _values
+from graphkiln.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from graphkiln.compat.onnxruntime.session import InferenceSession
+
+_SPELLINGS = {"float32": "float", "float64": "double", "object": "string"}
+
+
+def type_name(dtype: np.dtype[Any] | None) -> str:
+    """An element type as ONNX spells it."""
+    name = "undefined" if dtype is None else "object" if dtype.kind in "US" else dtype.name
+    return _SPELLINGS.get(name, name.replace("_", ""))
+
+
+def _dtype(element_type: Any) -> np.dtype[Any]:
+    is_code = isinstance(element_type, int)
+    return _values.numpy_type(element_type) if is_code else np.dtype(element_type)
+
+
+def _require_host(device_type: str) -> None:
+    if device_type.lower() != "cpu":
+        raise UnsupportedError(f'values live on "cpu", not on {device_type!r}')
+
+
+def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[Any]:
+    """The caller's memory, which the caller keeps alive."""
+    dtype = _dtype(element_type)
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return np.empty(shape, dtype)
+    if not address or min(shape, default=0) < 0 or dtype.hasobject:
+        raise InputError(f"cannot bind {dtype} of shape {tuple(shape)} at address {address}")
+    memory = memoryview((ctypes.c_byte * size).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+class OrtValue:
+    """An array, or a sequence or map that a model gave. It shares the array's memory."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0
+    ) -> "OrtValue":
+        _require_host(device_type)
+        return cls(np.asarray(numpy_obj, order="C"))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(
+        cls, data: NDArray[Any], onnx_element_type: int
+    ) -> "OrtValue":
+        return cls(np.asarray(data, order="C").view(_dtype(onnx_element_type)))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+    ) -> "OrtValue":
+        _require_host(device_type)
+        return cls(np.zeros(shape, _dtype(element_type)))
+
+    @classmethod
+    def from_dlpack(cls, data: Any) -> "OrtValue":
+        return cls(np.from_dlpack(data))
+
+    def numpy(self) -> NDArray[Any]:
+        if not isinstance(self._value, np.ndarray):
+            raise InputError("this OrtValue does not hold a tensor")
+        return self._value
+
+    def update_inplace(self, data: "NDArray[Any] | OrtValue") -> None:
+        target, source = self.numpy(), np.asarray(data)
+        if (source.dtype, source.shape) != (target.dtype, target.shape):
+            raise InputError(
+                f"cannot write {source.dtype} {source.shape} to {target.dtype} {target.shape}"
+            )
+        target[...] = source
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def data_type(self) -> str:
+        return f"tensor({type_name(self.numpy().dtype)})"
+
+    def element_type(self) -> int:
+        return _values.encode(np.empty(0, self.numpy().dtype))[0]
+
+    def data_ptr(self) -> int:
+        return self.numpy().ctypes.data
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.numpy().__dlpack_device__()
+
+
+class IOBinding:
+    """Inputs and outputs that stay bound from one `run_with_iobinding` to the next."""
+
+    def __init__(self, session: "InferenceSession") -> None:
+        self._inputs: dict[str, Any] = {}
+        self._outputs: dict[str, NDArray[Any] | None] = {}
+        self._results: list[Any] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self._inputs[name] = ortvalue._value
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        _require_host(device_type)
+        self._inputs[name] = _array_at(buffer_ptr, element_type, shape)
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._outputs[name] = ortvalue.numpy()
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        _require_host(device_type)
+        if buffer_ptr is None:
+            self._outputs[name] = None
+        elif element_type is None or shape is None:
+            raise InputError("an output that is bound to an address needs its type and shape")
+        else:
+            self._outputs[name] = _array_at(buffer_ptr, element_type, shape)
+
+    def get_outputs(self) -> list[OrtValue]:
+        return [OrtValue(result) for result in self._results]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [None if result is None else result.copy() for result in self._results]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+        self._results = []
+
+    def synchronize_inputs(self) -> None:
+        """Runs are synchronous, so there is nothing to wait for."""
+
+    synchronize_outputs = synchronize_inputs
