@@ -45,11 +45,16 @@ class Recipe(NamedTuple):
             raise InputError("each of `passes` must be a function that takes a graph")
         if (rules or passes) and not optimize:
             raise InputError("rules and passes do not run with optimize=False")
-        known = [*(rule.name for rule in rules), *map(_name_of, passes), *builtin_names()]
+        recipe = Recipe(threads, optimize, rules, passes, disabled)
+        known = recipe.names()
         for name in disabled:
             if name not in known:
                 raise InputError(f"no rule or pass is named {name!r}; there are {', '.join(known)}")
-        return Recipe(threads, optimize, rules, passes, disabled)
+        return recipe
+
+    def names(self) -> list[str]:
+        """Every rule and pass that can be switched off."""
+        return [*builtin_names(), *(rule.name for rule in self.rules), *map(_name_of, self.passes)]
 
     def reading(self, source: _core.Source, check_weights: bool = False) -> "Recipe":
         if not _kiln.is_kiln(source):

@@ -22,6 +22,9 @@ COMMANDS = {
     "optimize": "write the simplified graph as standard ONNX",
     "compile": "write a .kiln file, which loads at once",
     "shard": "divide a model among the ranks of an MPI job",
+    "inspect": "show what a model holds, and what a device cannot run",
+    "profile": "time each node against the machine's peak",
+    "verify": "compare a model's results with a reference's",
     "doctor": "check the installation and try each device",
 }
 

@@ -1,20 +1,14 @@
 """`graphkiln optimize`: writes the simplified graph as standard ONNX, and shows what changed."""
 
 import argparse
-import collections
-import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import onnx
-
-from graphkiln import _kiln
 from graphkiln._recipe import Recipe
 from graphkiln.cli import loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 from graphkiln.export import standard
 from graphkiln.loading import opened_source
+from graphkiln.reports.contents import file_census, message
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,26 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the table as JSON")
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
-def _census(model: onnx.ModelProto) -> dict[str, Any]:
-    graphs = list(_graphs(model.graph))
-    nodes = [node for graph in graphs for node in graph.node]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += (a.t for node in nodes for a in node.attribute if a.HasField("t"))
-    return {
-        "operators": collections.Counter(node.op_type for node in nodes),
-        "nodes": len(nodes),
-        "parameters": sum(math.prod(tensor.dims) for tensor in tensors),
-    }
-
-
 def main(arguments: argparse.Namespace) -> int:
     path = loading.model_path(arguments)
     with progress(f"Optimizing {arguments.model}"):
@@ -51,10 +25,8 @@ def main(arguments: argparse.Namespace) -> int:
         with opened_source(path) as source:
             recipe = recipe.reading(source)
             graph = recipe.simplified()
-        if _kiln.is_kiln(source):
-            source = _kiln.KilnFile(source).graph()
-        before = _census(onnx.ModelProto.FromString(source.read(0, source.size).data))
-        after = _census(standard.export(graph, recipe.description(), arguments.output))
+        before = file_census(message(source))
+        after = file_census(standard.export(graph, recipe.description(), arguments.output))
     note(f"Saved {arguments.output}")
     if arguments.json:
         print_json({"before": before, "after": after})

@@ -1,0 +1,1 @@
+"""What the commands inspect, profile and verify find out about a model."""

@@ -1,0 +1,129 @@
+"""What a model holds, as plain data: its values, its operators and its graphs."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import onnx
+
+from graphkiln import ValueSpec, _kiln
+from graphkiln._core import Graph, Source, Value
+from graphkiln.export.writer import all_nodes, weights
+from graphkiln.memory import MemoryPlan
+
+_LONGEST_ATTRIBUTE = 120
+
+
+def message(source: Source) -> onnx.ModelProto:
+    """The model in a file that the engine has read, without its external weights."""
+    if _kiln.is_kiln(source):
+        source = _kiln.KilnFile(source).graph()
+    model: onnx.ModelProto = onnx.ModelProto.FromString(source.read(0, source.size).data)
+    return model
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _census(types: list[str], sizes: Iterable[int]) -> dict[str, Any]:
+    return {"operators": collections.Counter(types), "nodes": len(types), "parameters": sum(sizes)}
+
+
+def file_census(model: onnx.ModelProto) -> dict[str, Any]:
+    """Counts a model as it is written, bodies included."""
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += (a.t for node in nodes for a in node.attribute if a.HasField("t"))
+    return _census([node.op_type for node in nodes], (math.prod(t.dims) for t in tensors))
+
+
+def graph_census(graph: Graph) -> dict[str, Any]:
+    types = [node.type.rpartition(".")[2] for node in all_nodes(graph)]
+    return _census(types, (array.size for array in weights(graph)))
+
+
+def _shape_text(shape: Iterable[object] | None) -> str:
+    return "" if shape is None else f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
+
+
+def specs(values: Mapping[str, ValueSpec]) -> list[dict[str, Any]]:
+    def row(name: str, spec: ValueSpec) -> dict[str, Any]:
+        element = "any" if spec.dtype is None else spec.dtype.name.replace("object", "string")
+        kind = element if spec.kind == "tensor" else f"{spec.kind} of {element}"
+        return {"name": name, "type": "optional " * spec.optional + kind, "shape": spec.shape}
+
+    return [row(*entry) for entry in values.items()]
+
+
+def declared(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
+    """Like `specs`, for a model that does not load."""
+
+    def row(value: onnx.ValueInfoProto) -> dict[str, Any]:
+        tensor, types = value.type.tensor_type, onnx.TensorProto.DataType
+        sizes = [
+            d.dim_value if d.HasField("dim_value") else d.dim_param or None
+            for d in tensor.shape.dim
+        ]
+        kind = types.Name(tensor.elem_type).lower() if tensor.elem_type in types.values() else "any"
+        shape = sizes if tensor.HasField("shape") else None
+        return {"name": value.name, "type": kind, "shape": shape}
+
+    return [row(value) for value in values]
+
+
+def value_table(rows: Iterable[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
+    return [(row["name"], row["type"], _shape_text(row["shape"])) for row in rows]
+
+
+def memory(plan: MemoryPlan) -> dict[str, Any]:
+    stages = [s._asdict() | {"buffers": [b._asdict() for b in s.buffers]} for s in plan.stages]
+    totals = {
+        name: getattr(plan, name) for name in ("arena", "lower_bound", "unpadded_lower_bound")
+    }
+    return totals | {"stages": stages}
+
+
+def _value_text(value: Value) -> str:
+    kind = "" if value.dtype is None else value.dtype
+    return f"{value.name} {kind}{_shape_text(value.shape)}".strip()
+
+
+def _attribute_text(value: object) -> str:
+    if isinstance(value, Graph):
+        return f"a graph of {sum(1 for _ in all_nodes(value))} nodes"
+    return str(value)[:_LONGEST_ATTRIBUTE]
+
+
+def drawing(graph: Graph) -> list[dict[str, Any]]:
+    """The main graph's inputs, nodes and outputs in running order, with whom each reads `from`."""
+    boxes: list[dict[str, Any]] = []
+    makers: dict[Value, int] = {}
+
+    def add(kind: str, name: str, reads: list[Value], makes: list[Value], **more: object) -> None:
+        makers.update(dict.fromkeys(makes, len(boxes)))
+        box = {
+            "type": kind,
+            "name": name,
+            "from": sorted({makers[value] for value in reads if value in makers}),
+            "inputs": [_value_text(value) for value in reads],
+            "outputs": [_value_text(value) for value in makes],
+            "shape": _shape_text((makes or reads)[0].shape) if makes or reads else "",
+        }
+        boxes.append(box | more)
+
+    for value in graph.inputs:
+        add("input", value.name, [], [value])
+    for node in graph.nodes:
+        attributes = {name: _attribute_text(value) for name, value in node.attributes.items()}
+        reads = [value for value in node.inputs if value]
+        add(node.type, node.origin, reads, node.outputs, rule=node.rule, attributes=attributes)
+    for value, (name, *_) in zip(graph.outputs, graph.signature()[1], strict=True):
+        add("output", name, [value], [])
+    return boxes
