@@ -88,7 +88,16 @@ class Recipe(NamedTuple):
                 graph.simplify(self.disabled, rules, self.threads)
         return graph
 
+    def standard(self) -> _core.Graph:
+        """The simplified graph without the one operator of our own that a search leaves in it."""
+        graph = self.simplified()
+        if any(node.type.startswith("ai.graphkiln.") for node in graph.nodes):
+            from graphkiln.search.standard import expand_sums
+
+            expand_sums(graph)
+        return graph
+
     def compile(self, device: _core.Device | None) -> _core.Model:
         plan = self.plan if device is None else None
-        graph = plan() if plan else self.simplified()
+        graph = plan() if plan else self.simplified() if device is None else self.standard()
         return _core.compile(graph, self.threads, self.optimize, device, self.disabled, not plan)

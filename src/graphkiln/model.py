@@ -160,7 +160,7 @@ class Model:
         """
         from graphkiln.export import standard
 
-        return standard.export(self._recipe.simplified(), self._recipe.description(), path)
+        return standard.export(self._recipe.standard(), self._recipe.description(), path)
 
     def _ordered(self, feeds: Mapping[str, Any]) -> list[Any]:
         values = in_order("input", feeds, self._inputs)

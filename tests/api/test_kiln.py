@@ -309,9 +309,23 @@ def mutate(graph, choose):
             target.i = number
 
 
+def searched():
+    """Sums shifted rows, as the search's programs do."""
+    model = parse(
+        """g (float[1, 32, 6, 8] x, bool flip) => (float[4, 8] y) {
+            s = ai.graphkiln.AffineSum <extents = [3, 4, 8], sizes = [4, 8],
+                writes = [0, 1, 0, 0, 0, 0, 1, 0],
+                reads = [0, 0, 0, 0, 1, 0, 0, 0, 1, 1, 0, -1, 0, 0, 1, 0]> (x)
+            y = Tanh(s)
+        }"""
+    )
+    model.opset_import.add(domain="ai.graphkiln", version=1)
+    return model
+
+
 def test_no_forged_plan_crashes(tmp_path):
     covered, choose = {"graphkiln.Fail"}, random.Random(0).choice
-    for source in map(graphkiln.load, (network(), quantized())):
+    for source in map(graphkiln.load, (network(), quantized(), searched())):
         source.save(tmp_path / "m.kiln")
         data, ran = (tmp_path / "m.kiln").read_bytes(), 0
         assert_close(results(graphkiln.load(data)), results(source), tolerance=0)

@@ -87,7 +87,8 @@ bool bind(Binder& binder) {
                         .rows = window.batch * window.output_pixels(),
                         .taps = window.taps(),
                         .depth = depth,
-                        .columns = weights[0] / groups};
+                        .columns = weights[0] / groups,
+                        .tuned_block_rows = binder.attributes().integer("block_rows", 0)};
   Launch launch{.kernel = "conv",
                 .reads = {x, packed, zeros},
                 .workspace = product.workspace(),

@@ -48,7 +48,10 @@ bool bind(Binder& binder) {
   View a = as_matrices(binder.input(0), 0);
   View b = as_matrices(binder.input(1), 1);
   const int64_t columns = binder.attributes().ints("packed_from", b.shape).back();
-  Product product{.rows = a.shape[a.rank() - 2], .depth = a.shape.back(), .columns = columns};
+  Product product{.rows = a.shape[a.rank() - 2],
+                  .depth = a.shape.back(),
+                  .columns = columns,
+                  .tuned_block_rows = binder.attributes().integer("block_rows", 0)};
   const Shape batches =
       *to_ints(broadcast(to_dims(batch_axes(a).shape), to_dims(batch_axes(b).shape)));
   Shape shape = batches;

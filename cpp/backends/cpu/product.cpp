@@ -241,6 +241,7 @@ void Product::run(const Frame& frame, const Epilogue& epilogue, Locate locate) c
   // Too few panels to share out are made up for by more blocks of rows.
   block_rows = std::clamp(round_up(batches * groups * panels * rows / wanted, kTileRows),
                           kSmallBlockRows / 2, block_rows);
+  if (tuned_block_rows > 0) block_rows = std::min(tuned_block_rows, kMostBlockRows);
   block_rows = std::min(round_up(even_part(rows, block_rows), kTileRows), kMostBlockRows);
   const int64_t down = ceil_div(rows, block_rows);
   const int64_t stacks = batches * groups * down;

@@ -56,6 +56,7 @@ struct Product {
   int64_t batches = 1;                     // lie one below the other
   int64_t groups = 1;                      // lie side by side
   int64_t rows, taps = 1, depth, columns;  // of each; `depth` spans all taps
+  int64_t tuned_block_rows = 0;            // from the attribute "block_rows", if it is positive
 
   // Fills a table with the addresses of `count` rows from `first`, and returns the right operand.
   using Locate = FunctionRef<Panels(int64_t batch, int64_t group, int64_t first, int64_t count,

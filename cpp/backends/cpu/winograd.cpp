@@ -35,7 +35,7 @@ constexpr std::array<Filter, 6> kByFour{{{1 / 4.0F, 0, 0},
 
 class Winograd {
  public:
-  Winograd(const ImageWindow& window, int64_t filters, int64_t tile)
+  Winograd(const ImageWindow& window, int64_t filters, int64_t tile, int64_t tuned_block)
       : window_(window),
         filters_(filters),
         tile_(tile),
@@ -49,6 +49,7 @@ class Winograd {
     // Each block reads all the weights, so large ones need many patches to be worth reading.
     const int64_t least = positions_ * window.channels * filters > 2 * kBlockElements ? 48 : 12;
     block_ = std::max(fitting / kTileRows * kTileRows, least);
+    if (tuned_block > 0) block_ = std::min(tuned_block, patches_);
     shares_blocks_ = patches_ >= 3 * block_ * ThreadLimit::current() / 2;
     if (shares_blocks_) {
       block_ = ceil_div(patches_, round_up(ceil_div(patches_, block_), ThreadLimit::current()));
@@ -131,7 +132,8 @@ bool bind(Binder& binder) {
   const Ints order = channels_last(4);
   const View x = binder.dense_input(0, order);
   const ImageWindow window(binder.attributes(), x.shape, std::span(weights).subspan(2));
-  const Winograd winograd(window, weights[0], binder.attributes().get<int64_t>("tile"));
+  const Winograd winograd(window, weights[0], binder.attributes().get<int64_t>("tile"),
+                          binder.attributes().integer("block_rows", 0));
   Launch launch{.kernel = "winograd",
                 .reads = {x, binder.input(1)},
                 .flops = 2 * window.batch * window.output_pixels() * count_of(weights)};
@@ -172,6 +174,8 @@ const Kernels kernels{{"graphkiln.WinogradConv", bind}};
 int64_t choose_winograd_tile(const Node& conv) {
   const Shape& weights = conv.inputs[1]->constant().shape;
   if (!suits_winograd(weights, conv.attributes)) return 0;
+  const int64_t tuned = conv.attributes.integer("winograd_tile", -1);
+  if (tuned == 0 || tuned == 2 || tuned == 4) return tuned;
   const auto size = [&](size_t axis, int64_t assumed) {
     const auto& shape = conv.output()->fact.shape;
     return shape && (*shape)[axis].is_constant() ? (*shape)[axis].value() : assumed;

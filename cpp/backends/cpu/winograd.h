@@ -5,7 +5,8 @@
 namespace graphkiln::cpu {
 
 // The side of the output tile for which Winograd's algorithm should run a Conv with constant
-// weights fastest, or zero if the direct product should.
+// weights fastest, or zero if the direct product should. The attribute "winograd_tile" overrides
+// the estimate.
 int64_t choose_winograd_tile(const Node& conv);
 
 // Transforms and packs 3x3 filters.

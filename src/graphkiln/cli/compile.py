@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from graphkiln.cli import loading
-from graphkiln.cli.terminal import note, progress
+from graphkiln import InputError, Model
+from graphkiln.cli import feeds, loading
+from graphkiln.cli.terminal import note, printable, progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,10 +13,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: the model's name with .kiln"
     )
+    effort = parser.add_mutually_exclusive_group()
+    effort.add_argument("--tune", action="store_true", help="time each node's kernels and tilings")
+    effort.add_argument("--search", action="store_true", help="tune, and try other programs too")
+    parser.add_argument(
+        "--budget", type=loading.positive, metavar="SECONDS", help="of either (default: 300)"
+    )
+    feeds.add_arguments(parser)
+
+
+def _improved(model: Model, arguments: argparse.Namespace) -> Model:
+    from graphkiln import search
+
+    samples = feeds.gather(model.inputs, arguments)
+    improve = search.search if arguments.search else search.tune
+    with progress("Searching; Ctrl-C keeps the best so far", animate=False) as show:
+        model, report = improve(model, samples, arguments.budget or search.DEFAULT_BUDGET, show)
+    print("\n".join(map(printable, report.lines())))
+    return model
 
 
 def main(arguments: argparse.Namespace) -> int:
+    searches = arguments.search or arguments.tune
+    if not searches and (arguments.budget or arguments.input or arguments.dim or arguments.shape):
+        raise InputError("a budget and sample inputs go with --search or --tune")
     model = loading.load_model(arguments)
+    if searches:
+        model = _improved(model, arguments)
     output = arguments.output or Path(f"{Path(arguments.model).stem}.kiln")
     with progress(f"Writing {output}"):
         model.save(output)

@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
         recipe = Recipe.checked(0, True, (), (), arguments.disable)
         with opened_source(path) as source:
             recipe = recipe.reading(source)
-            graph = recipe.simplified()
+            graph = recipe.standard()
         before = file_census(message(source))
         after = file_census(standard.export(graph, recipe.description(), arguments.output))
     note(f"Saved {arguments.output}")

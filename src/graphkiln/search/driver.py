@@ -1,0 +1,161 @@
+"""Goes through a model's problems, and keeps what wins in the whole model."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from graphkiln._core import Graph
+from graphkiln.benchmark import accuracy
+from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.model import Model
+from graphkiln.search import cache, contest, timing
+from graphkiln.search.contest import Candidate, Contest
+from graphkiln.search.emission import Emitter
+from graphkiln.search.expressions import Stage, describe
+from graphkiln.search.problems import Problem, find_problems
+from graphkiln.search.report import Change, Report, Trial
+
+# Smaller shares of the model's time drown in noise, so such gains are tried together.
+_SMALL_GAIN = 0.02
+_PATIENCE = 1.5
+_RESERVE = 0.15  # of the budget, for the last trial
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class _Proposal(NamedTuple):
+    problem: Problem
+    candidate: Candidate
+    change: Change
+
+
+class _Best(NamedTuple):
+    model: Model
+    proposals: tuple[_Proposal, ...]
+    trials: tuple[Trial, ...]
+
+
+def _apply(graph: Graph, proposals: tuple[_Proposal, ...]) -> None:
+    nodes, emitter = graph.nodes, Emitter(graph)
+    places = {place: proposal for proposal in proposals for place in proposal.problem.nodes}
+    for place, (problem, (program, _, settings), _) in sorted(places.items()):
+        node = nodes[place]
+        name = node.origin.partition('"')[2].partition('"')[0]
+        if program is problem.stage:
+            attributes = {k: v for k, v in node.attributes.items() if k not in cache.CHOICES}
+            result = graph.add(node.type, *node.inputs, name=name, **attributes | dict(settings))
+        else:
+            if isinstance(program, Stage):
+                program = contest.with_settings(program, dict(settings))
+            bias = node.inputs[2] if node.inputs[2:] else None
+            result = emitter.add(program, node.inputs[0], problem.nodes[place], bias, name)
+        graph.replace(node.outputs[0], result)
+    graph.tidy()
+
+
+class Search:
+    def __init__(
+        self, model: Model, feeds: Mapping[str, Any], budget: float, show: Callable[[str], None]
+    ) -> None:
+        if model._opened is not None or not model._recipe.optimize:
+            raise UnsupportedError('the search needs a model that is optimized for "cpu"')
+        if not isinstance(budget, int | float) or not budget > 0:
+            raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+        self._start, self._budget = time.monotonic(), budget
+        self._feeds, self._show = feeds, show
+        self._expected = model.run(feeds)
+        self._graph = model._recipe.simplified()
+        self._recipe = model._recipe._replace(rules=(), passes=(), plan=None)
+        # One assignment replaces it, so an interruption leaves it whole.
+        self._best = _Best(model, (), ())
+        self._report = Report(cache.this_device(), model._core.threads())
+
+    def run(self, rewrite: bool) -> tuple[Model, Report]:
+        report = self._report
+        try:
+            small: list[_Proposal] = []
+            try:
+                self._search(rewrite, small)
+            except _OutOfTimeError:
+                report.ending = "out of time"
+            if small and self._seconds_left() > 0:
+                self._try(*small)
+        except KeyboardInterrupt:
+            report.ending = "interrupted"
+        model, proposals, trials = self._best
+        report.trials, report.seconds = list(trials), time.monotonic() - self._start
+        if proposals:
+            record = json.dumps({"version": cache.VERSION} | dataclasses.asdict(report))
+            model._recipe = model._recipe._replace(tuning=record.encode())
+        return model, report
+
+    def _seconds_left(self) -> float:
+        return self._start + self._budget - time.monotonic()
+
+    def _step(self) -> None:
+        report = self._report
+        if self._seconds_left() < _RESERVE * self._budget:
+            raise _OutOfTimeError
+        gain = dataclasses.replace(report, trials=list(self._best.trials)).speedup
+        self._show(
+            f"Problem {report.problems_searched + 1} of {report.problems}, {gain:.2f}× so far"
+        )
+
+    def _search(self, rewrite: bool, small: list[_Proposal]) -> None:
+        report = self._report
+        problems = find_problems(self._graph, self._feeds, report.threads)
+        report.problems = len(problems)
+        report.problems_with_free_sizes = sum(rewrite and not p.is_fixed for p in problems)
+        tuned = cache.TuningCache(report.device, report.threads)
+        whole = timing.seconds(self._best.model, self._feeds)
+        for problem in problems:
+            self._step()
+            weights = next(iter(problem.nodes.values()))
+            held = Contest(problem.stage, weights, report.threads, self._step)
+            others = contest.candidates(problem.stage) if rewrite and problem.is_fixed else ()
+            try:
+                for candidate in others:
+                    held.challenge(candidate)
+                held.tune(tuned)
+            except _OutOfTimeError:
+                report.ending = "out of time"
+            report.candidates += held.tried
+            if (race := held.outcome()) and race.is_won:
+                proposal = self._proposal(problem, held.best, race)
+                saving = len(problem.nodes) * (race.before - race.after)
+                if saving < _SMALL_GAIN * whole or report.ending != "finished":
+                    small.append(proposal)
+                else:
+                    self._try(proposal)
+            report.problems_searched += 1
+
+    def _proposal(self, problem: Problem, candidate: Candidate, race: timing.Race) -> _Proposal:
+        nodes = self._graph.nodes
+        after = [describe(candidate.program), *(f"{k}={v}" for k, v in candidate.settings)]
+        why = candidate.why_equal
+        if candidate.program is not problem.stage:
+            why += "; passed the exact test"
+        origins = tuple(nodes[place].origin for place in problem.nodes)
+        change = Change(
+            origins, describe(problem.stage), ", ".join(after), why, race.before / race.after
+        )
+        return _Proposal(problem, candidate, change)
+
+    def _try(self, *added: _Proposal) -> None:
+        holder, proposals, trials = self._best
+        graph = self._graph.copy()
+        _apply(graph, proposals + added)
+        recipe = self._recipe._replace(imported=graph.copy)
+        model = Model(recipe.compile(None), "cpu", None, recipe)
+        error = accuracy.error(model.run(self._feeds), self._expected)
+        race = timing.race(holder, model, self._feeds, min(_PATIENCE, self._seconds_left()))
+        is_kept = race.is_won and error <= contest.TOLERANCE
+        changes = tuple(proposal.change for proposal in added)
+        trials += (Trial(changes, error, race.before / race.after, race.noise, is_kept),)
+        self._best = (
+            _Best(model, proposals + added, trials) if is_kept else _Best(holder, proposals, trials)
+        )
