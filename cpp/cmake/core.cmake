@@ -14,7 +14,7 @@ target_compile_options(graphkiln_flags INTERFACE -Wall -Wextra -Wno-missing-fiel
 # An object library, because operators, rules and kernels register themselves and nothing refers to
 # them. It is apart from the module, which nanobind compiles for size.
 file(GLOB core_sources CONFIGURE_DEPENDS
-  ${cpp}/base/*.cpp ${cpp}/graph/*.cpp ${cpp}/ops/*.cpp ${cpp}/onnx/*.cpp
+  ${cpp}/base/*.cpp ${cpp}/graph/*.cpp ${cpp}/ops/*.cpp ${cpp}/ops/*/*.cpp ${cpp}/onnx/*.cpp
   ${cpp}/optimizer/*.cpp ${cpp}/runtime/*.cpp ${cpp}/backends/cpu/*.cpp
   ${cpp}/backends/device/*.cpp ${cpp}/backends/device/*/*.cpp)
 add_library(graphkiln_core OBJECT ${core_sources})
