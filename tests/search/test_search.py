@@ -14,6 +14,8 @@ import graphkiln
 from graphkiln import search
 from graphkiln.search import cache, contest, derivation, driver, timing
 from graphkiln.search.expressions import describe
+from pyinfinitensor import backend
+from pyinfinitensor.onnx import OnnxStub
 
 FORMAT_1 = Path(__file__).with_name("tuning_cache_1")
 FEEDS = {"x": normal(2, 8, 12, 12)}
@@ -240,6 +242,15 @@ def test_the_command(command, referee, likeliest_only):
     assert_close(reference(onnx.load("searched.onnx"), FEEDS), reference(network(), FEEDS), 1e-4)
     assert "--search" in command("compile", "m.onnx", "--budget", 5).err
     assert "optimized" in command("compile", "m.onnx", "--tune", "--no-optimize").err
+
+
+def test_infinitensor_tunes_through_it(referee):
+    races = referee()
+    stub = OnnxStub(network(), backend.cpu_runtime())
+    stub.inputs["x"].copyin_numpy(FEEDS["x"])
+    stub.tune()
+    assert races
+    assert_close(stub.outputs["y"].copyout_numpy(), reference(network(), FEEDS)[0], 1e-4)
 
 
 def test_bad_arguments():

@@ -8,7 +8,7 @@ import os
 import platform
 from pathlib import Path
 
-from graphkiln import _core
+from graphkiln._core import instruction_set
 from graphkiln._files import replacing
 from graphkiln.errors import ResourceError
 
@@ -27,7 +27,7 @@ def this_device() -> str:
             fields.setdefault(name.strip(), value.strip())
     names = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     words = [platform.machine(), *(fields[name] for name in names if name in fields)]
-    return " ".join([*words, _core.instruction_set()])
+    return " ".join([*words, instruction_set()])
 
 
 class TuningCache:

@@ -160,8 +160,17 @@ class Network:
             self.tensors[self._caches.get(name, name)].hold(array)
         self.has_run = True
 
-    # The engine records and replays device graphs by itself, and needs no tuning.
-    run_with_graph = tune = run
+    # The engine records and replays device graphs by itself.
+    run_with_graph = run
+
+    def tune(self) -> None:
+        """Times the CPU kernels' choices at the current shapes, keeps the best, and runs."""
+        if self.runtime.device == "cpu":
+            from graphkiln import search
+
+            model = self._ready()
+            self._model, _ = search.tune(model, self._current_feeds(model))
+        self.run()
 
     def compute(self, tensor: Tensor) -> None:
         """Runs again for a value that the last run did not keep."""
