@@ -6,6 +6,7 @@
 #include "base/copy.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/iteration.h"
 
 namespace graphkiln {
 namespace {
@@ -224,6 +225,7 @@ void run_loop(Call& call) {
   const Tensor truth = Tensor::scalar(true);
   Iterations iterations(call, inputs_between(call, 2, own));
   for (int64_t i = 0; proceed && i < limit; ++i) {
+    const Iteration iteration(i);
     std::vector<Tensor> inputs{Tensor::scalar(i), truth};
     std::ranges::move(iterations.state, std::back_inserter(inputs));
     std::vector<Tensor> results = run_body(call, "body", std::move(inputs));
@@ -309,6 +311,7 @@ void run_scan(Call& call) {
   const int64_t count = first.shape[form.axis(form.carried, first.rank())];
   Iterations iterations(call, inputs_between(call, 0, form.carried));
   for (int64_t step = 0; step < count; ++step) {
+    const Iteration iteration(step);
     std::vector<Tensor> inputs;
     std::ranges::move(iterations.state, std::back_inserter(inputs));
     for (size_t i = form.carried; i < form.own; ++i) {
@@ -342,6 +345,7 @@ void run_sequence_map(Call& call) {
   const size_t count = call.in(0).items().size();
   std::vector<std::vector<Tensor>> sequences(call.output_count());
   for (size_t step = 0; step < count; ++step) {
+    const Iteration iteration(step);
     std::vector<Tensor> inputs = inputs_between(call, 0, own_inputs(call.node));
     for (Tensor& input : inputs) {
       if (input.dtype != DType::Sequence) continue;

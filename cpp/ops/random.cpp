@@ -10,6 +10,7 @@
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/iteration.h"
 #include "ops/scalar_math.h"
 
 namespace graphkiln {
@@ -19,7 +20,12 @@ namespace {
 // whole seed, the uniform numbers are those of NumPy's RandomState and so of onnx's own evaluator.
 class Generator {
  public:
-  explicit Generator(const Attributes& attributes) : engine_(seed_of(attributes)) {}
+  explicit Generator(const Attributes& attributes) : engine_(seed_of(attributes)) {
+    if (const uint64_t key = Iteration::key()) {
+      std::seed_seq seeds{uint64_t{engine_()}, key >> 32, key};
+      engine_.seed(seeds);
+    }
+  }
 
   // From 0 up to, but without, 1.
   double uniform() {

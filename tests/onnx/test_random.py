@@ -56,6 +56,23 @@ def test_a_seed_fixes_the_draws():
     assert not np.array_equal(first, other)
 
 
+@pytest.mark.parametrize(
+    "outer",
+    [
+        "Loop<body = b (int64 j, bool c) => (c, inner) {{ {} }}>(three, yes)",
+        "Scan<num_scan_inputs = 1, body = b (float[] row) => (inner) {{ {} }}>(rows)",
+    ],
+)
+def test_each_iteration_draws_anew_from_a_seed(outer):
+    inner = """inner = Loop<body = a (int64 i, bool go) => (go, draw) {
+        draw = RandomUniform<shape = [2], seed = 1.0>() }>(three, yes)"""
+    text = f"g () => (y) {{ y = {outer.format(inner)} }}"
+    model = graphkiln.load(parse(text, three=np.int64(3), yes=np.True_, rows=normal(3, 1)))
+    draws = model.run({})["y"]
+    assert len(np.unique(draws)) == 18
+    np.testing.assert_array_equal(model.run({})["y"], draws)
+
+
 def test_draws_without_a_seed_are_neither_folded_nor_merged():
     text = "g () => (a, b) { a = RandomUniformLike(w)\n b = RandomUniformLike(w) }"
     model = graphkiln.load(parse(text, w=normal(9)))
