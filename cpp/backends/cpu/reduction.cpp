@@ -14,7 +14,7 @@ namespace {
 // of a sum does not depend on the threads.
 constexpr int64_t kChunkElements = 16384, kChunkColumns = 1024;
 
-void emit_fold(Binder& binder, const View& x, AxisSplit split, Fold fold, float factor,
+void emit_fold(Binder& binder, const View& x, AxisSplit split, Fold fold, float divisor,
                const View& y) {
   const int64_t width = std::min(split.inner, kChunkColumns);
   const int64_t length = kChunkElements / width;
@@ -24,7 +24,7 @@ void emit_fold(Binder& binder, const View& x, AxisSplit split, Fold fold, float 
   binder.emit({.kernel = "reduce",
                .reads = {x},
                .writes = {partial},
-               .run = [=, factor = chunks == 1 ? factor : 1](const Frame& frame) {
+               .run = [=, divisor = chunks == 1 ? divisor : 1](const Frame& frame) {
                  const int64_t across = ceil_div(split.inner, width);
                  parallel_ranges(
                      split.outer * chunks * across, std::min(length, split.length) * width / 2 + 16,
@@ -38,12 +38,12 @@ void emit_fold(Binder& binder, const View& x, AxisSplit split, Fold fold, float 
                              frame.at(0) + (chunk / chunks * split.length + first) * split.inner +
                                  column,
                              std::min(length, split.length - first), split.inner,
-                             std::min(width, split.inner - column), factor,
+                             std::min(width, split.inner - column), divisor,
                              frame.at(1) + chunk * split.inner + column);
                        }
                      });
                }});
-  if (chunks > 1) emit_fold(binder, partial, AxisSplit(partial.shape, 1), fold, factor, y);
+  if (chunks > 1) emit_fold(binder, partial, AxisSplit(partial.shape, 1), fold, divisor, y);
 }
 
 template <Fold fold, bool averages = false>
@@ -70,7 +70,7 @@ bool bind(Binder& binder) {
   for (size_t axis = 0; axis < kept.size(); ++axis) kept[axis] = reduced[axis] ? 1 : kept[axis];
   View y = binder.temporary(x.dtype, kept, order);
   emit_fold(binder, binder.dense_input(0, order), AxisSplit(split, 1), fold,
-            averages ? 1 / static_cast<float>(split[1]) : 1, y);
+            averages ? static_cast<float>(split[1]) : 1, y);
   y.reshape(binder.output_shape());  // only drops axes of one
   binder.set_output(0, y);
   return true;

@@ -89,7 +89,7 @@ class Sweep {
                         .x_step = width.stride * channels,
                         .taps = taps,
                         .tap_count = count,
-                        .factor = 1 / static_cast<float>(std::max<int64_t>(divisor, 1)),
+                        .divisor = static_cast<float>(std::max<int64_t>(divisor, 1)),
                         .y_step = channels,
                         .pixels = run.count,
                         .channels = channels};

@@ -44,6 +44,17 @@ Routine routine(Function) {
   }
 }
 
+// Keeps a product from being fused into a sum. A model may rely on its rounding, as in
+// Floor(x * scale + shift).
+GRAPHKILN_INLINE Vec rounded(Vec product) {
+#if defined(__x86_64__)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#endif
+  return product;
+}
+
 Routine find(Opcode opcode) {
   switch (opcode) {
     case Opcode::Add: return routine([](Vec a, Vec b) { return a + b; });
@@ -53,7 +64,7 @@ Routine find(Opcode opcode) {
     case Opcode::Min: return routine([](Vec a, Vec b) { return smaller(a, b); });
     case Opcode::Max: return routine([](Vec a, Vec b) { return larger(a, b); });
     case Opcode::PRelu: return routine([](Vec x, Vec slope) { return x < 0 ? x * slope : x; });
-    case Opcode::MulAdd: return routine([](Vec a, Vec b, Vec c) { return a * b + c; });
+    case Opcode::MulAdd: return routine([](Vec a, Vec b, Vec c) { return rounded(a * b) + c; });
     case Opcode::Clip:
       return routine([](Vec x, Vec low, Vec high) { return at_most(at_least(x, low), high); });
     case Opcode::Neg: return routine([](Vec x) { return -x; });

@@ -68,11 +68,12 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
 
 template <class Combine>
 [[gnu::flatten]] void fold_with(Combine combine, float identity, const float* x, int64_t count,
-                                int64_t stride, int64_t columns, float factor, float* y) {
+                                int64_t stride, int64_t columns, float divisor, float* y) {
   if (stride == 1) {
-    *y = factor * fold_row(
-                      count, identity, [&](int64_t i, int64_t lanes) { return load(x + i, lanes); },
-                      combine);
+    *y = fold_row(
+             count, identity, [&](int64_t i, int64_t lanes) { return load(x + i, lanes); },
+             combine) /
+         divisor;
     return;
   }
   for_vectors(columns, [&](int64_t c, int64_t lanes) {
@@ -82,14 +83,14 @@ template <class Combine>
       even = combine(even, load(x + row * stride + c, lanes));
       odd = combine(odd, load(x + (row + 1) * stride + c, lanes));
     }
-    store(y + c, combine(even, odd) * factor, lanes);
+    store(y + c, combine(even, odd) / divisor, lanes);
   });
 }
 
-void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t columns, float factor,
+void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t columns, float divisor,
           float* y) {
   const auto with = [&](auto combine, float identity) {
-    fold_with(combine, identity, x, count, stride, columns, factor, y);
+    fold_with(combine, identity, x, count, stride, columns, divisor, y);
   };
   switch (kind) {
     case Fold::Sum: return with([](Vec a, Vec b) { return a + b; }, 0);

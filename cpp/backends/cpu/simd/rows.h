@@ -14,8 +14,8 @@ struct RowRoutines {
   // Layer normalization, or without `centre` RMS normalization. The bias may be null.
   void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,
                     bool centre, float* y, int64_t count);
-  // Folds `count` rows of `columns` elements, `stride` apart, into one, and scales it.
-  void (*fold)(Fold, const float* x, int64_t count, int64_t stride, int64_t columns, float factor,
+  // Folds `count` rows of `columns` elements, `stride` apart, into one, and divides it.
+  void (*fold)(Fold, const float* x, int64_t count, int64_t stride, int64_t columns, float divisor,
                float* y);
 
   template <Isa>

@@ -23,12 +23,12 @@ GRAPHKILN_INLINE void apply_to_pixels(const Stencil& s, int64_t pixel) {
       for (int p = 0; p < Pixels; ++p) {
         const Vec value = load(x + p * s.x_step, lanes);
         results[p] =
-            kind == Kind::Maximum ? at_least(results[p], value) : results[p] + value * weight;
+            kind == Kind::Maximum ? larger(results[p], value) : results[p] + value * weight;
       }
     }
     GRAPHKILN_UNROLL
     for (int p = 0; p < Pixels; ++p) {
-      const Vec result = kind == Kind::Average ? results[p] * s.factor : results[p];
+      const Vec result = kind == Kind::Average ? results[p] / s.divisor : results[p];
       store(s.y + (pixel + p) * s.y_step + c, finished(result, s.finish, pixel + p, c, lanes),
             lanes);
     }

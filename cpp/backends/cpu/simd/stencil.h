@@ -16,7 +16,7 @@ struct Stencil {
   const Tap* taps;
   int64_t tap_count;
   const float* weights;  // one per tap and channel, for `convolve`
-  float factor;          // for `average`
+  float divisor;         // for `average`
   float* y;
   int64_t y_step;
   int64_t pixels, channels;
