@@ -52,7 +52,10 @@ constexpr auto quotient = []<class T>(T a, T b) {
 // Div truncates and sizes round down, so they agree only without negative numbers.
 constexpr auto symbolic_quotient = [](const Dim& a, const Dim& b) {
   if (b == 1) return a;
-  return a.is_non_negative() && b.is_non_negative() && b != 0 ? a / b : Dim::unknown_integer();
+  if (!a.is_non_negative() || !b.is_non_negative() || b == 0) return Dim::unknown_integer();
+  // A constant would be folded, and a divisor that turns out zero would go unnoticed.
+  const Dim result = a / b;
+  return result.is_constant() && !b.is_constant() ? Dim::unknown() : result;
 };
 
 constexpr auto truncated_remainder = []<class T>(T a, T b) {

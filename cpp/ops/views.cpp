@@ -27,6 +27,16 @@ void infer_identity(Inference& rule) {
   rule.out().constant = {};
 }
 
+// Whether a size in a Reshape's target is the result's size. It may turn out to be -1, or a zero
+// that copies an axis; the second is let pass only where the tensor would be empty anyway.
+bool is_literal(const Dim& size, const std::optional<Dims>& input, bool zero_copies) {
+  if (size.is_constant()) return true;
+  if (!size.is_non_negative()) return false;
+  if (!zero_copies) return true;
+  return input &&
+         (std::ranges::count(*input, size) > 0 || product(*input) / size * size == product(*input));
+}
+
 void infer_reshape(Inference& rule) {
   const Dims requested = rule.elements(1);
   const auto& input = rule.in(0).shape;
@@ -43,7 +53,7 @@ void infer_reshape(Inference& rule) {
       require(!input || axis < input->size(), "the shape ", requested,
               " copies an axis that is missing");
       dim = input ? (*input)[axis] : Dim::unknown();
-    } else if (!dim.is_constant() && !dim.is_non_negative()) {
+    } else if (!is_literal(dim, input, zero_copies)) {
       dim = Dim::unknown();
     }
     require(dim.is_non_negative() || !dim.is_constant(), "cannot reshape to ", requested);
@@ -92,6 +102,8 @@ void infer_unsqueeze(Inference& rule) {
 }
 
 void infer_transpose(Inference& rule) {
+  if (const size_t rank = rule.attributes.ints("perm").size(); rank > 0 && !rule.in(0).shape)
+    rule.set_shape(unknown_dims(rank));
   Dims shape;
   for (const int64_t axis : permutation_of(rule.attributes, rule.rank(0)))
     shape.push_back(rule.shape(0)[axis]);
@@ -129,7 +141,7 @@ Dim clamped(const Dim& index, const Dim& size, const Dim& low, const Dim& high) 
   constexpr int64_t huge = INT32_MAX;
   if (!size.is_constant() && index.is_constant()) {
     if (index.value() >= huge) return high;
-    if (index.value() <= -huge) return low;
+    if (index.value() <= -huge) return min(low, high);
   }
   if (index.is_non_negative()) return min(index, high);
   return index.is_constant() ? min(max(index + size, low), high) : Dim::unknown_integer();

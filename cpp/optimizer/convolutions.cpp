@@ -84,6 +84,7 @@ Value* absorb_zero_padding(Builder& b, const Match& m) {
   if (b.attributes.text("auto_pad", "NOTSET") != "NOTSET") return nullptr;
   const Ints added = m["pads"]->constant().to_ints();
   const size_t rank = Builder::shape(m["w"]).size();
+  if (rank < 3) return nullptr;
   Ints pads = b.attributes.ints("pads", Ints(2 * (rank - 2)));
   if (added.size() != 2 * rank || pads.size() != 2 * (rank - 2)) return nullptr;
   for (size_t i = 0; i < added.size(); ++i) {

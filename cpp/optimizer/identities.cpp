@@ -19,10 +19,18 @@ Value* if_same_type(Builder& b, const Match& m) {
              : nullptr;
 }
 
-// Sizes that are only known in a run must still be checked then.
 Value* if_same_shape(Builder& b, const Match& m) {
   const auto& shape = m["x"]->fact.shape;
   return shape && shape == b.node.output()->fact.shape ? m["x"] : nullptr;
+}
+
+// Sizes that are only known in a run must still be checked then.
+Value* drop_idle_expand(Builder& b, const Match& m) {
+  const auto& target = m["shape"]->fact.elements;
+  if (!target || if_same_shape(b, m) == nullptr) return nullptr;
+  const auto fits = [](const Dim& asked, const Dim& size) { return asked == 1 || asked == size; };
+  const auto sizes = std::span(Builder::shape(m["x"])).last(target->size());
+  return std::ranges::equal(*target, sizes, fits) ? m["x"] : nullptr;
 }
 
 Ints permutation(const Node& transpose) {
@@ -73,8 +81,9 @@ const Simplifications registered{
     {"identity", {"Identity(x)", "Concat(x)", "Mul(x, 1)", "Div(x, 1)", "Pow(x, 1)"}, unchanged},
     {"idle-cast", {"Cast(x)"}, if_same_type},
     {"idle-reshape",
-     {"Reshape(x, shape)", "Expand(x, shape)", "Flatten(x)", "Slice(x, start, end, axes?)"},
+     {"Reshape(x, shape)", "Flatten(x)", "Slice(x, start, end, axes?)"},
      if_same_shape},
+    {"idle-expand", {"Expand(x, shape)"}, drop_idle_expand},
     {"idle-transpose", {"Transpose(x)"}, drop_idle_transpose},
     {"merge-transposes", {"Transpose(inner:Transpose(x))"}, merge_transposes},
     {"batched-transpose",

@@ -35,6 +35,8 @@ Value* rms_norm(Builder& b, const Match& m) { return normalization(b, m, "RMSNor
 Value* absorb_scale(Builder& b, const Match& m) {
   if (!m.is_closed() || !is_row_of(m["factor"], m["x"]) || !is_row_of(m["scale"], m["x"]))
     return nullptr;
+  // In a narrow type the two factors' product could overflow.
+  if (bits_of(m["scale"]->fact.dtype) < 32) return nullptr;
   const Node& norm = m.node("norm");
   return b.op(norm.type, {m["x"], b.op("Mul", {m["scale"], m["factor"]})}, norm.attributes);
 }

@@ -42,8 +42,9 @@ Value* grouped(Value* operand) {
     const auto& shape = m["expanded"]->fact.shape;
     if (!target || target->size() != 5 || !shape || shape->size() != 5) return false;
     const Dim heads = (*shape)[1] * (*shape)[2];
+    const Dims joined{(*target)[0], heads, (*target)[3], (*target)[4]};
     if (!heads.is_constant() ||
-        operand->fact.shape != Dims{(*target)[0], heads, (*target)[3], (*target)[4]})
+        (operand->fact.shape != joined && m["shape"]->fact.elements != joined))
       return false;
     result = m["expanded"];
     return true;
@@ -65,9 +66,10 @@ Value* grouped_attention(Builder& b, Value* q, Value* k, Value* v, Value* mask,
   if (Builder::shape(v)[1] != heads || Builder::shape(v)[2] != repeats) return nullptr;
   if (mask != nullptr && (Builder::shape(mask).size() != 4 || Builder::shape(mask)[1] != 1))
     return nullptr;
-  // Only a query with one head, broadcast to all, would be reshaped wrongly; it fails instead.
-  const Dim query_heads = Builder::shape(q)[1];
-  if (differ(query_heads, heads * repeats)) return nullptr;
+  if (heads * repeats == 1) return nullptr;
+  // A query with one head is broadcast to all.
+  if (Builder::shape(q)[1] != heads * repeats)
+    q = b.op("Expand", {q, b.ints({1, (heads * repeats).value(), 1, 1})});
 
   Value* axis = b.ints({2});
   q = b.op("Reshape",

@@ -68,7 +68,8 @@ bool bind_norm(Binder& binder) {
 Value* lower_instance_norm(Builder& b, const Match& m) {
   Value* x = m["x"];
   const size_t rank = Builder::shape(x).size();
-  if (!is_float(x) || rank < 3) return nullptr;
+  // Broadcasting would not notice a wrong number of channels in a run.
+  if (!is_float(x) || rank < 3 || !Builder::shape(x)[1].is_constant()) return nullptr;
   Ints spatial(rank - 2);
   std::iota(spatial.begin(), spatial.end(), 2);
   Ints column(rank - 1, 1);

@@ -1,0 +1,124 @@
+"""What the optimizer must leave as it is: checks in the run, exact results and special values."""
+
+import numpy as np
+import pytest
+from harness import check, normal, parse, single
+
+import graphkiln
+
+F = np.float32
+
+
+def assert_refused(model, feeds, message):
+    for optimize in (False, True):
+        with pytest.raises(graphkiln.InputError, match=message):
+            graphkiln.load(model, optimize=optimize).run(feeds)
+
+
+@pytest.mark.parametrize("length", [0, 2])
+def test_a_computed_size_of_zero_copies_an_axis(length):
+    model = parse(
+        """g (float[3, 4] x, float[n] z) => (y, same) {
+            size = Shape(z)  target = Concat<axis = 0>(size, rest)  y = Reshape(x, target)
+            rows = Shape<end = 1>(y)  same = Equal(rows, size)
+        }""",
+        rest=[-1],
+    )
+    check(model, {"x": normal(3, 4), "z": normal(length)})
+
+
+def test_a_backward_slice_of_nothing_is_empty():
+    text = "g (float[n] x) => (y) { s = Slice(x, far, far, axis, step)  y = Shape(s) }"
+    check(parse(text, far=[-(2**62)], axis=[0], step=[-1]), {"x": normal(0)})
+
+
+def test_a_size_that_divides_may_be_zero():
+    model = parse("g (float[n] x) => (y) { s = Shape(x)  y = Div(s, s) }")
+    check(model, {"x": normal(3)})
+    assert_refused(model, {"x": normal(0)}, "divided by zero")
+
+
+@pytest.mark.parametrize("target", [(5, 5), (-1, 4)])
+def test_an_expand_that_cannot_grow_still_checks_its_target(target):
+    model = parse("g (float[3, 4] x, int64[2] s) => (y) { y = Expand(x, s) }")
+    assert_refused(model, {"x": normal(3, 4), "s": np.array(target)}, 'Expand "y"')
+
+
+def test_an_expand_to_a_known_shape_goes():
+    model = parse(
+        "g (float[n, 4] x) => (y) { s = Shape(x)  e = Expand(x, s)  y = Expand(e, t) }", t=[1]
+    )
+    assert check(model, {"x": normal(3, 4)}) == []
+
+
+def test_instance_normalization_checks_its_channels():
+    x, weights = normal(1, 1, 4), normal(3)
+    model, feeds = single("InstanceNormalization", x, weights, weights, constant=(1, 2))
+    assert_refused(model, feeds, "channels")
+
+
+def test_a_padded_convolution_checks_its_weights():
+    text = "g (float[] x) => (y) { p = Pad(x, pads)  y = Conv(p, w) }"
+    model = parse(text, pads=[0, 0, 1, 0, 0, 1], w=normal(3))
+    assert_refused(model, {"x": normal(1, 1, 4)}, "needs 3 axes")
+
+
+@pytest.mark.parametrize(("heads", "repeats", "query_heads"), [(2, 3, 1), (2, 3, 6), (1, 1, 4)])
+def test_query_heads_broadcast_against_repeated_ones(heads, repeats, query_heads):
+    model = parse(
+        f"""g (float[2, h, 3, 8] q, float[2, {heads}, 1, 5, 8] x) => (y) {{
+            e = Expand(x, repeated)  v = Reshape(e, joined)  k = Transpose<perm = [0, 1, 3, 2]>(v)
+            p = MatMul(q, k)  w = Softmax(p)  y = MatMul(w, v)
+        }}""",
+        repeated=[2, heads, repeats, 5, 8],
+        joined=[2, heads * repeats, 5, 8],
+    )
+    feeds = {"q": normal(2, query_heads, 3, 8), "x": normal(2, heads, 1, 5, 8)}
+    assert "graphkiln.Attention" in check(model, feeds)
+
+
+def test_repeated_heads_of_any_length_are_not_copied():
+    model = parse(
+        """g (float[1, 6, 3, 8] q, float[1, 2, 1, n, 8] x, float[m] z) => (y) {
+            length = Shape(z)
+            repeated = Concat<axis = 0>(groups, length, width)  e = Expand(x, repeated)
+            joined = Concat<axis = 0>(heads, length, width)  v = Reshape(e, joined)
+            k = Transpose<perm = [0, 1, 3, 2]>(v)
+            p = MatMul(q, k)  w = Softmax(p)  y = MatMul(w, v)
+        }""",
+        groups=[1, 2, 3],
+        heads=[1, 6],
+        width=[8],
+    )
+    feeds = {"q": normal(1, 6, 3, 8), "x": normal(1, 2, 1, 5, 8), "z": normal(5)}
+    # The only Concat left is the Expand's target: the Reshape that would copy is gone.
+    assert check(model, feeds).count("Concat") == 1
+
+
+def test_float16_factors_are_not_multiplied_together():
+    text = "g (float16[1, 4] x) => (y) { n = LayerNormalization(x, w)  y = Mul(n, w) }"
+    check(parse(text, w=np.full(4, 300, np.float16)), {"x": np.zeros((1, 4), np.float16)})
+
+
+def test_a_nan_is_the_maximum_of_its_window():
+    x = F([[[1, np.nan, np.nan, 2, np.nan, np.nan, 3, 4]]])
+    expected = F([[[np.nan, np.nan, np.nan, 4]]])
+    check(*single("MaxPool", x, kernel_shape=[2], strides=[2]), [expected])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_mean_of_ones_is_one(channels):
+    model = parse(
+        """g (float[1, c, 41] x) => (y, z) {
+            y = AveragePool<kernel_shape = [41]>(x)  z = ReduceMean(x, last)
+        }""",
+        last=[-1],
+    )
+    check(model, {"x": np.ones((1, channels, 41), F)}, tolerance=0)
+
+
+def test_a_product_is_rounded_before_it_is_added():
+    text = "g (float[n] x) => (y) { p = Mul(x, scale)  s = Add(p, shift)  y = Floor(s) }"
+    check(
+        parse(text, scale=F(0.7), shift=F(-7)), {"x": np.arange(0, 1000, 10, dtype=F)}, tolerance=0
+    )
