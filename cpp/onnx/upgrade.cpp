@@ -65,6 +65,10 @@ void flatten_softmax(Builder& b) {
   b.replace(b.op("Reshape", {rows, b.op("Shape", {x})}, {{"allowzero", int64_t{1}}}));
 }
 
+void default_to_second_axis(Builder& b) {
+  b.node.attributes.set("axis", b.attributes.integer("axis", 1));
+}
+
 // A change of meaning in opset `version`: `restate` edits an older node, or replaces it.
 struct Change {
   std::string_view type;
@@ -77,6 +81,7 @@ constexpr auto kChanges = std::to_array<Change>({
     {"BatchNormalization", 14, name_training_mode},
     {"Cast", 24, cast_infinity_to_nan},
     {"CastLike", 24, cast_infinity_to_nan},
+    {"Concat", 4, default_to_second_axis},
     {"DFT", 20, default_to_first_signal_axis},
     {"Dropout", 10, give_mask_the_input_type},
     {"GridSample", 20, rename_grid_sample_modes},

@@ -1,6 +1,7 @@
 // The standard's attention operators.
 
 #include <cmath>
+#include <numeric>
 
 #include "ops/heads.h"
 #include "ops/op.h"
@@ -14,6 +15,21 @@ int64_t window_size(const Builder& b, std::string_view name) {
   const int64_t size = b.attributes.integer(name, -1);
   require(size >= -1, "attribute ", name, " is out of range: ", size);
   return size;
+}
+
+// Three axes need a count of heads, so that attribute stands in for a rank that only a run can
+// tell.
+bool has_merged_heads(const Builder& b, std::string_view heads) {
+  return b.in(0)->fact.shape ? rank_of(b.in(0)) == 3 : b.attributes.has(heads);
+}
+
+// An input with its heads on axis 1. The idle Transpose states its rank, and checks it in the run.
+Value* by_heads(Builder& b, size_t input, bool merged, std::string_view heads) {
+  Value* x = b.in(input);
+  Ints axes(merged ? 3 : 4);
+  std::iota(axes.begin(), axes.end(), 0);
+  if (!x->fact.shape) x = transpose(b, x, axes);
+  return merged ? heads::split(b, x, count_attribute(b, heads)) : x;
 }
 
 void add_mask(Builder& b, Value* q, Value* k, heads::Options& options) {
@@ -43,13 +59,10 @@ void add_mask(Builder& b, Value* q, Value* k, heads::Options& options) {
 }
 
 void expand_attention(Builder& b) {
-  const bool merged = rank_of(b.in(0)) == 3;
-  const auto with_heads = [&](size_t input, std::string_view heads) {
-    return merged ? heads::split(b, b.in(input), count_attribute(b, heads)) : b.in(input);
-  };
-  Value* q = with_heads(0, "q_num_heads");
-  Value* k = with_heads(1, "kv_num_heads");
-  Value* v = with_heads(2, "kv_num_heads");
+  const bool merged = has_merged_heads(b, "q_num_heads");
+  Value* q = by_heads(b, 0, merged, "q_num_heads");
+  Value* k = by_heads(b, 1, merged, "kv_num_heads");
+  Value* v = by_heads(b, 2, merged, "kv_num_heads");
   expect_rank(q, 4, "query");
   expect_rank(k, 4, "key");
   require((b.in(4) == nullptr) == (b.in(5) == nullptr), "past_key and past_value go together");
@@ -71,8 +84,8 @@ void expand_attention(Builder& b) {
 }
 
 void expand_rotary_embedding(Builder& b) {
-  const bool merged = rank_of(b.in(0)) == 3;
-  Value* x = merged ? heads::split(b, b.in(0), count_attribute(b, "num_heads")) : b.in(0);
+  const bool merged = has_merged_heads(b, "num_heads");
+  Value* x = by_heads(b, 0, merged, "num_heads");
   expect_rank(x, 4, "input");
   const auto angles = [&](Value* table) {
     return b.in(3) != nullptr ? b.op("Gather", {table, b.in(3)}) : table;

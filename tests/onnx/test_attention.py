@@ -212,3 +212,22 @@ def test_errors_name_their_cause(inputs, options, message):
     model, feeds = single(*inputs, opset=23, **options)
     with pytest.raises(graphkiln.Error, match=message):
         graphkiln.load(model).run(feeds)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "attributes"),
+    [
+        ("Attention", [(2, 3, 4, 8)] * 3, {"is_causal": 1}),
+        ("Attention", [(2, 4, 16), (2, 5, 8), (2, 5, 8)], {"q_num_heads": 4, "kv_num_heads": 2}),
+        ("RotaryEmbedding", [(2, 3, 4, 8), (2, 4, 4), (2, 4, 4)], {}),
+        ("RotaryEmbedding", [(2, 4, 24), (2, 4, 4), (2, 4, 4)], {"num_heads": 3}),
+    ],
+)
+def test_ranks_may_be_unknown_at_load(op_type, shapes, attributes):
+    inputs = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+    model, feeds = single(op_type, *inputs, opset=23, **attributes)
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    check(model, feeds)
+    with pytest.raises(graphkiln.InputError, match='"node"'):
+        graphkiln.load(model).run(feeds | {"x0": inputs[0][None]})

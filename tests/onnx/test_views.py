@@ -35,3 +35,8 @@ def test_views_of_views(shape):
         }"""
     )
     check(model, {"x": normal(*shape)})
+
+
+def test_the_first_concat_joins_axis_one_by_default():
+    x = normal(2, 3)
+    check(*single("Concat", x, x, opset=3), [np.hstack([x, x])])
