@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
+
 namespace graphkiln {
 namespace {
 
@@ -68,11 +70,27 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
+// NumPy cannot take this type through DLPack.
+Tensor copy_bfloat16(nb::handle value) {
+  nb::ndarray<nb::ro, nb::device::cpu> array;
+  if (!nb::hasattr(value, "__dlpack__") || !nb::try_cast(value, array, false)) return {};
+  const nb::dlpack::dtype wanted{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
+  if (array.dtype() != wanted) return {};
+  require(array.ndim() <= kMaxRank, "it has more than ", kMaxRank, " axes");
+  const Layout layout{{array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                      {array.stride_ptr(), array.stride_ptr() + array.ndim()}};
+  const Tensor result = Tensor::empty(DType::BFloat16, layout.shape);
+  if (result.count() > 0)
+    StridedCopy(result.dtype, layout, result.layout())(array.data(), result.data);
+  return result;
+}
+
 Tensor tensor_from(nb::handle value, nb::list& keep, int depth) {
   constexpr int deepest_nesting = 16;
   require(depth < deepest_nesting, "its lists are nested too deeply");
   require(!value.is_none(), "a sequence cannot hold None");
   if (Tensor tensor = borrow(value, keep)) return tensor;
+  if (Tensor tensor = copy_bfloat16(value)) return tensor;
   const nb::object encoded = helper("encode")(value);
   const auto dtype = static_cast<DType>(nb::cast<int>(encoded[0]));
   const nb::object payload = encoded[1];
@@ -140,6 +158,10 @@ nb::object to_python(const Tensor& tensor) {
     for (const Tensor& item : tensor.items()) items.append(to_python(item));
     return items;
   }
+  // NumPy multiplies the other axes of an empty array all the same.
+  auto room = static_cast<int64_t>(INT64_MAX / size_of(tensor.dtype));
+  for (const int64_t size : tensor.shape) room /= std::max<int64_t>(size, 1);
+  if (room == 0) raise(Fault::Resource, cat("NumPy cannot hold a result of shape ", tensor.shape));
   const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {
     delete static_cast<std::shared_ptr<void>*>(held);
   });

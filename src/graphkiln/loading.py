@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from numbers import Integral
 from typing import TYPE_CHECKING, TypeAlias
 
 from graphkiln import _core
@@ -51,7 +52,7 @@ def load(
     ):
         raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     check_options(threads, fallback)
-    recipe = Recipe.checked(threads or 0, bool(optimize), rules, passes, disable)
+    recipe = Recipe.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
     with _core.MemoryLimit(memory_limit or 0), opened_source(source) as contents:
         recipe = recipe.reading(contents, check_weights)
@@ -61,7 +62,7 @@ def load(
 def check_options(threads: int | None, fallback: str | None) -> None:
     if fallback not in (None, "cpu"):
         raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
+    if threads is not None and not (isinstance(threads, Integral) and 0 < threads <= _MOST_THREADS):
         raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
 
 

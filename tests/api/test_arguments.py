@@ -1,0 +1,39 @@
+"""Awkward but legitimate arguments to `load` and `run`, and results that NumPy cannot hold."""
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import graphkiln
+
+
+def load(text, **options):
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    return graphkiln.load(onnx.parser.parse_model(f"{header} {text}"), **options)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.arange(-3, 3, dtype=np.float32).reshape(2, 3).T,
+        np.arange(-3, 3, dtype=">f4").reshape(3, 2),
+        np.broadcast_to(np.float32([-1, 1]), (4, 2)),
+    ],
+)
+def test_arrays_in_any_layout(x):
+    model = load("g (float[n, 2] x) => (y) { y = Relu(x) }", threads=np.int64(2))
+    np.testing.assert_array_equal(model.run({"x": x})["y"], np.maximum(x, 0))
+
+
+def test_bfloat16_through_dlpack():
+    torch = pytest.importorskip("torch")
+    model = load("g (bfloat16[a, b] x) => (y) { y = Cast<to = 1>(x) }")
+    whole = torch.arange(12, dtype=torch.bfloat16).reshape(3, 4)
+    for x in (whole, whole.T, whole[1:, ::2], whole[:0]):
+        np.testing.assert_array_equal(model.run({"x": x})["y"], x.float().numpy(), strict=True)
+
+
+def test_an_empty_result_too_wide_for_numpy():
+    model = load("g (int64[2] shape) => (y) { y = ConstantOfShape(shape) }")
+    with pytest.raises(graphkiln.ResourceError, match="NumPy cannot hold"):
+        model.run({"shape": np.array([0, 2**62])})
