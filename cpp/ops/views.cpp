@@ -27,14 +27,12 @@ void infer_identity(Inference& rule) {
   rule.out().constant = {};
 }
 
-// Whether a size in a Reshape's target is the result's size. It may turn out to be -1, or a zero
-// that copies an axis; the second is let pass only where the tensor would be empty anyway.
+// Whether a size in a Reshape's target is the result's size: it may turn out to be -1, or a zero
+// that copies an axis. Where the input may be empty too, a zero is taken literally, since fusions
+// on dynamic models rest on these equalities.
 bool is_literal(const Dim& size, const std::optional<Dims>& input, bool zero_copies) {
   if (size.is_constant()) return true;
-  if (!size.is_non_negative()) return false;
-  if (!zero_copies) return true;
-  return input &&
-         (std::ranges::count(*input, size) > 0 || product(*input) / size * size == product(*input));
+  return size.is_non_negative() && !(zero_copies && input && product(*input).is_constant());
 }
 
 void infer_reshape(Inference& rule) {

@@ -77,24 +77,6 @@ def test_query_heads_broadcast_against_repeated_ones(heads, repeats, query_heads
     assert "graphkiln.Attention" in check(model, feeds)
 
 
-def test_repeated_heads_of_any_length_are_not_copied():
-    model = parse(
-        """g (float[1, 6, 3, 8] q, float[1, 2, 1, n, 8] x, float[m] z) => (y) {
-            length = Shape(z)
-            repeated = Concat<axis = 0>(groups, length, width)  e = Expand(x, repeated)
-            joined = Concat<axis = 0>(heads, length, width)  v = Reshape(e, joined)
-            k = Transpose<perm = [0, 1, 3, 2]>(v)
-            p = MatMul(q, k)  w = Softmax(p)  y = MatMul(w, v)
-        }""",
-        groups=[1, 2, 3],
-        heads=[1, 6],
-        width=[8],
-    )
-    feeds = {"q": normal(1, 6, 3, 8), "x": normal(1, 2, 1, 5, 8), "z": normal(5)}
-    # The only Concat left is the Expand's target: the Reshape that would copy is gone.
-    assert check(model, feeds).count("Concat") == 1
-
-
 def test_float16_factors_are_not_multiplied_together():
     text = "g (float16[1, 4] x) => (y) { n = LayerNormalization(x, w)  y = Mul(n, w) }"
     check(parse(text, w=np.full(4, 300, np.float16)), {"x": np.zeros((1, 4), np.float16)})

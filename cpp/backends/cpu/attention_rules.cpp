@@ -42,9 +42,8 @@ Value* grouped(Value* operand) {
     const auto& shape = m["expanded"]->fact.shape;
     if (!target || target->size() != 5 || !shape || shape->size() != 5) return false;
     const Dim heads = (*shape)[1] * (*shape)[2];
-    const Dims joined{(*target)[0], heads, (*target)[3], (*target)[4]};
     if (!heads.is_constant() ||
-        (operand->fact.shape != joined && m["shape"]->fact.elements != joined))
+        operand->fact.shape != Dims{(*target)[0], heads, (*target)[3], (*target)[4]})
       return false;
     result = m["expanded"];
     return true;
