@@ -6,8 +6,6 @@
 
 #include <algorithm>
 
-#include "base/copy.h"
-
 namespace graphkiln {
 namespace {
 
@@ -70,27 +68,11 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
-// NumPy cannot take this type through DLPack.
-Tensor copy_bfloat16(nb::handle value) {
-  nb::ndarray<nb::ro, nb::device::cpu> array;
-  if (!nb::hasattr(value, "__dlpack__") || !nb::try_cast(value, array, false)) return {};
-  const nb::dlpack::dtype wanted{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
-  if (array.dtype() != wanted) return {};
-  require(array.ndim() <= kMaxRank, "it has more than ", kMaxRank, " axes");
-  const Layout layout{{array.shape_ptr(), array.shape_ptr() + array.ndim()},
-                      {array.stride_ptr(), array.stride_ptr() + array.ndim()}};
-  const Tensor result = Tensor::empty(DType::BFloat16, layout.shape);
-  if (result.count() > 0)
-    StridedCopy(result.dtype, layout, result.layout())(array.data(), result.data);
-  return result;
-}
-
 Tensor tensor_from(nb::handle value, nb::list& keep, int depth) {
   constexpr int deepest_nesting = 16;
   require(depth < deepest_nesting, "its lists are nested too deeply");
   require(!value.is_none(), "a sequence cannot hold None");
   if (Tensor tensor = borrow(value, keep)) return tensor;
-  if (Tensor tensor = copy_bfloat16(value)) return tensor;
   const nb::object encoded = helper("encode")(value);
   const auto dtype = static_cast<DType>(nb::cast<int>(encoded[0]));
   const nb::object payload = encoded[1];

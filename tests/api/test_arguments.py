@@ -25,14 +25,6 @@ def test_arrays_in_any_layout(x):
     np.testing.assert_array_equal(model.run({"x": x})["y"], np.maximum(x, 0))
 
 
-def test_bfloat16_through_dlpack():
-    torch = pytest.importorskip("torch")
-    model = load("g (bfloat16[a, b] x) => (y) { y = Cast<to = 1>(x) }")
-    whole = torch.arange(12, dtype=torch.bfloat16).reshape(3, 4)
-    for x in (whole, whole.T, whole[1:, ::2], whole[:0]):
-        np.testing.assert_array_equal(model.run({"x": x})["y"], x.float().numpy(), strict=True)
-
-
 def test_an_empty_result_too_wide_for_numpy():
     model = load("g (int64[2] shape) => (y) { y = ConstantOfShape(shape) }")
     with pytest.raises(graphkiln.ResourceError, match="NumPy cannot hold"):
