@@ -113,7 +113,7 @@ def _explain(answers: list[_Answer]) -> Error:
         if name:
             kind = getattr(errors, name, None)
             text = f"rank {rank}: {message}" if kind else f"rank {rank}: {name}: {message}"
-            return (kind or Error)(text)  # type: ignore[no-any-return]
+            return (kind or Error)(text)
     steps = [answer.step for answer in answers]
     if _EXITING in steps:
         return ResourceError(f"rank {steps.index(_EXITING)} has left the job")

@@ -72,8 +72,8 @@ def _choose_cuts(nodes: list[Node], stages: int) -> list[int]:
     crossing = np.zeros(len(nodes) + 1)
     for value, cuts in _lifetimes(nodes).items():
         is_tensor = value.dtype is not None and not value.codes[2]
-        sent = _SENT * size_in_bytes(value, _FREE_SIZE) if is_tensor else np.inf
-        crossing[cuts.start : cuts.stop] += sent
+        cost = _SENT * size_in_bytes(value, _FREE_SIZE) if is_tensor else np.inf
+        crossing[cuts.start : cuts.stop] += cost
     # A cut ahead of a product parts nothing that would have fused.
     places = [index for index, node in enumerate(nodes) if index == 0 or _is_product(node)]
     places = [*(places if len(places) >= stages else range(len(nodes))), len(nodes)]

@@ -97,13 +97,14 @@ def _write_share(source: Source, strategy: Strategy, rank: int, ranks: int, fold
 
 
 def _port(entry: dict[str, Any]) -> Port:
-    port = Port(**entry | {"shape": None if entry["shape"] is None else tuple(entry["shape"])})
+    shape = None if entry["shape"] is None else tuple(entry["shape"])
+    port = Port(entry["type"], entry["item"], shape, entry["optional"])
     _ = port.spec  # which fails for a type that does not exist
     return port
 
 
 def _cut(entry: dict[str, Any], port: Port, ranks: int) -> Cut:
-    cut = Cut(**entry | {"bounds": tuple(entry["bounds"])})
+    cut = Cut(entry["name"], entry["axis"], tuple(entry["bounds"]))
     bounds = list(cut.bounds)
     fits = all(type(number) is int and number >= 0 for number in (cut.axis, *bounds))
     fits = fits and len(bounds) == ranks + 1 and bounds == sorted(bounds) and bounds[0] == 0

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def divide(graph: Graph, rank: int, ranks: int) -> tuple[dict[str, Cut], dict[st
 def _with_sizes(graph: Graph, shape: Value, sizes: Mapping[int, int]) -> Value:
     """A copy of a shape tensor with some elements replaced."""
     pieces = [
-        np.int64([sizes[i]]) if i in sizes else graph.add("Slice", shape, [i], [i + 1])
+        np.array([sizes[i]], np.int64) if i in sizes else graph.add("Slice", shape, [i], [i + 1])
         for i in range(shape.shape[0])
     ]
     result: Value = graph.add("Concat", *pieces, axis=0)
@@ -140,12 +140,12 @@ class _Divider:
         whole = self._whole[value]
         return self._part(whole, wanted) if isinstance(wanted, Split) else whole
 
-    def _make_whole(self, value: Value) -> Any:
+    def _make_whole(self, value: Value) -> Value:
         local, placement = self._local.get(value, value), self._placed.get(value)
         if placement is None:
             return local
         if placement is Sum.PARTIAL:
-            return self._graph.add("AllReduceSum", local, name=value.name)
+            return cast(Value, self._graph.add("AllReduceSum", local, name=value.name))
         sizes = [stop - start for start, stop in itertools.pairwise(placement.bounds(self._ranks))]
         parts = self._graph.add(
             "AllGather",
@@ -155,7 +155,7 @@ class _Divider:
             axis=placement.axis,
             sizes=sizes,
         )
-        return self._graph.add("Concat", *parts, axis=placement.axis)
+        return cast(Value, self._graph.add("Concat", *parts, axis=placement.axis))
 
     def _part(self, whole: Value, split: Split) -> Value:
         """A weight's Slice is folded at load. It goes ahead of a Transpose, which reads it all."""
