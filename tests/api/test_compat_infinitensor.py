@@ -256,8 +256,6 @@ def test_half_precision_passes_as_bits():
         lambda stub: stub.inputs["x"].copyin_float([1.0]),
         lambda stub: stub.inputs["x"].copyin_numpy(np.zeros((1, 48), np.int32)),
         lambda stub: stub.outputs["y"].copyout_int32(),
-        lambda stub: stub.handler.allReduceSum(stub.inputs["x"], None),
-        lambda stub: stub.handler.runtime.init_comm("name", 2, 0),
         lambda stub: backend.runtime("abacus"),
         lambda stub: stub_of(parse("g () => (a) { a = Neg(b)  b = Neg(a) }")),
     ],
@@ -268,9 +266,9 @@ def test_misuse_is_an_error(misuse):
 
 
 def test_a_model_that_cannot_run_warns_at_import_and_fails_at_run():
-    with pytest.warns(UserWarning, match="AllReduceSum"):
-        stub = stub_of(parse("g (float[2] x) => (y) { y = AllReduceSum(x) }"))
-    with pytest.raises(graphkiln.UnsupportedError, match="AllReduceSum"):
+    with pytest.warns(UserWarning, match="Mystery"):
+        stub = stub_of(parse("g (float[2] x) => (y) { y = Mystery(x) }"))
+    with pytest.raises(graphkiln.UnsupportedError, match="Mystery"):
         stub.run()
 
 

@@ -6,7 +6,7 @@ The arguments are positional there. `y` is the tensor to put the result in, or N
 import enum
 from collections.abc import Sequence
 from functools import partialmethod
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import helper
@@ -14,7 +14,7 @@ from onnx import helper
 from graphkiln import _values
 from graphkiln.compat.infinitensor.network import Network
 from graphkiln.compat.infinitensor.tensors import ArgumentError, Tensor, checked_shape
-from graphkiln.errors import Error, UnsupportedError
+from graphkiln.errors import Error
 
 Maybe: TypeAlias = Tensor | None
 Ints: TypeAlias = Sequence[int]
@@ -107,9 +107,6 @@ class GraphHandler(Network):
         if op_type == "AveragePool":
             window["count_include_pad"] = 1
         return self._add(op_type, [x], y, kernel_shape=[kh, kw], ceil_mode=ceil_mode, **window)
-
-    def _collective(self, *arguments: object) -> NoReturn:
-        raise UnsupportedError("pyinfinitensor runs in one process, and has no collectives")
 
     def conv(self, x: Tensor, weight: Tensor, y: Maybe, *sizes: int) -> Tensor:
         channels = [tensor.shape()[1:2] or [1] for tensor in (x, weight)]
@@ -221,6 +218,19 @@ class GraphHandler(Network):
             coordinate_transformation_mode=transformation,
         )
 
+    def allGather(self, x: Tensor, ys: Sequence[Tensor] | None, ranks: int) -> list[Tensor]:
+        return self._add_many("AllGather", [x], ys or [None] * ranks)
+
+    def send(self, x: Tensor, source: int, destination: int, y: Maybe) -> Tensor:
+        return self._add("Send", [x], source=source, destination=destination)
+
+    def recv(
+        self, y: Maybe, source: int, destination: int, dims: Ints, dtype: int, x: Maybe
+    ) -> Tensor:
+        return self._add(
+            "Recv", [], y, source=source, destination=destination, shape=dims, dataType=dtype
+        )
+
     abs = partialmethod(_plain, "Abs")
     add = partialmethod(_plain, "Add")
     attentionKVCache = partialmethod(_plain, "AttentionKVCache")
@@ -261,8 +271,12 @@ class GraphHandler(Network):
     reduceSum = partialmethod(_reduce, "ReduceSum")
     avgPool = partialmethod(_pool, "AveragePool")
     maxPool = partialmethod(_pool, "MaxPool")
-    allReduceSum = allReduceProd = allReduceMin = allReduceMax = allReduceAvg = _collective
-    allGather = broadcast = send = recv = _collective
+    allReduceAvg = partialmethod(_plain, "AllReduceAvg")
+    allReduceMax = partialmethod(_plain, "AllReduceMax")
+    allReduceMin = partialmethod(_plain, "AllReduceMin")
+    allReduceProd = partialmethod(_plain, "AllReduceProd")
+    allReduceSum = partialmethod(_plain, "AllReduceSum")
+    broadcast = partialmethod(_with_attribute, "Broadcast", "root")
 
 
 def _text(tensor: Tensor) -> str:

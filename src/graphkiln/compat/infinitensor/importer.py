@@ -27,6 +27,8 @@ def import_model(model: onnx.ModelProto, network: Network) -> dict[str, Tensor]:
     given = [*network.tensors, *(sparse.values.name for sparse in graph.sparse_initializer)]
     for original in in_running_order(graph.node, given):
         for node in _standard(original, network):
+            if node.op_type == "Send" and not node.output:
+                node.output.append(f"sent_{len(network.nodes)}")
             network.add_node(node)
             for name in filter(None, node.output):
                 network.add_tensor("result", name)

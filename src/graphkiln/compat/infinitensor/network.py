@@ -143,7 +143,8 @@ class Network:
 
     def _ready(self) -> Model:
         if self._model is None:
-            outputs = [*self._outputs(), *self._caches]
+            sent = (node.output[0] for node in self.nodes if node.op_type == "Send")
+            outputs = dict.fromkeys([*self._outputs(), *self._caches, *sent])
             self._model = self._compiled(outputs, self.runtime.device, self._resized)
             self.runtime.compiled.add(self)
             self.runtime.compilations += 1

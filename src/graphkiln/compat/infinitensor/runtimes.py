@@ -20,8 +20,9 @@ class Runtime:
         self.compilations = 0
 
     def init_comm(self, name: str, world_size: int, rank: int) -> None:
-        if (world_size, rank) != (1, 0):
-            raise UnsupportedError(f"pyinfinitensor runs in one process, not in {world_size}")
+        from graphkiln import distributed
+
+        distributed.init_comm(name, world_size, rank)
 
     def graph_cache_size(self) -> int:
         return len(self.compiled)
