@@ -54,6 +54,7 @@ def test_inspect_counts_and_plans(command, path):
     assert report["flops"] == 2 * 5 * report["before"]["parameters"]
     assert report["after"]["nodes"] < 4
     assert report["memory"]["arena"] == graphkiln.load(path).memory_plan({"x": (5, 16)}).arena
+    assert "FLOPs: 1,536" in command("inspect", path, "--no-optimize").out
     text = command("inspect", path, "--memory").out
     assert "Parameters: 768" in text and "lower bound" in text and "\x1b" not in text
 

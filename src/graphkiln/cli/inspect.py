@@ -57,7 +57,7 @@ def _measured(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
     """What depends on the inputs' shapes."""
     try:
         inputs = feeds.gather(model.inputs, arguments)
-        report: dict[str, Any] = {"flops": sum(s.flops for s in timing.steps_of(model, inputs))}
+        report: dict[str, Any] = {"flops": timing.flops(model, inputs)}
     except InputError as error:
         if arguments.memory or arguments.input or arguments.dim or arguments.shape:
             raise

@@ -36,6 +36,14 @@ def steps_of(model: Model, feeds: Mapping[str, Any]) -> list[Step]:
     return [Step(*row) for row in model._core.profile(model._ordered(feeds))]
 
 
+def flops(model: Model, feeds: Mapping[str, Any]) -> int:
+    """The operations of one run. Only the CPU's tuned kernels count theirs."""
+    if model._device != "cpu" or not model._recipe.optimize:
+        recipe = model._recipe._replace(optimize=True)
+        model = Model(recipe.compile(None), "cpu", None, recipe)
+    return sum(step.flops for step in steps_of(model, feeds))
+
+
 def grouped(steps: Iterable[Step], key: Callable[[Step], tuple[str, str]]) -> list[Step]:
     """Sums the steps that `key` gives the same node and kernel."""
     groups = collections.defaultdict(list)
