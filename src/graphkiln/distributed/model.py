@@ -25,7 +25,7 @@ _serial_numbers = itertools.count(1)
 def _fingerprint(value: Any) -> str:
     if isinstance(value, list | tuple | Mapping) or value is None:
         return f"a {type(value).__name__} of {len(value or ())}"
-    array = _values._as_array(value)
+    array = _values.as_array(value)
     sample = array.flat[:: array.size // _MOST_COMPARED | 1]
     data = repr(sample.tolist()).encode() if array.dtype.kind in "OT" else sample.tobytes()
     return f"{array.dtype} {array.shape} with checksum {zlib.crc32(data):08x}"
@@ -162,7 +162,7 @@ class TensorModel(DistributedModel):
         share = dict(feeds)
         for name, cut in self._plan.cut_inputs.items():
             if (value := share.pop(name, None)) is not None:
-                share[cut.name] = self._part(name, _values._as_array(value), cut)
+                share[cut.name] = self._part(name, _values.as_array(value), cut)
         return share
 
     def _part(self, name: str, array: Any, cut: Cut) -> Any:
