@@ -5,7 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
+#include "base/watch.h"
 #include "bindings/arrays.h"
 #include "runtime/session.h"
 
@@ -33,6 +35,13 @@ TensorList tensors_of(const nb::list& values, const std::vector<ValueInfo>& info
   return tensors;
 }
 
+void handle_signals() {
+  // Python runs its handlers on the main thread only.
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Calls `compute` on the values as the model's inputs, without the GIL.
 nb::list call(const Model& model, const nb::list& values,
               FunctionRef<TensorList(TensorList)> compute) {
@@ -40,6 +49,7 @@ nb::list call(const Model& model, const nb::list& values,
   TensorList tensors = tensors_of(values, model.signature().inputs, "input", keep);
   {
     const nb::gil_scoped_release unlocked;
+    const Watch signals(0.1, handle_signals);
     tensors = compute(std::move(tensors));
   }
   nb::list results;
@@ -120,6 +130,17 @@ nb::list memory_plan(const Model& model, const nb::list& values) {
   return stages;
 }
 
+struct TimeLimit {
+  void start() {
+    watch.emplace(seconds, [this] {
+      raise(Fault::Resource, cat("the run passed its timeout of ", seconds, " s"));
+    });
+  }
+
+  double seconds;
+  std::optional<Watch> watch;
+};
+
 struct MemoryLimit {
   // Zero stands for no limit.
   explicit MemoryLimit(size_t bytes)
@@ -146,6 +167,11 @@ void bind_runs(nb::module_& module, nb::class_<Model>& model) {
       .def("state",
            [](const Session& s) { return call(s.model(), {}, [&](auto) { return s.state(); }); })
       .def("reset", &Session::reset, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<TimeLimit>(module, "TimeLimit", "Holds for the runs in its block.")
+      .def(nb::init<double>(), "seconds"_a)
+      .def("__enter__", &TimeLimit::start)
+      .def("__exit__", [](TimeLimit& limit, const nb::args&) { limit.watch.reset(); });
 
   nb::class_<MemoryLimit>(module, "MemoryLimit", "Holds in its block, and for models made there.")
       .def(nb::init<size_t>(), "bytes"_a)

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/budget.h"
+#include "base/watch.h"
 #include "ops/inference.h"
 #include "runtime/memory_check.h"
 
@@ -118,6 +119,7 @@ void Program::execute(const Segment& segment, Run& run) const {
   int now = 0;
   const auto launch = [&](std::span<const Step> steps) {
     for (const Step& step : steps) {
+      Watch::check();
       operands.clear();
       for (const auto& [buffer, offset] : step.operands)
         operands.push_back(buffer >= 0 ? bases[buffer] + offset : nullptr);
@@ -167,6 +169,7 @@ std::vector<Slot> Program::run(std::vector<Slot> inputs, const RunOptions& optio
                                std::span<const Tensor> destinations) const {
   require(inputs.size() == schedule_.inputs.size(), "its graph takes ", schedule_.inputs.size(),
           " inputs, but is given ", inputs.size());
+  Watch::check();  // A body may have no steps.
   Run run{options, std::vector<Slot>(schedule_.values.size()), setting_.pool->take_arena()};
   for (size_t i = 0; i < inputs.size(); ++i) run.slots[schedule_.inputs[i]] = std::move(inputs[i]);
   for (size_t i = 0; i < destinations.size(); ++i) {

@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     # From a .kiln file: the lowered graph, if that suits this process, and what tuning found.
     plan: Callable[[], _core.Graph] | None = None
     tuning: bytes = b""
+    memory_limit: int | None = None
 
     @staticmethod
     def checked(

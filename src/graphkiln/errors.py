@@ -18,4 +18,4 @@ class InputError(Error):
 
 
 class ResourceError(Error):
-    """The machine lacks something: memory, disk space, a device or the network."""
+    """The machine lacks something: memory, time, disk space, a device or the network."""

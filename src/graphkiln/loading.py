@@ -55,7 +55,7 @@ def load(
     recipe = Recipe.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
     with _core.MemoryLimit(memory_limit or 0), opened_source(source) as contents:
-        recipe = recipe.reading(contents, check_weights)
+        recipe = recipe.reading(contents, check_weights)._replace(memory_limit=memory_limit)
         return Model(recipe.compile(opened), device, opened, recipe)
 
 

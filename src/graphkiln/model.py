@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -92,6 +93,7 @@ class Model:
         feeds: Mapping[str, Any],
         outputs: Iterable[str] | None = None,
         out: Mapping[str, np.ndarray[Any, Any]] | None = None,
+        timeout: float | None = None,
     ) -> dict[str, Any]:
         """Runs the model, and returns all its outputs by name, or computes just `outputs`.
 
@@ -99,7 +101,13 @@ class Model:
         and lists. An array of another type is converted if that loses nothing. A sequence is a
         list, a map is a dict, and an absent optional is None. The results are the caller's own.
         `out` gives arrays to write outputs to, which are then returned in their places.
+        After `timeout` seconds the run stops, between two nodes, with a `ResourceError`.
         """
+        if timeout is not None:
+            if not (isinstance(timeout, int | float) and 0 < timeout < 2**63):
+                raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
+            with _core.TimeLimit(timeout):
+                return self.run(feeds, outputs, out)
         values = self._ordered(feeds)
         if outputs is None and out is None:
             return dict(zip(self._output_names, self._core.run(values)))  # noqa: B905 (faster)
@@ -169,6 +177,16 @@ class Model:
             if type(value) is not np.ndarray or value.dtype is not dtype:
                 values[place] = conformed(name, value, dtype, is_sequence)
         return values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles as its simplified graph, which the other process loads in the same way."""
+        from graphkiln.loading import load
+
+        recipe = self._recipe
+        fallback = "cpu" if any(place.reason for place in self.placement) else None
+        reload = functools.partial(load, memory_limit=recipe.memory_limit)
+        graph = self.to_onnx().SerializeToString()
+        return reload, (graph, self._device, recipe.threads or None, recipe.optimize, fallback)
 
     def __repr__(self) -> str:
         return f"<graphkiln.Model {list(self._inputs)} -> {list(self._outputs)}>"

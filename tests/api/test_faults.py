@@ -1,0 +1,131 @@
+"""A model under load, interruptions and process changes."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from harness import normal, parse
+
+import graphkiln
+
+ENDLESS = """g (int64 n, float[2] x) => (y) {
+    y = Loop<body = b (int64 i, bool go, float[2] v) => (bool go, float[2] w) { %s }>(n, , x)
+}"""
+
+
+def network(seed=0):
+    return parse(
+        """g (float[n, 16, 20, 20] x) => (y) {
+            c = Conv<pads = [1, 1, 1, 1]>(x, w)  r = Relu(c)  f = Flatten(r)
+            p = MatMul(f, m)  y = Softmax(p)
+        }""",
+        w=normal(32, 16, 3, 3, seed=seed) / 12,
+        m=normal(12800, 20, seed=seed) / 100,
+    )
+
+
+def result(model, batch=3):
+    return model.run({"x": normal(batch, 16, 20, 20)})["y"]
+
+
+def test_eight_threads_on_several_models_agree_to_the_bit():
+    models = [graphkiln.load(network(seed), threads=2) for seed in range(3)]
+    jobs = [(model, batch) for model in models for batch in (1, 2, 5)]
+    expected = [result(*job) for job in jobs]
+    with ThreadPoolExecutor(8) as pool:
+        for actual, wanted in zip(
+            pool.map(lambda j: result(*j), jobs * 20), expected * 20, strict=True
+        ):
+            np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("body", ["w = Neg(v)", "w = Identity(v)"])
+def test_a_timeout_stops_an_endless_loop_and_the_model_goes_on(body):
+    model, x = graphkiln.load(parse(ENDLESS % body)), normal(2)
+    with pytest.raises(graphkiln.ResourceError, match=r"Loop .* timeout of 0\.05 s"):
+        model.run({"n": np.int64(2**62), "x": x}, timeout=0.05)
+    np.testing.assert_array_equal(model.run({"n": np.int64(2), "x": x}, timeout=600)["y"], x)
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), "1"])
+def test_a_bad_timeout_is_refused(timeout):
+    with pytest.raises(graphkiln.InputError, match="timeout must be"):
+        graphkiln.load(network()).run({}, timeout=timeout)
+
+
+def test_ctrl_c_stops_an_endless_loop_and_the_model_goes_on():
+    model, x = graphkiln.load(parse(ENDLESS % "w = Neg(v)")), normal(2)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.run({"n": np.int64(2**62), "x": x}, timeout=60)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    np.testing.assert_array_equal(model.run({"n": np.int64(1), "x": x})["y"], -x)
+
+
+def test_the_model_goes_on_after_a_failed_allocation():
+    model = graphkiln.load(parse("g (float x, int64[1] n) => (y) { y = Expand(x, n) }"))
+    with pytest.raises(graphkiln.ResourceError):
+        model.run({"x": np.float32(1), "n": np.int64([2**50])})
+    assert model.run({"x": np.float32(1), "n": np.int64([3])})["y"].tolist() == [1, 1, 1]
+
+
+def send_result(model, pipe):
+    pipe.send(result(model))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_work_continues_in_a_child_process(method):
+    model = graphkiln.load(network(), threads=2)
+    expected = result(model)
+    context = multiprocessing.get_context(method)
+    ours, theirs = context.Pipe()
+    child = context.Process(target=send_result, args=(model, theirs), daemon=True)
+    child.start()
+    assert ours.poll(60)
+    np.testing.assert_array_equal(ours.recv(), expected)
+    child.join()
+
+
+def test_a_pickled_model_keeps_its_memory_limit():
+    model = pickle.loads(pickle.dumps(graphkiln.load(network(), memory_limit=20_000_000)))
+    with pytest.raises(graphkiln.ResourceError):
+        result(model, 600)
+
+
+def test_replacing_the_file_changes_no_result(tmp_path):
+    path, draft = tmp_path / "m.onnx", tmp_path / "draft.onnx"
+    onnx.save(network(0), path)
+    model = graphkiln.load(path, optimize=False)
+    expected = result(model)
+    onnx.save(network(1), draft)
+    draft.replace(path)
+    np.testing.assert_array_equal(result(model), expected)
+
+
+def test_exit_is_clean_while_other_threads_run(tmp_path):
+    onnx.save(network(), tmp_path / "m.onnx")
+    script = """if True:
+        import sys, threading, graphkiln, numpy
+        model, began = graphkiln.load(sys.argv[1], threads=2), threading.Barrier(4)
+        def work():
+            began.wait()
+            while True:
+                model.run({"x": numpy.zeros((2, 16, 20, 20), "f")})
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        began.wait()
+        model.run({"x": numpy.zeros((50, 16, 20, 20), "f")})"""
+    ended = subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
