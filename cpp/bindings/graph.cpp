@@ -11,6 +11,7 @@
 
 #include "base/thread_pool.h"
 #include "bindings/facts.h"
+#include "bindings/gil.h"
 #include "bindings/handles.h"
 #include "graph/editing.h"
 #include "onnx/upgrade.h"
@@ -308,7 +309,7 @@ auto simplify_graph(const GraphHandle& self, const std::vector<std::string>& dis
   };
   const ThreadLimit limit(threads > 0 ? threads : available_cores());
   const Scoped busy(rules.empty() ? document.away : document.rewriting, true);
-  std::optional<nb::gil_scoped_release> unlocked;
+  std::optional<Unlocked> unlocked;
   if (rules.empty()) unlocked.emplace();
   simplify(graph);
   return steering.applied;

@@ -10,6 +10,7 @@
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
 #include "bindings/devices.h"
+#include "bindings/gil.h"
 #include "bindings/handles.h"
 #include "bindings/operators.h"
 #include "bindings/runs.h"
@@ -53,7 +54,7 @@ Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHa
                        : tuned           ? cpu::backend()
                                          : std::make_shared<const Backend>();
   Imported taken = graph.take();
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   if (threads <= 0) threads = available_cores();
   const ThreadLimit limit(threads);
   const Steering steering({disabled.begin(), disabled.end()});

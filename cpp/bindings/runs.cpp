@@ -9,6 +9,7 @@
 
 #include "base/watch.h"
 #include "bindings/arrays.h"
+#include "bindings/gil.h"
 #include "runtime/session.h"
 
 namespace graphkiln {
@@ -48,7 +49,7 @@ nb::list call(const Model& model, const nb::list& values,
   nb::list keep;
   TensorList tensors = tensors_of(values, model.signature().inputs, "input", keep);
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     const Watch signals(0.1, handle_signals);
     tensors = compute(std::move(tensors));
   }
@@ -156,7 +157,7 @@ void bind_runs(nb::module_& module, nb::class_<Model>& model) {
   bind_runner<const Model>(model);
   model.def("run_for", run_for, "values"_a, "outputs"_a.none(), "destinations"_a)
       .def("memory_plan", memory_plan, "values"_a)
-      .def("trim", &Model::trim, nb::call_guard<nb::gil_scoped_release>());
+      .def("trim", &Model::trim, nb::call_guard<Unlocked>());
 
   nb::class_<Session> session(module, "Session");
   bind_runner<Session>(session);
@@ -166,7 +167,7 @@ void bind_runs(nb::module_& module, nb::class_<Model>& model) {
       .def("growing_axis", &Session::growing_axis, "input"_a)
       .def("state",
            [](const Session& s) { return call(s.model(), {}, [&](auto) { return s.state(); }); })
-      .def("reset", &Session::reset, nb::call_guard<nb::gil_scoped_release>());
+      .def("reset", &Session::reset, nb::call_guard<Unlocked>());
 
   nb::class_<TimeLimit>(module, "TimeLimit", "Holds for the runs in its block.")
       .def(nb::init<double>(), "seconds"_a)

@@ -9,6 +9,7 @@
 
 #include "base/build_id.h"
 #include "bindings/facts.h"
+#include "bindings/gil.h"
 #include "bindings/handles.h"
 #include "bindings/operators.h"
 #include "onnx/tensor_reader.h"
@@ -45,7 +46,7 @@ class Source {
   }
 
   GraphHandle graph() {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     const std::scoped_lock lock(mutex_);
     const FunctionSource functions = dialect_ == Dialect::Standard ? standard_function : nullptr;
     return GraphHandle::of(import_onnx(message_.view, tensors_, functions, dialect_));

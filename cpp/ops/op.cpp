@@ -6,7 +6,8 @@ namespace graphkiln {
 namespace {
 
 std::map<std::string_view, Op>& registry() {
-  static std::map<std::string_view, Op> ops;
+  // Never destroyed: other threads may still be running at exit.
+  static auto& ops = *new std::map<std::string_view, Op>;
   return ops;
 }
 

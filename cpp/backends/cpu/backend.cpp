@@ -20,7 +20,8 @@ constexpr std::array<std::string_view, 3> kIsaNames{"baseline", "avx2", "avx512"
 const NamedPass widening{"widen-float16"}, fusing{"fuse-elementwise"};
 
 std::multimap<std::string_view, bool (*)(Binder&)>& kernels() {
-  static std::multimap<std::string_view, bool (*)(Binder&)> table;
+  // Never destroyed: other threads may still be running at exit.
+  static auto& table = *new std::multimap<std::string_view, bool (*)(Binder&)>;
   return table;
 }
 
