@@ -243,8 +243,9 @@ def test_onnx(session):
 
 @nox.session(name="test-api")
 def test_api(session):
-    """Test the Python API, the command, the examples, the device logic and the toolchain."""
-    pytest(session, "tests/api", "tests/devices", "tests/toolchain")
+    """Test the Python API, the command, the search, MPI jobs, devices and the toolchain."""
+    areas = ("api", "search", "distributed", "devices", "toolchain")
+    pytest(session, *(f"tests/{area}" for area in areas))
 
 
 @nox.session(name="test-infini")
