@@ -96,7 +96,7 @@ def bad_inputs():
         model = distributed.load(source, strategy)
         for change, message in [
             ({"ids": np.full((2, 3), 11)}, "11"),
-            ({"ids": good["ids"].astype(np.int32)}, "has type int32"),
+            ({"ids": good["ids"].astype(np.float64)}, "has type float64"),
             ({"past_k": noise(2, 4, 5, 4)}, r"has shape \(2, 4, 5, 4\)"),
             ({"past_v": None}, "past_v.* is missing"),
             ({"past_v": noise(3, 3, 5, 4)}, "past_v"),
