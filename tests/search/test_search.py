@@ -73,6 +73,7 @@ def test_a_result_runs_saves_and_exports(referee, likeliest_only, tmp_path):
     referee()
     model, report = search.search(graphkiln.load(network()), FEEDS)
     assert [len(change.nodes) for change in report.changes] == [2, 1, 1]
+    assert report.speedup == 2  # measured once more, not multiplied up
     assert all("exact test" in change.why_equal for change in report.changes)
     check_outputs(model)
     model.save(tmp_path / "m.kiln")
@@ -108,6 +109,13 @@ def test_the_original_stays_unless_it_is_beaten_twice(referee, loses):
     model, report = search.search(original, FEEDS)
     assert model is original and report.candidates > 0 and not report.changes
     assert "Nothing was faster" in str(report)
+
+
+def test_gains_lost_in_the_noise_are_tried_again_together(referee, likeliest_only):
+    referee(whole=timing.Race(1.02, 1, 0.05))
+    _, report = search.search(graphkiln.load(network()), FEEDS)
+    assert [len(trial.changes) for trial in report.trials] == [1, 1, 1, 3]
+    assert not report.changes
 
 
 @pytest.mark.parametrize("check", ["exact", "floating-point"])

@@ -1,5 +1,6 @@
 """Goes through a model's problems, and keeps what wins in the whole model."""
 
+import contextlib
 import dataclasses
 import json
 import time
@@ -19,7 +20,7 @@ from graphkiln.search.report import Change, Report, Trial
 
 # Smaller shares of the model's time drown in noise, so such gains are tried together.
 _SMALL_GAIN = 0.02
-_PATIENCE = 1.5
+_LEAST_PATIENCE, _PATIENCE = 1.5, 0.03  # for one trial: in seconds, and as a share of the budget
 _RESERVE = 0.15  # of the budget, for the last trial
 
 
@@ -75,7 +76,7 @@ class Search:
         self._report = Report(cache.this_device(), model._core.threads())
 
     def run(self, rewrite: bool) -> tuple[Model, Report]:
-        report = self._report
+        report, original = self._report, self._best.model
         try:
             small: list[_Proposal] = []
             try:
@@ -87,7 +88,13 @@ class Search:
         except KeyboardInterrupt:
             report.ending = "interrupted"
         model, proposals, trials = self._best
-        report.trials, report.seconds = list(trials), time.monotonic() - self._start
+        report.trials = list(trials)
+        if proposals:
+            # The trials that won were also the lucky ones, so their product overstates the gain.
+            with contextlib.suppress(KeyboardInterrupt):
+                race = self._race(original, model)
+                report.speedup = race.before / race.after
+        report.seconds = time.monotonic() - self._start
         if proposals:
             record = json.dumps({"version": cache.VERSION} | dataclasses.asdict(report))
             model._recipe = model._recipe._replace(tuning=record.encode())
@@ -100,10 +107,14 @@ class Search:
         report = self._report
         if self._seconds_left() < _RESERVE * self._budget:
             raise _OutOfTimeError
-        gain = dataclasses.replace(report, trials=list(self._best.trials)).speedup
+        place = f"Problem {report.problems_searched + 1} of {report.problems}"
         self._show(
-            f"Problem {report.problems_searched + 1} of {report.problems}, {gain:.2f}× so far"
+            f"{place}: {len(self._best.proposals)} changed, {self._seconds_left():.0f} s left"
         )
+
+    def _race(self, holder: Model, challenger: Model) -> timing.Race:
+        patience = max(_LEAST_PATIENCE, _PATIENCE * self._budget)
+        return timing.race(holder, challenger, self._feeds, min(patience, self._seconds_left()))
 
     def _search(self, rewrite: bool, small: list[_Proposal]) -> None:
         report = self._report
@@ -127,10 +138,9 @@ class Search:
             if (race := held.outcome()) and race.is_won:
                 proposal = self._proposal(problem, held.best, race)
                 saving = len(problem.nodes) * (race.before - race.after)
-                if saving < _SMALL_GAIN * whole or report.ending != "finished":
+                is_large = saving >= _SMALL_GAIN * whole and report.ending == "finished"
+                if not is_large or self._try(proposal).is_undecided:
                     small.append(proposal)
-                else:
-                    self._try(proposal)
             report.problems_searched += 1
 
     def _proposal(self, problem: Problem, candidate: Candidate, race: timing.Race) -> _Proposal:
@@ -145,17 +155,18 @@ class Search:
         )
         return _Proposal(problem, candidate, change)
 
-    def _try(self, *added: _Proposal) -> None:
+    def _try(self, *added: _Proposal) -> Trial:
         holder, proposals, trials = self._best
         graph = self._graph.copy()
         _apply(graph, proposals + added)
         recipe = self._recipe._replace(imported=graph.copy)
         model = Model(recipe.compile(None), "cpu", None, recipe)
         error = accuracy.error(model.run(self._feeds), self._expected)
-        race = timing.race(holder, model, self._feeds, min(_PATIENCE, self._seconds_left()))
+        race = self._race(holder, model)
         is_kept = race.is_won and error <= contest.TOLERANCE
         changes = tuple(proposal.change for proposal in added)
         trials += (Trial(changes, error, race.before / race.after, race.noise, is_kept),)
         self._best = (
             _Best(model, proposals + added, trials) if is_kept else _Best(holder, proposals, trials)
         )
+        return trials[-1]

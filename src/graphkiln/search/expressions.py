@@ -109,7 +109,7 @@ def convolution(operator: str, x: Tensor, w: Tensor, **attributes: Any) -> Stage
     # Transposing a convolution only swaps the tensor that is written with the one that is read.
     coarse, fine, taps = (0, rank, 2 * rank) if forward else (rank, 0, 2 * rank)
     outer, inner = w.shape[0] // groups, w.shape[1]
-    terms = [
+    terms: list[tuple[Any, ...]] = [
         ("n", x.shape[0], (0, 1), (rank, 1)),
         ("g", groups, (coarse + 1, outer), (fine + 1, inner), (taps, outer)),
         ("f" if forward else "c", outer, (coarse + 1, 1), (taps, 1)),

@@ -1,6 +1,5 @@
 """What a search changed, why that is equal, and what it gained."""
 
-import math
 from dataclasses import dataclass, field
 
 
@@ -25,6 +24,11 @@ class Trial:
     noise: float
     is_kept: bool
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether it was ahead, but within the noise."""
+        return 1 < self.speedup <= 1 + self.noise
+
 
 @dataclass
 class Report:
@@ -36,16 +40,13 @@ class Report:
     problems_with_free_sizes: int = 0
     candidates: int = 0
     seconds: float = 0
+    speedup: float = 1  # of the result over the original
     ending: str = "finished"  # or "out of time", or "interrupted"
 
     @property
     def changes(self) -> list[Change]:
         """Those that the result has."""
         return [change for trial in self.trials if trial.is_kept for change in trial.changes]
-
-    @property
-    def speedup(self) -> float:
-        return math.prod(trial.speedup for trial in self.trials if trial.is_kept)
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
