@@ -122,6 +122,7 @@ Attribute attribute_from_python(nb::handle value) {
 
 void bind_dims(nb::module_& module) {
   nb::class_<Dim> type(module, "Dim", "A size that only a run knows. == means provably equal.");
+  type.def("__init__", [](Dim* self) { new (self) Dim(Dim::unknown()); });
   const auto arithmetic = [&](const char* name, const char* reflected,
                               Dim (*apply)(const Dim&, const Dim&)) {
     type.def(name, [apply](const Dim& a, nb::handle b) {

@@ -378,6 +378,13 @@ void bind_node(nb::class_<NodeHandle>& type) {
       .def_prop_ro("outputs",
                    [](Self self) -> ValueList { return wrap_all(self.owner, self.get().outputs); })
       .def_prop_ro("attributes", attributes_of, "A copy, except for bodies, which are Graphs.")
+      .def(
+          "reserve",
+          [](Self self) {
+            self.owner.edit();
+            self.get().attributes.set(kReserved, int64_t{1});
+          },
+          "Keeps rules from replacing or fusing it.")
       .def("attribute_type", attribute_type, "name"_a, "As onnx.AttributeProto numbers them.")
       .def(
           "set_input",

@@ -9,6 +9,7 @@
 #include "base/thread_pool.h"
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
+#include "bindings/custom.h"
 #include "bindings/devices.h"
 #include "bindings/gil.h"
 #include "bindings/handles.h"
@@ -49,10 +50,11 @@ void translate(const std::exception_ptr& exception, void*) {
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHandle* device,
-               const std::vector<std::string>& disabled, bool lower) {
-  const auto backend = device != nullptr ? device->backend
-                       : tuned           ? cpu::backend()
-                                         : std::make_shared<const Backend>();
+               const std::vector<std::string>& disabled, bool lower, const nb::dict& planners) {
+  auto backend = device != nullptr ? device->backend
+                 : tuned           ? cpu::backend()
+                                   : std::make_shared<const Backend>();
+  backend = with_own_kernels(std::move(backend), planners);
   Imported taken = graph.take();
   const Unlocked unlocked;
   if (threads <= 0) threads = available_cores();
@@ -131,6 +133,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
 
   bind_collectives(module);
+  bind_custom(module);
   bind_devices(module);
   bind_graphs(module);
   bind_sources(module);
@@ -145,7 +148,7 @@ NB_MODULE(_core, module) {
   bind_runs(module, model);
 
   module.def("compile", compile, "graph"_a, "threads"_a, "tuned"_a, "device"_a.none(), "disabled"_a,
-             "lower"_a, "Makes a model of a graph, which it uses up.");
+             "lower"_a, "planners"_a, "Makes a model of a graph, which it uses up.");
   module.def(
       "read_tensor",
       [](const nb::bytes& data) {

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "ops/declared.h"
+
 namespace graphkiln {
 namespace {
 
@@ -21,7 +23,7 @@ Operators::Operators(std::initializer_list<Op> ops) {
 
 const Op* find_op(std::string_view name) {
   const auto found = registry().find(name);
-  return found == registry().end() ? nullptr : &found->second;
+  return found == registry().end() ? find_declared_op(name) : &found->second;
 }
 
 std::vector<const Op*> all_ops() {

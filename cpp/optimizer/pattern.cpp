@@ -86,7 +86,7 @@ bool Pattern::admits(const Value* value, const Node* user) const {
       const Node* node = value->producer;
       return node != nullptr && node->type == type_ &&
              (node->outputs.size() == 1 || many_outputs_) &&
-             node->inputs.size() <= operands_.size();
+             node->inputs.size() <= operands_.size() && !node->attributes.has(kReserved);
     }
     default: return true;
   }

@@ -9,6 +9,9 @@
 
 namespace graphkiln {
 
+// No pattern matches a node with this attribute: a user's kernel may want it as it is.
+constexpr std::string_view kReserved = "graphkiln.reserved";
+
 // The values that a pattern's names stood for.
 class Match {
  public:

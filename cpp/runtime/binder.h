@@ -25,6 +25,14 @@ struct Launch {
   std::function<void(const Frame&)> run;
 };
 
+// How a kernel needs one operand to lie in memory.
+struct Demand {
+  Layout layout;
+  DType dtype;
+  int64_t count;     // the elements that the memory holds from the first on, padding included
+  size_t alignment;  // in bytes
+};
+
 // Turns nodes into the steps of a segment, for the values at hand. Kernels state their own memory
 // through it: the layouts they read and write, their temporaries and their workspace.
 class Binder {
@@ -55,6 +63,12 @@ class Binder {
   void set_output(size_t index, View view);
   View temporary(DType dtype, const Shape& shape, const Ints& order = {});
   View constant(const Tensor& tensor);
+
+  // For kernels with demands of their own. An output that the node leaves out is a temporary.
+  View input_as(size_t index, const Demand& demand);
+  View output_as(size_t index, const Demand& demand);
+  // An output that starts as an input: in the same memory if nothing else needs that, or as a copy.
+  View overwritten_input(size_t index, size_t output, const Demand& demand);
 
   void emit(Launch launch);
   void copy(const View& from, const View& to);
@@ -103,6 +117,8 @@ class Binder {
   // Like `dense`, but done by the device if there is one.
   View rearranged(const View& view);
   View add_buffer(Buffer buffer, Layout layout);
+  bool meet(const View& view, const Demand& demand);
+  View temporary_as(const Demand& demand);
   const Tensor* peek(int slot);
   bool bind_node(bool first);
   void bind_views(Inference& rule);

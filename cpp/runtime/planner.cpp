@@ -162,11 +162,12 @@ size_t plan_arena(std::span<Buffer> buffers, bool on_device, size_t margin) {
     Buffer& buffer = buffers[i];
     if (!is_planned(buffer, on_device)) continue;
     buffer.reserved = std::max(buffer.reserved, buffer.bytes());
-    const int64_t bytes = padded(buffer.reserved + 2 * margin, kAlignment);
+    const int64_t bytes = padded(buffer.reserved + buffer.slack() + 2 * margin, kAlignment);
     const auto donor = std::ranges::find_if(buffer.donors, [&](int other) {
       const int block = block_of[other];
       return block >= 0 && blocks[block].last == buffer.first &&
-             buffers[other].last == buffer.first && buffers[other].bytes() == buffer.bytes();
+             buffers[other].last == buffer.first && buffers[other].bytes() == buffer.bytes() &&
+             buffers[other].slack() == buffer.slack();
     });
     buffer.in_place_of = donor != buffer.donors.end() ? *donor : -1;
     if (buffer.in_place_of >= 0) {
@@ -193,7 +194,8 @@ size_t most_live_bytes(std::span<const Buffer> buffers, bool on_device, size_t a
     // At its first step, a buffer computed in place is counted as the one that it replaces.
     const int first = buffer.first + (buffer.in_place_of >= 0 ? 1 : 0);
     if (first <= buffer.last)
-      blocks.push_back({padded(buffer.bytes(), alignment), first, buffer.last});
+      blocks.push_back({padded(buffer.bytes() + (alignment > 1 ? buffer.slack() : 0), alignment),
+                        first, buffer.last});
   }
   return most_live(blocks, bytes_of);
 }

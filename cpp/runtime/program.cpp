@@ -79,7 +79,7 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
     const Buffer& buffer = segment.buffers[result.view.buffer];
     if (destination.dtype == buffer.dtype && destination.shape == result.view.shape &&
         buffer.home == Buffer::Home::Heap && buffer.count == destination.count() &&
-        segment.margin == 0)
+        segment.margin == 0 && buffer.alignment == 0)
       bases[result.view.buffer] = destination.at(0);
   }
   if (const auto& budget = Budget::current()) check_budget(*budget, segment, arena, bases);
@@ -89,7 +89,8 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
     const Buffer& buffer = segment.buffers[i];
     switch (buffer.home) {
       case Buffer::Home::Arena:
-        bases[i] = static_cast<std::byte*>(arenas[buffer.on_device]) + buffer.offset;
+        bases[i] = aligned(static_cast<std::byte*>(arenas[buffer.on_device]) + buffer.offset,
+                           buffer.alignment);
         break;
       case Buffer::Home::Constant: bases[i] = static_cast<std::byte*>(buffer.constant.data); break;
       case Buffer::Home::Slot:
@@ -100,9 +101,10 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
         if (bases[i] != nullptr) break;
         const bool plain = is_plain(buffer.dtype);
         const size_t margin = plain ? segment.margin : 0;
-        owners[i] = plain ? setting_.pool->allocate_result(buffer.bytes() + 2 * margin)
-                          : Tensor::empty(buffer.dtype, {buffer.count}).owner;
-        bases[i] = static_cast<std::byte*>(owners[i].get()) + margin;
+        owners[i] =
+            plain ? setting_.pool->allocate_result(buffer.bytes() + buffer.slack() + 2 * margin)
+                  : Tensor::empty(buffer.dtype, {buffer.count}).owner;
+        bases[i] = aligned(static_cast<std::byte*>(owners[i].get()) + margin, buffer.alignment);
     }
   }
 }
@@ -123,8 +125,18 @@ void Program::execute(const Segment& segment, Run& run) const {
       operands.clear();
       for (const auto& [buffer, offset] : step.operands)
         operands.push_back(buffer >= 0 ? bases[buffer] + offset : nullptr);
-      const Frame frame{operands.data(), step.workspace >= 0 ? bases[step.workspace] : nullptr,
-                        step.workspace_bytes, run.slots.data(), &run_body};
+      const auto owner = [&](size_t operand) {
+        const int index = step.operands[operand].buffer;
+        const Buffer& buffer = segment.buffers[index];
+        if (buffer.home == Buffer::Home::Arena) return run.arena.memory;
+        return buffer.constant ? buffer.constant.owner : run.owners[index];
+      };
+      const Frame frame{operands.data(),
+                        step.workspace >= 0 ? bases[step.workspace] : nullptr,
+                        step.workspace_bytes,
+                        run.slots.data(),
+                        &run_body,
+                        owner};
       try {
         if (segment.margin > 0) prepare_buffers(segment, now, bases);
         options.profile != nullptr ? run_timed(step, frame, *options.profile) : (*step.run)(frame);

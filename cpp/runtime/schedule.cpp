@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/declared.h"
 #include "runtime/order.h"
 
 namespace graphkiln {
@@ -58,6 +59,11 @@ Schedule::Schedule(const Graph& graph, const Goal& goal) {
     return numbers;
   };
   inputs = use(graph.inputs);
+  for (const auto& [output, input] : goal.state) {
+    const Value& state = *graph.inputs[input];
+    if (state.uses() == 1 && state.exposures == 0 && is_declared(*state.users[0]->op))
+      consumed.insert(inputs[input]);
+  }
   for (const Node* node : running_order(graph, wanted)) {
     Entry entry{node, use(node->inputs), use(node->outputs)};
     if (node->type == "Concat") {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "graph/graph.h"
@@ -36,6 +37,8 @@ struct Schedule {
   std::vector<size_t> last_use;      // per slot; past the last entry for graph outputs
   std::vector<int> inputs, outputs;  // -1 for an output that the goal leaves out
   std::unordered_map<int, Part> parts;
+  // State that only a user's operator reads, which may overwrite it. The session must own it alone.
+  std::unordered_set<int> consumed;
 };
 
 }  // namespace graphkiln

@@ -1,6 +1,10 @@
 #include "runtime/segment.h"
 
+#include "base/memory.h"
+
 namespace graphkiln {
+
+size_t Buffer::slack() const { return alignment > kAlignment ? alignment - kAlignment : 0; }
 
 bool same_elements(const View& a, const View& b) {
   if (a.buffer != b.buffer || a.start != b.start || a.shape != b.shape) return false;

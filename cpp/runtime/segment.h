@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "graph/graph.h"
 #include "ops/call.h"
 
@@ -46,6 +47,8 @@ struct Frame {
   size_t workspace_bytes;  // per thread
   Slot* slots;
   const Call::RunBody* run_body;
+  // What keeps an operand's memory alive. Null for memory that the caller has lent.
+  FunctionRef<std::shared_ptr<void>(size_t operand)> owner;
 
   template <class T = float>
   T* at(size_t operand) const {
@@ -68,6 +71,7 @@ struct Buffer {
   Home home = Home::Arena;
   DType dtype = DType::UInt8;
   int64_t count = 0;
+  size_t alignment = 0;  // if a kernel demands one
   bool on_device = false;
   Tensor constant;
   int slot = -1;                    // the constant or earlier value that it is
@@ -78,7 +82,15 @@ struct Buffer {
   size_t offset = 0, reserved = 0;  // its place in the arena
 
   size_t bytes() const { return checked_multiply(count, static_cast<int64_t>(size_of(dtype))); }
+  // The bytes by which its start may have to move up from an ordinary allocation's.
+  size_t slack() const;
 };
+
+// The first multiple of `alignment` from `address` on. An alignment of zero asks for nothing.
+inline std::byte* aligned(std::byte* address, size_t alignment) {
+  return alignment == 0 ? address
+                        : address + (-reinterpret_cast<uintptr_t>(address) & (alignment - 1));
+}
 
 struct Step {
   struct Operand {

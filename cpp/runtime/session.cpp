@@ -25,6 +25,15 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i]) slots.at(i) = {std::move(inputs[i])};
   }
+  const Schedule& schedule = program_->schedule();
+  for (size_t i = 0; !schedule.consumed.empty() && i < slots.size(); ++i) {
+    // The session's own tensor is held twice here: by the state and by the slot.
+    Tensor& tensor = slots[i].tensor;
+    const bool is_own = tensor.owner == state_[i].tensor.owner && tensor.owner.use_count() == 2;
+    if (is_own || !schedule.consumed.contains(schedule.inputs[i])) continue;
+    if (!tensor) tensor = model_.signature().defaults[i];
+    if (tensor) slots[i] = {slots[i].copy()};
+  }
   std::vector<Slot> results = model_.execute(*program_, slots, options, {});
   std::vector<Slot> next(state_.size());
   for (const auto& [output, input] : goal_.state)

@@ -12,6 +12,26 @@ def _name_of(edit: Pass) -> str:
     return getattr(edit, "__name__", type(edit).__name__)
 
 
+class OwnKernels(NamedTuple):
+    """What `graphkiln.custom` has for one type of node."""
+
+    owner: object
+    plan: Callable[..., object]
+    claims: Callable[[_core.Node], bool] | None  # for a built-in operator
+
+
+OWN_KERNELS: dict[str, OwnKernels] = {}
+
+
+def _reserve(graph: _core.Graph, kernels: dict[str, OwnKernels]) -> None:
+    for node in graph.nodes:
+        if (entry := kernels.get(node.type)) and entry.claims and entry.claims(node):
+            node.reserve()
+        for value in node.attributes.values():
+            if isinstance(value, _core.Graph):
+                _reserve(value, kernels)
+
+
 class Recipe(NamedTuple):
     """Makes a model's graph anew at any stage.
 
@@ -29,6 +49,7 @@ class Recipe(NamedTuple):
     plan: Callable[[], _core.Graph] | None = None
     tuning: bytes = b""
     memory_limit: int | None = None
+    kernels: tuple[tuple[str, OwnKernels], ...] = ()
 
     @staticmethod
     def checked(
@@ -46,7 +67,7 @@ class Recipe(NamedTuple):
             raise InputError("each of `passes` must be a function that takes a graph")
         if (rules or passes) and not optimize:
             raise InputError("rules and passes do not run with optimize=False")
-        recipe = Recipe(threads, optimize, rules, passes, disabled)
+        recipe = Recipe(threads, optimize, rules, passes, disabled, kernels=(*OWN_KERNELS.items(),))
         known = recipe.names()
         for name in disabled:
             if name not in known:
@@ -56,6 +77,14 @@ class Recipe(NamedTuple):
     def names(self) -> list[str]:
         """Every rule and pass that can be switched off."""
         return [*builtin_names(), *(rule.name for rule in self.rules), *map(_name_of, self.passes)]
+
+    @property
+    def overrides_built_ins(self) -> bool:
+        return any(entry.claims for _, entry in self.kernels)
+
+    @property
+    def planners(self) -> dict[str, Callable[..., object]]:
+        return {kind: entry.plan for kind, entry in self.kernels}
 
     def reading(self, source: _core.Source, check_weights: bool = False) -> "Recipe":
         if not _kiln.is_kiln(source):
@@ -67,7 +96,7 @@ class Recipe(NamedTuple):
             file.check_weights()
         graph = file.graph()
         as_compiled = self.optimize and not (self.rules or self.passes or self.disabled)
-        plan = file.plan() if as_compiled else None
+        plan = file.plan() if as_compiled and not self.overrides_built_ins else None
         return self._replace(
             imported=graph.graph,
             description=graph.description,
@@ -101,4 +130,8 @@ class Recipe(NamedTuple):
     def compile(self, device: _core.Device | None) -> _core.Model:
         plan = self.plan if device is None else None
         graph = plan() if plan else self.simplified() if device is None else self.standard()
-        return _core.compile(graph, self.threads, self.optimize, device, self.disabled, not plan)
+        if self.overrides_built_ins:
+            _reserve(graph, dict(self.kernels))
+        return _core.compile(
+            graph, self.threads, self.optimize, device, self.disabled, not plan, self.planners
+        )

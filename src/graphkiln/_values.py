@@ -32,6 +32,16 @@ def numpy_type(code: int) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
+def type_code(dtype: np.dtype[Any]) -> int:
+    return _NAMES.index(dtype.name)
+
+
+def strided(flat: NDArray[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
+    """A view with strides in elements."""
+    steps = [stride * flat.itemsize for stride in strides]
+    return np.ndarray(shape, flat.dtype, flat.view(np.uint8), strides=steps)
+
+
 def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
     """Restates a value as a type number, a payload that the core can read, and a shape."""
     if isinstance(value, list | tuple):

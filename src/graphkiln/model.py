@@ -158,8 +158,9 @@ class Model:
         """
         from graphkiln.export import kiln
 
-        is_tuned = self._recipe.optimize and self._opened is None
-        kiln.save(path, self._recipe, self._core.graph() if is_tuned else None)
+        recipe = self._recipe
+        has_plan = recipe.optimize and self._opened is None and not recipe.overrides_built_ins
+        kiln.save(path, recipe, self._core.graph() if has_plan else None)
 
     def to_onnx(self, path: str | os.PathLike[str] | None = None) -> "onnx.ModelProto":
         """The simplified graph as standard ONNX, which is also written to `path` if that is given.

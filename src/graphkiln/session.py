@@ -45,7 +45,8 @@ class Session:
         """Runs the model, keeps the outputs that are state, and returns the others.
 
         An input that is state may be fed, which replaces it. Otherwise it starts as zeros, and
-        empty along an axis that grows. A run that fails leaves the state as it was.
+        empty along an axis that grows. A run that fails leaves the state as it was, but for
+        what a custom operator has written in place.
         """
         values = self._ordered(feeds)
         if not self._started:

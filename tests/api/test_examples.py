@@ -37,3 +37,21 @@ def test_the_readme_runs_a_pretrained_model(command):
 
 def test_ci_runs_the_readme_test_command():
     assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in README.splitlines()
+
+
+def test_batch_norm_in_place():
+    assert example("batch_norm_in_place.py") == [
+        "same arrays: [True, True, True]",
+        "direct: [[-1.0, -2.0], [1.0, 2.0]] [0.2 2. ]",
+        "session: [[0.0, 0.0], [1.0, 2.0]] [ 2. 20.]",
+        "session: [[0.0, 0.0], [1.0, 2.0]] [ 3. 30.]",
+    ]
+
+
+def test_padded_convolutions():
+    assert example("padded_convolutions.py") == [
+        f"tap_by_tap first {8 * 52 * 4}",
+        f"by_patches second {4 * 64 * 4}",
+        f"by_patches workspace {8 * 9 * 25 * 4}",
+        "agrees with the built-in kernel: True",
+    ]

@@ -33,6 +33,7 @@ bool should_widen(const Node& node) {
   };
   if (!std::ranges::all_of(node.inputs, is_tensor) || !std::ranges::all_of(node.outputs, is_tensor))
     return false;
+  if (node.attributes.has(kReserved)) return false;
   if (std::ranges::count(kCostly, node.type) > 0) return is_half(node.inputs[0]);
   const bool standard = node.type.find('.') == std::string::npos;
   return standard && std::ranges::count(kTypeBound, node.type) == 0 && node.bodies().empty() &&

@@ -90,7 +90,15 @@ def _first_node(
         size = min(2 * size, _LARGEST_BATCH)
         exposed = _exposing(graph, names)
         if on_cpu:
-            core = _core.compile(exposed, threads, model._recipe.optimize, None, [], lower=False)
+            core = _core.compile(
+                exposed,
+                threads,
+                model._recipe.optimize,
+                None,
+                [],
+                lower=False,
+                planners=model._recipe.planners,
+            )
             probe = Model(core, "cpu", None, model._recipe)
         else:
             probe = from_graph(exposed, model._device, threads, optimize=False, fallback="cpu")

@@ -1,0 +1,58 @@
+#include "ops/declared.h"
+
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "ops/inference.h"
+
+namespace graphkiln {
+namespace {
+
+struct DeclaredOp : Op {
+  std::string own_name;
+  std::function<void(Inference&)> rule;
+};
+
+struct Declarations {
+  std::mutex mutex;
+  std::list<DeclaredOp> all;  // nodes may point to any of them
+  std::map<std::string_view, const Op*> current;
+};
+
+// Never destroyed, since the rules may belong to an interpreter that has ended by then.
+Declarations& declarations() {
+  static auto* const instance = new Declarations;
+  return *instance;
+}
+
+void infer_declared(Inference& rule) { static_cast<const DeclaredOp*>(rule.node.op)->rule(rule); }
+
+}  // namespace
+
+void declare_op(std::string name, std::function<void(Inference&)> rule) {
+  auto& [mutex, all, current] = declarations();
+  const std::scoped_lock lock(mutex);
+  // Nothing says that equal inputs give equal results.
+  const Op entry{
+      .inputs = {0, kMany}, .outputs = {1, kMany}, .flags = Random, .infer = infer_declared};
+  DeclaredOp& op = all.emplace_back(DeclaredOp{entry, std::move(name), std::move(rule)});
+  op.name = op.own_name;
+  current[op.name] = &op;
+}
+
+bool is_declared(const Op& op) { return op.infer == infer_declared; }
+
+void withdraw_op(std::string_view name) {
+  const std::scoped_lock lock(declarations().mutex);
+  declarations().current.erase(name);
+}
+
+const Op* find_declared_op(std::string_view name) {
+  auto& [mutex, all, current] = declarations();
+  const std::scoped_lock lock(mutex);
+  const auto found = current.find(name);
+  return found != current.end() ? found->second : nullptr;
+}
+
+}  // namespace graphkiln
