@@ -47,6 +47,7 @@ def test_the_interpreter_stays_in_its_environment(tmp_path):
     [
         ({"INFNI": "ON"}, {}, "Did you mean INFINI?"),
         ({"infiniops_root": "."}, {}, "Did you mean INFINIOPS_ROOT?"),
+        ({"INFINI_RT_ROOT": "."}, {}, "Did you mean INFINIRT_ROOT?"),
         ({"WITH_CUDA": "ON"}, {}, "There are INFINI, "),
         ({}, {"INFINOPS_ROOT": "."}, "Did you mean INFINIOPS_ROOT?"),
         ({}, {"GRAPHKILN_INFINI": "ON"}, "Did you mean INFINI?"),
@@ -70,7 +71,8 @@ def test_mistakes_fail_at_once(given, environment, message, profiles):
 
 
 def test_other_programs_variables_are_left_alone():
-    names = ("INFINI_ROOT", "INFINI_OPS_TRACE_CALLS", "INFOPATH", "TYPE", "PYTHON")
+    lower_stack = ("INFINI_ROOT", "INFINI_RT_ROOT", "INFINI_OPS_TRACE_CALLS")
+    names = (*lower_stack, "INFOPATH", "TYPE", "PYTHON")
     assert resolve({}, dict.fromkeys(names, "1")) == resolve({}, {})
 
 

@@ -96,8 +96,8 @@ _TABLE = (
 )
 OPTIONS = {option.name: option for option in _TABLE}
 _BY_VARIABLE = {option.variable: option for option in _TABLE}
-# InfiniCore's own variable, which is one slip away from ours.
-_NOT_OURS = {"INFINI_ROOT"}
+# The variables of InfiniCore and of InfiniOps' own build, each one slip away from ours.
+_NOT_OURS = {"INFINI_ROOT", "INFINI_RT_ROOT"}
 
 
 @dataclass(frozen=True)
