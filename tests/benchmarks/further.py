@@ -1,4 +1,4 @@
-"""Published models of other kinds and from other tools, which are checked but not timed."""
+"""Published models of other kinds and from other tools."""
 
 import json
 from pathlib import Path

@@ -8,16 +8,20 @@ import statistics
 import sys
 
 import numpy as np
+import publishing
+from further import FURTHER
 from quantized import QUANTIZED
 from searched import SEARCHED
 from suite import SUITE, obtain
+from variants import VARIANTS
 
 from graphkiln import _core, load, search
 from graphkiln.benchmark.harness import PEERS, Method, compare
 from graphkiln.cli import bench, loading, terminal
 from graphkiln.search import timing
 
-MODELS = SUITE | QUANTIZED | SEARCHED
+OTHERS = VARIANTS | QUANTIZED | FURTHER
+MODELS = SUITE | OTHERS | SEARCHED
 
 
 def parse():
@@ -25,6 +29,7 @@ def parse():
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}")
     parser.add_argument("--threads", type=loading.positive, default=2, metavar="N")
     parser.add_argument("--obtain", action="store_true", help="only fill the cache of models")
+    parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
     parser.add_argument("--search", action="store_true", help="search each model first")
     parser.add_argument("--budget", type=loading.positive, default=search.DEFAULT_BUDGET)
     bench.add_method_arguments(parser)
@@ -67,8 +72,21 @@ def measure(name, model, inputs, arguments):
         return compare(model, feeds, arguments.against, method, lambda s: show(f"{name}: {s}"))
 
 
+def publish(arguments):
+    files = {name: obtain(name, MODELS) for name in SUITE | OTHERS}
+    groups = []
+    for names, arguments.threads in ((SUITE, 2), (SUITE, 1), (OTHERS, 2)):
+        groups.append({name: measure(name, *files[name], arguments) for name in names})
+        if status := bench.report(groups[-1], arguments.json):
+            return status
+    publishing.publish(*groups)
+    return 0
+
+
 def main():
     arguments = parse()
+    if arguments.publish:
+        return publish(arguments)
     names = arguments.models or (SEARCHED if arguments.search else SUITE)
     files = {name: obtain(name, MODELS) for name in names}
     if arguments.obtain:
