@@ -221,7 +221,7 @@ bool bind(Binder& binder) {
                                              .x_step = span.x_step,
                                              .taps = sums->taps.data() + span.first_tap,
                                              .tap_count = span.taps,
-                                             .factor = 1,
+                                             .divisor = 1,
                                              .y = epilogue.result(frame) + span.row * columns,
                                              .y_step = columns,
                                              .pixels = span.rows,
