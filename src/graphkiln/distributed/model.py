@@ -180,6 +180,7 @@ class PipelineModel(DistributedModel):
     ) -> list[Results]:
         objects, taken, results = self._job.objects, self._local.inputs.keys(), []
         failure: Exception | None = None
+        sending = None  # one message is left under way, so that a stage's hiccup stalls no other
         for feeds in batches:
             # None stands for a failure. Every message is still passed on, so that nobody waits.
             edges = objects.recv(source=self.rank - 1) if self.rank > 0 else {}
@@ -193,7 +194,11 @@ class PipelineModel(DistributedModel):
                 results.append({name: made[name] for name in names if name in made})
                 made = {name: made[name] for name in made if name not in self._plan.outputs}
             if self.rank + 1 < self.ranks:
-                objects.send(made, self.rank + 1)
+                earlier, sending = sending, objects.isend(made, self.rank + 1)
+                if earlier is not None:
+                    earlier.wait()
+        if sending is not None:
+            sending.wait()
         if failure is not None:
             raise failure
         self._job.agree("the gathering of outputs")

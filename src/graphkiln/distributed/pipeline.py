@@ -18,7 +18,7 @@ from graphkiln.export.writer import all_nodes, bodies
 
 _FREE_SIZE = 16  # stands for a size that only a run knows
 # What a byte costs, in multiply-adds: one that a node reads or writes, and one that is sent.
-_TOUCHED, _SENT = 2, 20
+_TOUCHED, _SENT = 2, 100
 _PRODUCTS = ("MatMul", "Conv", "QLinear", "LSTM", "GRU", "RNN", "com.microsoft.")
 _SMALL_CONSTANT = 1024
 
