@@ -104,9 +104,11 @@ class Model:
         After `timeout` seconds the run stops, between two nodes, with a `ResourceError`.
         """
         if timeout is not None:
-            if not (isinstance(timeout, int | float) and 0 < timeout < 2**63):
+            if not (
+                isinstance(timeout, int | float | np.integer | np.floating) and 0 < timeout < 2**63
+            ):
                 raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
-            with _core.TimeLimit(timeout):
+            with _core.TimeLimit(float(timeout)):
                 return self.run(feeds, outputs, out)
         values = self._ordered(feeds)
         if outputs is None and out is None:

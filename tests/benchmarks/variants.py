@@ -1,5 +1,7 @@
 """The suite's models on larger inputs."""
 
+import shutil
+
 import numpy as np
 import samples
 from suite import Entry, exported, minilm_text, next_token, obtain
@@ -8,11 +10,11 @@ BATCH = 8
 
 
 def same_as(name):
-    def link(path):
+    def copy(path):
         for file in obtain(name)[0].parent.glob("model.onnx*"):
-            path.with_name(file.name).hardlink_to(file)
+            shutil.copyfile(file, path.with_name(file.name))
 
-    return link
+    return copy
 
 
 def pictures(_model):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from graphkiln import InputError, Model
 from graphkiln.cli import feeds, loading
-from graphkiln.cli.terminal import note, printable, progress
+from graphkiln.cli.terminal import note, print_json, printable, progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget", type=loading.positive, metavar="SECONDS", help="of either (default: 300)"
     )
+    parser.add_argument("--json", action="store_true", help="print the report of either as JSON")
     feeds.add_arguments(parser)
 
 
@@ -29,7 +30,11 @@ def _improved(model: Model, arguments: argparse.Namespace) -> Model:
     improve = search.search if arguments.search else search.tune
     with progress("Searching; Ctrl-C keeps the best so far", animate=False) as show:
         model, report = improve(model, samples, arguments.budget or search.DEFAULT_BUDGET, show)
-    print("\n".join(map(printable, report.lines())))
+    if arguments.json:
+        totals = {name: value for name, value in vars(report).items() if name != "trials"}
+        print_json(totals | {"lines": report.lines()})
+    else:
+        print("\n".join(map(printable, report.lines())))
     return model
 
 
@@ -37,6 +42,8 @@ def main(arguments: argparse.Namespace) -> int:
     searches = arguments.search or arguments.tune
     if not searches and (arguments.budget or arguments.input or arguments.dim or arguments.shape):
         raise InputError("a budget and sample inputs go with --search or --tune")
+    if not searches and arguments.json:
+        raise InputError("only --search and --tune have a report for --json")
     model = loading.load_model(arguments)
     if searches:
         model = _improved(model, arguments)
