@@ -249,6 +249,7 @@ def test_the_command(command, referee, likeliest_only):
     assert command("optimize", "m.kiln", "-o", "searched.onnx").status == 0
     assert_close(reference(onnx.load("searched.onnx"), FEEDS), reference(network(), FEEDS), 1e-4)
     assert "--search" in command("compile", "m.onnx", "--budget", 5).err
+    assert json.loads(command("compile", "m.onnx", "--tune", "--json").out)["ending"] == "finished"
     assert "optimized" in command("compile", "m.onnx", "--tune", "--no-optimize").err
 
 
