@@ -223,7 +223,7 @@ class Operator:
     def _claims(self, node: _core.Node) -> bool:
         """Whether one of the kernels may apply to a built-in node, which then must not be fused."""
         inputs, outputs = (
-            [value and (value.dtype, value.shape) for value in values]
+            [None if value is None else (value.dtype, value.shape) for value in values]
             for values in (node.inputs, node.outputs)
         )
         try:
@@ -257,7 +257,8 @@ class Operator:
                 Operand(
                     inputs.get(name),
                     outputs.get(name),
-                    *specs[name],
+                    specs[name].dtype,
+                    specs[name].shape,
                     *layouts.get(name, Layout()).settled(specs[name].shape),
                 )
                 for name in names

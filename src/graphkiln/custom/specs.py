@@ -46,7 +46,7 @@ class FreeSize:
         raise Undecided
 
     def __eq__(self, other: object) -> bool:
-        return self.dim == unwrapped(other) or self._undecided()
+        return bool(self.dim == unwrapped(other)) or self._undecided()
 
     def __neg__(self) -> Any:
         return _apply(operator.sub, 0, self)

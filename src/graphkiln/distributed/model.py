@@ -180,7 +180,8 @@ class PipelineModel(DistributedModel):
     ) -> list[Results]:
         objects, taken, results = self._job.objects, self._local.inputs.keys(), []
         failure: Exception | None = None
-        sending = None  # one message is left under way, so that a stage's hiccup stalls no other
+        # One message is left under way, so that a stage's hiccup stalls no other.
+        sending: Any = None
         for feeds in batches:
             # None stands for a failure. Every message is still passed on, so that nobody waits.
             edges = objects.recv(source=self.rank - 1) if self.rank > 0 else {}

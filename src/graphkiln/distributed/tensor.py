@@ -159,7 +159,6 @@ class _Divider:
 
     def _part(self, whole: Value, split: Split) -> Value:
         """A weight's Slice is folded at load. It goes ahead of a Transpose, which reads it all."""
-        result: Value
         if whole.producer is not None and whole.producer.type == "Transpose":
             order = permutation(whole.producer)
             part = self._part(whole.producer.inputs[0], split.on(order[split.axis]))
@@ -167,4 +166,4 @@ class _Divider:
         else:
             start, stop = self._extent(split)
             result = self._graph.add("Slice", whole, [start], [stop], [split.axis])
-        return result
+        return cast(Value, result)

@@ -114,7 +114,7 @@ class Writer:
 
     def _write_main_graph(self) -> None:
         proto = self.model.graph
-        labels = {}
+        labels: dict[object, Size] = {}
         for value, row in zip(self.graph.inputs, self._inputs, strict=True):
             name, code, item, key, optional, shape, default = row
             self._named[value] = name
@@ -185,7 +185,7 @@ class Writer:
         proto.output.extend(self.define(value, kind) for value in node.outputs)
         for name, value in attributes.items():
             attribute = proto.attribute.add(name=valid_text(name))
-            attribute.type = node.attribute_type(name)  # type: ignore[assignment]
+            attribute.type = node.attribute_type(name)
             if isinstance(value, Graph):
                 attribute.g.name = attribute.name
                 self._write_body(node, value, inputs[own:], attribute.g)
