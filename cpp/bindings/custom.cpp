@@ -180,7 +180,7 @@ class OwnKernels final : public Backend {
 
 std::shared_ptr<const Backend> with_own_kernels(std::shared_ptr<const Backend> backend,
                                                 const nb::dict& planners) {
-  if (planners.size() == 0) return backend;
+  if (nb::len(planners) == 0) return backend;
   return std::make_shared<const OwnKernels>(std::move(backend), planners);
 }
 

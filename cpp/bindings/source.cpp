@@ -54,14 +54,16 @@ class Source {
 
   nb::dict description() const {
     nb::dict entries;
-    for (Fields model(message_.view); const uint32_t number = model.next();) {
+    Fields model(message_.view);
+    for (uint32_t number = model.next(); number != 0; number = model.next()) {
       if (number == 2) entries["producer_name"] = to_python(model.bytes());
       if (number == 3) entries["producer_version"] = to_python(model.bytes());
       if (number == 4) entries["domain"] = to_python(model.bytes());
       if (number == 5) entries["model_version"] = model.integer();
       if (number == 6) entries["doc_string"] = to_python(model.bytes());
       if (number != 7) continue;
-      for (Fields graph(model.bytes()); const uint32_t field = graph.next();) {
+      Fields graph(model.bytes());
+      for (uint32_t field = graph.next(); field != 0; field = graph.next()) {
         if (field == 2) entries["graph_name"] = to_python(graph.bytes());
         if (field == 10) entries["graph_doc_string"] = to_python(graph.bytes());
       }

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "graph/communication.h"
 #include "ops/op.h"
 
 namespace graphkiln {
@@ -23,6 +24,12 @@ double estimated_bytes(const Value* value) {
   return bytes;
 }
 
+bool involves_other_processes(const Node& node) {
+  return communicates(node.type) || std::ranges::any_of(node.bodies(), [](const Graph* body) {
+           return std::ranges::any_of(body->nodes, involves_other_processes);
+         });
+}
+
 // The graph as memory sees it: each node makes one block, which views of it keep alive.
 class Blocks {
  public:
@@ -36,6 +43,10 @@ class Blocks {
     const auto mark = [&](const Node* node) { numbers.try_emplace(node); };
     producers(wanted, mark);
     for (const Node& node : std::views::reverse(graph.nodes)) {
+      if (involves_other_processes(node)) {
+        mark(&node);
+        keeps_order_ = true;
+      }
       if (numbers.contains(&node)) producers(node.inputs, mark);
     }
     for (const Node& node : graph.nodes) {
@@ -63,8 +74,10 @@ class Blocks {
   std::vector<const Node*> best_order() {
     std::vector<int> order(items_.size());
     std::iota(order.begin(), order.end(), 0);
-    if (std::vector<int> other = depth_first(); peak(other) < kWorthReordering * peak(order))
-      order = std::move(other);
+    if (!keeps_order_) {
+      std::vector<int> other = depth_first();
+      if (peak(other) < kWorthReordering * peak(order)) order = std::move(other);
+    }
     std::vector<const Node*> nodes(order.size());
     std::ranges::transform(order, nodes.begin(), [&](int number) { return items_[number].node; });
     return nodes;
@@ -163,6 +176,7 @@ class Blocks {
   std::vector<Item> items_;
   std::vector<int> reads_;  // per block
   std::vector<int> roots_;
+  bool keeps_order_ = false;  // every process must meet its collectives in the same order
 };
 
 }  // namespace

@@ -50,6 +50,32 @@ def sessions():
         distributed.load(source).session({"logits": "past_k"})
 
 
+def parallel_branches():
+    """Uneven shares tempt each rank to run the branches in its own order."""
+    text = """g (float[8, 32] x) => (y) {
+        a = MatMul(x, a1)  h = Reshape(a, heads)  s = Softmax(h)  f = Reshape(s, flat)
+        left = MatMul(f, a2)  b = MatMul(x, b1)  r = Relu(b)  right = MatMul(r, b2)
+        y = Sub(left, right) }"""
+    shapes = {"a1": (32, 192), "a2": (192, 32), "heads": [8, 3, 64], "flat": [8, 192]}
+    feeds = {"x": noise(8, 32)}
+    for width in (192, 256, 320, 384):
+        source = build(text, b1=(32, width), b2=(width, 32), **shapes)
+        assert_same(distributed.load(source).run(feeds), graphkiln.load(source).run(feeds))
+
+
+def regrouped_rows():
+    text = """g (float[a, 4] x, float[c, 4] z) => (y) { h = MatMul(x, w)  s = Shape<end = 1>(z)
+        t = Concat<axis = 0>(s, k)  q = Reshape(h, t)  y = Add(q, z) }"""
+    source, feeds = build(text, w=(4, 8), k=[4]), {"x": noise(3, 4), "z": noise(6, 4)}
+    assert_same(distributed.load(source).run(feeds), graphkiln.load(source).run(feeds))
+
+
+def differing_lists():
+    model = distributed.load(build("g (float[2] x) => (y) { y = Neg(x) }"))
+    with pytest.raises(graphkiln.Error, match="checksum"):
+        model.run({"x": [1.0, float(model.rank)]})
+
+
 def random_draws():
     from mpi4py import MPI
 
@@ -124,7 +150,9 @@ def one_share_fails():
 
 
 def healthy():
-    for scenario in (agreement, sessions, random_draws, bad_inputs, one_share_fails):
+    for scenario in (agreement, parallel_branches, regrouped_rows, sessions, random_draws):
+        scenario()
+    for scenario in (bad_inputs, differing_lists, one_share_fails):
         scenario()
 
 

@@ -18,15 +18,19 @@ from graphkiln.model import Model, Placement, ValueSpec
 Feeds: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = dict[str, Any]
 
-_MOST_COMPARED = 4096  # elements of each input; reading a whole cache would cost as much as a run
+_MOST_COMPARED = 1 << 18  # elements of an input; reading a whole cache costs as much as a run
 _serial_numbers = itertools.count(1)
 
 
 def _fingerprint(value: Any) -> str:
-    if isinstance(value, list | tuple | Mapping) or value is None:
-        return f"a {type(value).__name__} of {len(value or ())}"
+    if value is None:
+        return "nothing"
+    if isinstance(value, list | tuple | Mapping):
+        items = value.items() if isinstance(value, Mapping) else value
+        checksum = zlib.crc32(" ".join(map(_fingerprint, items)).encode())
+        return f"a {type(value).__name__} of {len(value)} with checksum {checksum:08x}"
     array = _values.as_array(value)
-    sample = array.flat[:: array.size // _MOST_COMPARED | 1]
+    sample = array.reshape(-1)[:: array.size // _MOST_COMPARED | 1]
     data = repr(sample.tolist()).encode() if array.dtype.kind in "OT" else sample.tobytes()
     return f"{array.dtype} {array.shape} with checksum {zlib.crc32(data):08x}"
 

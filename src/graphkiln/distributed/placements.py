@@ -247,10 +247,12 @@ class Placer:
             return None
         before, after = node.inputs[0].shape, node.outputs[0].shape
         for axis, size in enumerate(after):
+            tails = math.prod(before[split.axis :]), math.prod(after[axis:])
+            may_agree = axis == split.axis and not all(isinstance(tail, int) for tail in tails)
             fits = (
                 math.prod(before[: split.axis]) == math.prod(after[:axis])
-                or math.prod(before[split.axis :]) == math.prod(after[axis:])
-                or (axis == split.axis and _keeps_leading_axes(node, axis, self._inputs))
+                or tails[0] == tails[1]
+                or (may_agree and _keeps_leading_axes(node, axis, self._inputs))
             )
             if fits and isinstance(size, int) and size > 1 and self._refine(split.group, size):
                 return Step([split], Split(axis, size, split.group))
