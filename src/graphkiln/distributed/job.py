@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -75,6 +76,7 @@ class Job:
     def abort(self, reason: str) -> NoReturn:
         """Ends every process of the job."""
         print(f"graphkiln: rank {self.rank} ends the job: {reason}", file=sys.stderr, flush=True)
+        time.sleep(0.5)  # mpiexec drops whatever output it has not yet passed on.
         self.mpi.COMM_WORLD.Abort(1)
         raise SystemExit(1)
 
