@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from onnx import ModelProto
 
-from graphkiln.compat.infinitensor.importer import import_model
+from graphkiln.compat.infinitensor.importer import check_complete, import_model
 from graphkiln.compat.infinitensor.tensors import ArgumentError, Tensor
 from graphkiln.errors import Error
 from pyinfinitensor import backend
@@ -36,8 +36,9 @@ class OnnxStub:
         try:
             self.handler.shape_infer()
         except Error as error:
-            # InfiniTensor imports graphs that it has no kernels for, and a model may well be
-            # invalid until `set_input` gives it real sizes.
+            check_complete(model)
+            # InfiniTensor imports graphs whose operators or types it has no kernels for, and a
+            # model may well be invalid until `set_input` gives it real sizes.
             warnings.warn(f"the model cannot run as it stands: {error}", stacklevel=2)
 
     def init(self) -> None:

@@ -67,6 +67,11 @@ def test_inspect_lists_what_cannot_run(command):
     assert 'Mystery "odd"' in command("inspect", "m.onnx", "--html").out
 
 
+def test_inspect_fails_for_a_device_that_is_absent(command, path):
+    status, out, err = command("inspect", path, "--device", "absent")
+    assert (status, out) == (1, "") and '"cpu"' in err
+
+
 def test_inspect_does_without_a_run(command):
     model = parse("g (float[n] x) => (y) { y = Reshape(x, s) }", s=np.array([2, 3]))
     onnx.save(model, "m.onnx")

@@ -272,6 +272,22 @@ def test_a_model_that_cannot_run_warns_at_import_and_fails_at_run():
         stub.run()
 
 
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Unsqueeze(x)", "Unsqueeze requires constant axes"),
+        ('Gemm(x, "")', "Gemm input 1 is required"),
+        ("RMSNorm(x)", "RMSNorm input 1 is required"),
+        ("Concat<axis = 0>()", "Concat input 0 is required"),
+        ("Cast(x)", "Cast requires the attribute to"),
+    ],
+)
+def test_an_incomplete_node_fails_at_import(node, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        stub_of(parse(f"g (float[2, 2, 2] x) => (y) {{ y = {node} }}"))
+    assert isinstance(caught.value, graphkiln.Error)
+
+
 def test_doctor_names_another_owner_of_the_package(command, tmp_path, monkeypatch):
     record = tmp_path / "pyinfinitensor-0.0.0.dist-info"
     record.mkdir()

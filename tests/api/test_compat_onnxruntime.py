@@ -129,12 +129,29 @@ def test_options_are_followed(source, tmp_path):
         lambda: ort.RunOptions().add_active_adapter(None),
         lambda: ort.OrtValue.ortvalue_from_numpy(X, "cuda"),
         lambda: ort.InferenceSession(b"", something_new=True),
+        lambda: ort.InferenceSession(b"", providers=[("CPUExecutionProvider", {"new": 1})]),
+        lambda: ort.InferenceSession(b"", None, ["CPUExecutionProvider"], [{"new": 1}]),
+        lambda: ort.OrtDevice.make("cuda", 0),
         lambda: ort.set_seed(1),
     ],
 )
 def test_what_could_change_results_is_refused(call):
     with pytest.raises(graphkiln.UnsupportedError):
         call()
+
+
+def test_devices_and_allocators_are_described_alike(source):
+    def described(api):
+        kinds = api.OrtAllocatorType.ORT_ARENA_ALLOCATOR, api.OrtMemType.DEFAULT
+        info = api.OrtMemoryInfo("Cpu", kinds[0], 0, kinds[1])
+        api.create_and_register_allocator(info, api.OrtArenaCfg(0, -1, -1, -1))
+        arena = {"arena_extend_strategy": "kSameAsRequested"}
+        session = api.InferenceSession(source, providers=[("CPUExecutionProvider", arena)])
+        device = api.OrtDevice.make("cpu", 0)
+        numbers = device.device_id(), device.device_type(), *map(int, kinds)
+        return info.name, numbers, session.end_profiling(), callable(api.SessionIOBinding)
+
+    assert described(ort) == described(onnxruntime)
 
 
 def test_install_serves_other_libraries(source):
@@ -145,6 +162,8 @@ def test_install_serves_other_libraries(source):
         ours.install()
         import onnxruntime
         from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+        from onnxruntime.transformers.io_binding_helper import TypeHelper
+        assert TypeHelper.ort_type_to_numpy_type("tensor(float)").__name__ == "float32"
         assert importlib.util.find_spec("onnxruntime")
         assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
         session = onnxruntime.InferenceSession(sys.stdin.buffer.read())

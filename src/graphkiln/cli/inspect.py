@@ -74,7 +74,7 @@ def _described(arguments: argparse.Namespace) -> dict[str, Any]:
     try:
         model = loading.load_model(arguments)
     except UnsupportedError as error:
-        if "\n" not in str(error):
+        if "nodes cannot run" not in str(error).partition("\n")[0]:
             raise
         return _refused(_file(arguments), error)
     lowered = model._core.graph()

@@ -1,11 +1,13 @@
 """Fills a `Network` from an ONNX model."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 
 import onnx
 from onnx import helper, numpy_helper
 
+from graphkiln.compat.infinitensor import dialect
 from graphkiln.compat.infinitensor.network import Network, in_running_order
 from graphkiln.compat.infinitensor.tensors import ArgumentError, Tensor
 
@@ -41,6 +43,34 @@ def import_model(model: onnx.ModelProto, network: Network) -> dict[str, Tensor]:
     return dict(network.tensors)
 
 
+def check_complete(model: onnx.ModelProto) -> None:
+    """Refuses a node without a required operand or attribute, in InfiniTensor's words."""
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    for node in model.graph.node:
+        kind, label = node.op_type, f"the node {node.name or ', '.join(node.output)!r}"
+        operands, attributes = _required(node, opsets.get(node.domain, 1))
+        for index, name in enumerate(operands):
+            if not any(node.input[index : index + 1]):
+                raise ArgumentError(
+                    f"{kind} input {index} is required: {kind} requires constant {name} or "
+                    f"computed {name}, and {label} has neither"
+                )
+        if absent := sorted(attributes - {attribute.name for attribute in node.attribute}):
+            raise ArgumentError(f"{kind} requires the attribute {absent[0]}, which {label} lacks")
+
+
+def _required(node: onnx.NodeProto, opset: int) -> tuple[list[str], set[str]]:
+    """The names of the leading operands and of the attributes that a node must have."""
+    if dialect.is_own(node, opset):
+        return list(dialect.function(node.op_type).input), set()
+    if not onnx.defs.has(node.op_type, opset, node.domain):
+        return [], set()
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    leading = itertools.takewhile(lambda x: x.option != x.option.Optional, schema.inputs)
+    attributes = {name for name, attribute in schema.attributes.items() if attribute.required}
+    return [formal.name for formal in leading][: schema.min_input], attributes
+
+
 def _standard(node: onnx.NodeProto, network: Network) -> Iterator[onnx.NodeProto]:
     """InfiniTensor's Gemm also takes stacks of matrices."""
     operands = [network.tensors.get(name) for name in node.input[:2]]
@@ -49,7 +79,13 @@ def _standard(node: onnx.NodeProto, network: Network) -> Iterator[onnx.NodeProto
     ]
     settings = {a.name: a.i or a.f for a in node.attribute}
     is_plain = settings.get("alpha", 1) == settings.get("beta", 1) == 1
-    if node.op_type != "Gemm" or len(ranks) < 2 or max(ranks) <= 2 or not is_plain:
+    if (
+        node.op_type != "Gemm"
+        or len(ranks) < 2
+        or None in operands
+        or max(ranks) <= 2
+        or not is_plain
+    ):
         yield copy.deepcopy(node)
         return
     a, b, *bias = filter(None, node.input)

@@ -6,6 +6,14 @@
 """
 
 from graphkiln.compat.onnxruntime.aliasing import install
+from graphkiln.compat.onnxruntime.memory import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtDevice,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
+)
 from graphkiln.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -30,9 +38,16 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -46,6 +61,8 @@ __all__ = [
     "set_default_logger_verbosity",
     "set_seed",
 ]
+
+SessionIOBinding = IOBinding
 
 
 def get_device() -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from graphkiln import errors
+from graphkiln.compat.onnxruntime.values import TypeHelper
 
 _NAME = "onnxruntime"
 # Libraries catch these, by their names in ONNX Runtime's extension module.
@@ -72,4 +73,6 @@ def install() -> None:
     _add_module(f"{_NAME}.capi", {})
     for name in _INNER:
         _add_module(f"{_NAME}.capi.{name}", public | _ERRORS)
+    _add_module(f"{_NAME}.transformers", {})
+    _add_module(f"{_NAME}.transformers.io_binding_helper", {"TypeHelper": TypeHelper})
     sys.meta_path.insert(0, _Distribution(ours.__version__))

@@ -6,13 +6,16 @@ Each option is followed, or can change only speed, memory and logging, or is ref
 import dataclasses
 import enum
 import warnings
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 from graphkiln.errors import InputError, UnsupportedError
 
 CPU = "CPUExecutionProvider"
 
+ProviderOptions: TypeAlias = Sequence[Mapping[str, Any] | None] | None
+
+_HARMLESS_PROVIDER_OPTIONS = {"arena_extend_strategy", "device_id", "use_arena"}
 # Configuration entries under these prefixes cannot change a result.
 _HARMLESS_ENTRIES = (
     "ep.dynamic.",
@@ -63,12 +66,18 @@ def get_available_providers() -> list[str]:
 get_all_providers = get_available_providers
 
 
-def check_providers(providers: Sequence[Any] | None) -> None:
+def check_providers(providers: Sequence[Any] | None, options: ProviderOptions) -> None:
     """A provider that is absent is passed over with a warning, as in ONNX Runtime."""
-    for provider in [providers] if isinstance(providers, str) else providers or ():
-        name = provider if isinstance(provider, str) else provider[0]
+    providers = [providers] if isinstance(providers, str) else providers or ()
+    if providers and options and len(options) != len(providers):
+        raise InputError(f"{len(providers)} providers have {len(options)} provider_options")
+    for place, provider in enumerate(providers):
+        name, own = (provider, None) if isinstance(provider, str) else provider
+        given = {*(own or ()), *((options[place] or ()) if options else ())}
         if name != CPU:
             warnings.warn(f"provider {name!r} is not available; {CPU} is used", stacklevel=3)
+        elif unknown := sorted(map(str, given - _HARMLESS_PROVIDER_OPTIONS)):
+            raise UnsupportedError(f"{CPU} has no option {', '.join(unknown)}")
 
 
 def _checked_entry(key: str, value: str) -> str:

@@ -10,6 +10,7 @@ from graphkiln import ValueSpec, _values, load
 from graphkiln._names import quoted
 from graphkiln.compat.onnxruntime.options import (
     CPU,
+    ProviderOptions,
     RunOptions,
     SessionOptions,
     check_providers,
@@ -60,12 +61,12 @@ class InferenceSession:
         path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        provider_options: ProviderOptions = None,
         **keywords: Any,
     ) -> None:
         if unknown := sorted(keywords.keys() - _HARMLESS_KEYWORDS):
             raise UnsupportedError(f"InferenceSession has no option {', '.join(unknown)}")
-        check_providers(providers)
+        check_providers(providers, provider_options)
         options = self._options = sess_options or SessionOptions()
         if options.enable_profiling:
             raise UnsupportedError("for a profile, run: graphkiln profile MODEL --trace FILE")
@@ -125,9 +126,13 @@ class InferenceSession:
         return {CPU: {}}
 
     def set_providers(
-        self, providers: Sequence[Any] | None = None, provider_options: object = None
+        self, providers: Sequence[Any] | None = None, provider_options: ProviderOptions = None
     ) -> None:
-        check_providers(providers)
+        check_providers(providers, provider_options)
+
+    def end_profiling(self) -> str:
+        """The name of the profile's file, which is empty because profiling is off."""
+        return ""
 
     def disable_fallback(self) -> None:
         """There is one provider, so none to fall back on."""

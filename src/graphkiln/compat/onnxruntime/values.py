@@ -1,6 +1,7 @@
 """OrtValue and I/O binding. Every value is an array on the host."""
 
 import ctypes
+import importlib
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln import _values
+from graphkiln.compat.onnxruntime.memory import require_host
 from graphkiln.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from graphkiln.compat.onnxruntime.session import InferenceSession
 
 _SPELLINGS = {"float32": "float", "float64": "double", "object": "string"}
+_PLAIN_TYPES = (*range(1, 8), *range(9, 17))  # as ONNX numbers them; 8 is string
 
 
 def type_name(dtype: np.dtype[Any] | None) -> str:
@@ -28,9 +31,20 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
     return _values.numpy_type(element_type) if is_code else np.dtype(element_type)
 
 
-def _require_host(device_type: str) -> None:
-    if device_type.lower() != "cpu":
-        raise UnsupportedError(f'values live on "cpu", not on {device_type!r}')
+class TypeHelper:
+    """The part of `transformers.io_binding_helper` that reads a `NodeArg`'s type."""
+
+    @staticmethod
+    def ort_type_to_numpy_type(ort_type: str) -> Any:
+        for code in _PLAIN_TYPES:
+            if ort_type == f"tensor({type_name(_dtype(code))})":
+                return _dtype(code).type
+        raise UnsupportedError(f"{ort_type} is not a tensor of plain numbers")
+
+    @staticmethod
+    def ort_type_to_torch_type(ort_type: str) -> Any:
+        name = np.dtype(TypeHelper.ort_type_to_numpy_type(ort_type)).name
+        return getattr(importlib.import_module("torch"), name)
 
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[Any]:
@@ -55,7 +69,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0
     ) -> "OrtValue":
-        _require_host(device_type)
+        require_host(device_type)
         return cls(np.asarray(numpy_obj, order="C"))
 
     @classmethod
@@ -68,7 +82,7 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> "OrtValue":
-        _require_host(device_type)
+        require_host(device_type)
         return cls(np.zeros(shape, _dtype(element_type)))
 
     @classmethod
@@ -151,7 +165,7 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        _require_host(device_type)
+        require_host(device_type)
         self._inputs[name] = _array_at(buffer_ptr, element_type, shape)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
@@ -166,7 +180,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _require_host(device_type)
+        require_host(device_type)
         if buffer_ptr is None:
             self._outputs[name] = None
         elif element_type is None or shape is None:
