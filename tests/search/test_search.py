@@ -1,6 +1,7 @@
 """The search as users meet it. No test is timed: a referee says who wins each race."""
 
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -12,7 +13,7 @@ from harness import assert_close, fix_shapes, normal, parse, reference, single
 
 import graphkiln
 from graphkiln import search
-from graphkiln.search import cache, contest, derivation, driver, timing
+from graphkiln.search import cache, contest, derivation, driver, rules, timing
 from graphkiln.search.expressions import describe
 from pyinfinitensor import backend
 from pyinfinitensor.onnx import OnnxStub
@@ -69,6 +70,13 @@ def check_outputs(model):
     assert_close(list(model.run(FEEDS).values()), reference(network(), FEEDS), 1e-4)
 
 
+def check_derived(referee, original, feeds):
+    referee()
+    model, report = search.search(graphkiln.load(fix_shapes(original, feeds)), feeds)
+    assert "derived" in report.changes[0].why_equal
+    assert_close(list(model.run(feeds).values()), reference(original, feeds), 1e-4)
+
+
 def test_a_result_runs_saves_and_exports(referee, likeliest_only, tmp_path):
     referee()
     model, report = search.search(graphkiln.load(network()), FEEDS)
@@ -88,7 +96,10 @@ def test_a_result_runs_saves_and_exports(referee, likeliest_only, tmp_path):
     assert_close(reference(exported, FEEDS), reference(network(), FEEDS), 1e-4)
 
 
-def test_layouts_cancel_across_bias_and_activation(referee, monkeypatch):
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_layouts_cancel_across_bias_and_activation(referee, monkeypatch, is_wrong):
+    """A wrong merger is left out by the exact test alone."""
+
     def dense(original):
         for program, *_ in derivation.derive(original) if "dilations" in describe(original) else ():
             if describe(program).count("[8,8,6,6]") == 2 and "dilations" not in describe(program):
@@ -97,8 +108,11 @@ def test_layouts_cancel_across_bias_and_activation(referee, monkeypatch):
 
     referee()
     monkeypatch.setattr(contest, "candidates", dense)
+    if is_wrong:
+        monkeypatch.setattr(contest, "TOLERANCE", np.inf)
+        monkeypatch.setattr(rules, "merge", lambda outer, _: outer)
     model, _ = search.search(graphkiln.load(network()), FEEDS)
-    assert model._core.operator_types().count("graphkiln.AffineSum") == 2
+    assert model._core.operator_types().count("graphkiln.AffineSum") == (4 if is_wrong else 2)
     check_outputs(model)
 
 
@@ -109,6 +123,16 @@ def test_the_original_stays_unless_it_is_beaten_twice(referee, loses):
     model, report = search.search(original, FEEDS)
     assert model is original and report.candidates > 0 and not report.changes
     assert "Nothing was faster" in str(report)
+
+
+def test_a_last_timing_that_is_slower_gives_back_the_original(referee, likeliest_only, monkeypatch):
+    referee()
+    original, races = graphkiln.load(network()), iter([WON] * 3 + [timing.Race(1, 2, 0.01)])
+    monkeypatch.setattr(driver.Search, "_race", lambda *_: next(races))
+    model, report = search.search(original, FEEDS)
+    assert model is original and not model._recipe.tuning
+    assert (report.changes, report.speedup, report.undone_at) == ([], 1, 0.5)
+    assert "Undone" in str(report)
 
 
 def test_gains_lost_in_the_noise_are_tried_again_together(referee, likeliest_only):
@@ -161,7 +185,6 @@ def test_free_sizes_are_tuned_and_stay_free(referee):
 
 @pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER", "VALID"])
 def test_automatic_padding(referee, likeliest_only, padding):
-    referee()
     original, feeds = single(
         "Conv",
         normal(1, 2, 9, 10),
@@ -170,9 +193,45 @@ def test_automatic_padding(referee, likeliest_only, padding):
         auto_pad=padding,
         strides=[1, 2],
     )
-    model, report = search.search(graphkiln.load(fix_shapes(original, feeds)), feeds)
-    assert "derived" in report.changes[0].why_equal
-    assert_close(list(model.run(feeds).values()), reference(original, feeds), 1e-4)
+    check_derived(referee, original, feeds)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"auto_pad": "SAME_UPPER"},
+        {"auto_pad": "SAME_LOWER"},
+        {"output_shape": [9, 12]},
+        {"output_shape": [13, 13]},
+        {"output_shape": [10, 10], "output_padding": [1, 0], "auto_pad": "SAME_UPPER"},
+    ],
+)
+def test_implied_padding_of_a_transposed_convolution(referee, likeliest_only, form):
+    operands = normal(1, 2, 5, 6), normal(2, 3, 4, 3)
+    check_derived(
+        referee, *single("ConvTranspose", *operands, constant=[1], strides=[2, 2], **form)
+    )
+
+
+@pytest.mark.parametrize(("w", "x"), [((5, 5), (5, 5)), ((3, 4), (2, 4, 6)), ((2, 3, 4), (4, 6))])
+def test_a_product_with_its_weights_first(referee, likeliest_only, w, x):
+    check_derived(referee, *single("MatMul", normal(*w), normal(*x, seed=1), constant=[0]))
+
+
+def test_the_report_names_what_it_skips():
+    source = parse(
+        """g (float[2, 2] x, double[2, 2] d, float[2] v, bool c) => (a, b, e, f) {
+            [free] a = MatMul(x, x)  [wide] b = MatMul(d, u)  [vector] e = MatMul(v, w)
+            f = If<then_branch = g1 () => (p) { [inner] p = MatMul(x, w) },
+                   else_branch = g2 () => (q) { q = Abs(x) }>(c) }""",
+        u=np.ones((2, 2)),
+        w=normal(2, 2),
+    )
+    feeds = {"x": normal(2, 2), "d": np.ones((2, 2)), "v": normal(2), "c": True}
+    text = str(search.search(graphkiln.load(source), feeds)[1])
+    reasons = {"free": "not constant", "wide": "float64", "vector": "vector", "inner": "bodies"}
+    for name, why in reasons.items():
+        assert re.search(f'{why}.*\n  MatMul "{name}"', text), text
 
 
 def test_tuning_comes_from_the_cache_the_second_time(referee):

@@ -15,7 +15,7 @@ from graphkiln.search import cache, contest, timing
 from graphkiln.search.contest import Candidate, Contest
 from graphkiln.search.emission import Emitter
 from graphkiln.search.expressions import Stage, describe
-from graphkiln.search.problems import Problem, find_problems
+from graphkiln.search.problems import Problem, data_and_weights, find_problems
 from graphkiln.search.report import Change, Report, Trial
 
 # Smaller shares of the model's time drown in noise, so such gains are tried together.
@@ -53,7 +53,8 @@ def _apply(graph: Graph, proposals: tuple[_Proposal, ...]) -> None:
             if isinstance(program, Stage):
                 program = contest.with_settings(program, dict(settings))
             bias = node.inputs[2] if node.inputs[2:] else None
-            result = emitter.add(program, node.inputs[0], problem.nodes[place], bias, name)
+            x, _ = data_and_weights(node)
+            result = emitter.add(program, x, problem.nodes[place], bias, name)
         graph.replace(node.outputs[0], result)
     graph.tidy()
 
@@ -93,9 +94,12 @@ class Search:
             # The trials that won were also the lucky ones, so their product overstates the gain.
             with contextlib.suppress(KeyboardInterrupt):
                 race = self._race(original, model)
-                report.speedup = race.before / race.after
+                if race.after < race.before:
+                    report.speedup = race.before / race.after
+                else:
+                    model, report.undone_at = original, race.before / race.after
         report.seconds = time.monotonic() - self._start
-        if proposals:
+        if model is not original:
             record = json.dumps({"version": cache.VERSION} | dataclasses.asdict(report))
             model._recipe = model._recipe._replace(tuning=record.encode())
         return model, report
@@ -118,7 +122,7 @@ class Search:
 
     def _search(self, rewrite: bool, small: list[_Proposal]) -> None:
         report = self._report
-        problems = find_problems(self._graph, self._feeds, report.threads)
+        problems, report.skipped = find_problems(self._graph, self._feeds, report.threads)
         report.problems = len(problems)
         report.problems_with_free_sizes = sum(rewrite and not p.is_fixed for p in problems)
         tuned = cache.TuningCache(report.device, report.threads)

@@ -6,8 +6,16 @@ import numpy as np
 
 from graphkiln._core import Graph, Node, Value
 from graphkiln.loading import from_graph
-from graphkiln.search import rules
-from graphkiln.search.expressions import AFFINE_SUM, Box, Input, Patched, Stage, Tensor
+from graphkiln.search import equivalence, rules
+from graphkiln.search.expressions import (
+    AFFINE_SUM,
+    WEIGHTS_FIRST,
+    Box,
+    Input,
+    Patched,
+    Stage,
+    Tensor,
+)
 
 _POINTWISE = {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Gelu", "PRelu", "Add", "Mul"}
 
@@ -16,6 +24,8 @@ def add_stage(graph: Graph, stage: Stage, *operands: Value, name: str = "") -> V
     attributes: dict[str, Any] = {
         key: list(value) if isinstance(value, tuple) else value for key, value in stage.attributes
     }
+    if attributes.pop(WEIGHTS_FIRST, 0):
+        operands = operands[::-1]
     if stage.operator == AFFINE_SUM:
         # A last iterator of one step keeps the list from being empty.
         rows = [[*(i.steps[a] for i in stage.iterators), 0, o] for a, o in enumerate(stage.offsets)]
@@ -105,11 +115,13 @@ class Emitter:
         merged = rules.merge(outer, inner) if keeps_channels else None
         if merged is None or value.producer is None:
             return None
+        rest = None if merged is inner.operands[0] or not isinstance(merged, Stage) else merged
+        if not equivalence.is_merger(outer, inner, rest):
+            return None
         value = value.producer.inputs[0]
         for node in reversed(chain):
             value = self._graph.add(node.type, value, *node.inputs[1:], **node.attributes)
-        cancels = merged is inner.operands[0] or not isinstance(merged, Stage)
-        return value if cancels else self._layout(merged, value)  # type: ignore[arg-type]
+        return value if rest is None else self._layout(rest, value)
 
     def _paste(self, whole: Value, patch: Value, box: Box, axis: int = 0) -> Value:
         if axis == len(box):

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.search.expressions import Input, Patched, Stage, Tensor, kernel_of, volume
+from graphkiln.search.expressions import Input, Patched, Stage, Tensor, iterator, kernel_of, volume
 
 Array: TypeAlias = NDArray[np.int64]
 Region: TypeAlias = tuple[frozenset[int], ...]  # some positions along each axis
@@ -91,9 +91,9 @@ class Field:
             point |= {i: table[:, index].reshape(shape) for i, table in tables.items()}
             terms = terms & counted[:, index].reshape(shape)
             depth += 1
-        for i, iterator in enumerate(stage.iterators):
+        for i, summed in enumerate(stage.iterators):
             if i not in point:
-                point[i] = np.arange(iterator.extent).reshape(-1, *[1] * depth)
+                point[i] = np.arange(summed.extent).reshape(-1, *[1] * depth)
                 depth += 1
         for number, operand in enumerate(stage.operands, 1):
             indices = [
@@ -190,3 +190,24 @@ def are_equal(a: Stage, b: Stage | Patched) -> bool:
         return a.shape == b.shape and not differences(a, b, Field())
     except TooManyBoxesError:
         return False
+
+
+def _scaled(x: Tensor) -> Stage:
+    """Each channel times a number of its own."""
+    rank = len(x.shape)
+    iterators = tuple(
+        iterator("", size, 2 * rank + 1, (axis, 1), (rank + axis, 1), (2 * rank, int(axis == 1)))
+        for axis, size in enumerate(x.shape)
+    )
+    return Stage(x.shape, (x, Input("scale", x.shape[1:2])), iterators, (0,) * (2 * rank + 1))
+
+
+@functools.lru_cache(256)
+def is_merger(outer: Stage, inner: Stage, merged: Stage | None) -> bool:
+    """Whether one layout stage, or none, does the work of two with an activation between them.
+
+    A scale per channel stands for the activation, which `inner` may pass since it only permutes.
+    """
+    x = Input("x", inner.operands[0].shape)
+    apart = outer._replace(operands=(_scaled(inner._replace(operands=(x,))),))
+    return are_equal(apart, merged._replace(operands=(_scaled(x),)) if merged else _scaled(x))

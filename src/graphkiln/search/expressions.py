@@ -6,13 +6,14 @@ index is affine in the iterators, and a point that falls outside any tensor adds
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 Ints: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[range, ...]
 
 AFFINE_SUM = "ai.graphkiln.AffineSum"
+WEIGHTS_FIRST = "weights_first"
 
 
 @dataclass(frozen=True, order=True)
@@ -151,6 +152,14 @@ def product(a: Tensor, b: Tensor) -> Stage:
         iterators.append(iterator(f"b{rank - back}", shape[0], b_end, *terms))
     kept = tuple(i for i in iterators if i.extent != 1)
     return Stage(tuple(shape), (a, b), kept, (0,) * b_end, False, "MatMul")
+
+
+def product_from_the_left(x: Tensor, w: Tensor) -> Stage:
+    """MatMul(w, x), with the operands in the order that every other stage has them."""
+    stage = product(w, x)
+    order = [*stage.axes(0), *stage.axes(2), *stage.axes(1)]
+    iterators = tuple(replace(i, steps=tuple(i.steps[a] for a in order)) for i in stage.iterators)
+    return stage._replace(operands=(x, w), iterators=iterators, attributes=((WEIGHTS_FIRST, 1),))
 
 
 def kernel_of(stage: Stage) -> Stage:

@@ -38,21 +38,26 @@ class Report:
     problems: int = 0
     problems_searched: int = 0
     problems_with_free_sizes: int = 0
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # nodes, by reason
     candidates: int = 0
     seconds: float = 0
     speedup: float = 1  # of the result over the original
+    undone_at: float | None = None  # the last timing's speed-up, if it put the original back
     ending: str = "finished"  # or "out of time", or "interrupted"
 
     @property
     def changes(self) -> list[Change]:
         """Those that the result has."""
-        return [change for trial in self.trials if trial.is_kept for change in trial.changes]
+        kept = (trial for trial in self.trials if trial.is_kept and self.undone_at is None)
+        return [change for trial in kept for change in trial.changes]
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
     def lines(self) -> list[str]:
         lines = []
+        for why, nodes in self.skipped.items():
+            lines += [f"Skipped, because {why}:", *(f"  {node}" for node in nodes)]
         for trial in self.trials:
             lines.append(
                 f"{'Kept' if trial.is_kept else 'Dropped'}: {trial.speedup:.2f}× in the model "
@@ -66,6 +71,10 @@ class Report:
                     f"    now    {change.after}",
                     f"    equal  {change.why_equal}",
                 ]
+        if self.undone_at is not None:
+            lines.append(
+                f"Undone: the last timing gave {self.undone_at:.2f}× for all that was kept"
+            )
         if self.problems_with_free_sizes:
             lines.append(
                 f"Only tuned, for their free sizes: {self.problems_with_free_sizes} problems"
