@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln import _core, _values
 from graphkiln._inputs import conformed
+from graphkiln._lockstep import enclosed
 from graphkiln._names import check_known, in_order, quoted
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError
@@ -88,6 +89,7 @@ class Model:
         nodes = self._opened.placements() if self._opened else []
         return [Placement(node, "cpu" if why else self._device, why) for node, why in nodes]
 
+    @enclosed
     def run(
         self,
         feeds: Mapping[str, Any],

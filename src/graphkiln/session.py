@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphkiln import _core
+from graphkiln._lockstep import enclosed
 from graphkiln._names import check_known, quoted
 from graphkiln.errors import InputError
 
@@ -38,9 +39,10 @@ class Session:
         self._results = [(name, i) for i, name in enumerate(names) if name not in state]
         pairs = [(names.index(output), positions[name]) for output, name in state.items()]
         self._core = _core.Session(model._core, pairs)
-        self._ordered = model._ordered
+        self._model = model
         self._started = False
 
+    @enclosed
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Runs the model, keeps the outputs that are state, and returns the others.
 
@@ -48,7 +50,7 @@ class Session:
         empty along an axis that grows. A run that fails leaves the state as it was, but for
         what a custom operator has written in place.
         """
-        values = self._ordered(feeds)
+        values = self._model._ordered(feeds)
         if not self._started:
             for name, position in self._held.items():
                 if values[position] is None and not self._inputs[name].optional:

@@ -102,6 +102,14 @@ def parallel_branches():
     return build(text, **weights), {"x": np.float16(whole[:2] % 2)}
 
 
+def respelt():
+    """Its Reshape keeps the leading size only if both inputs have the same."""
+    text = """g (float[a, t, 4] x, float[c] z) => (y) {
+        h = MatMul(x, w)  p = Transpose<perm = [0, 2, 1]>(h)  s = Shape(z)
+        target = Concat<axis = 0>(s, rest)  y = Reshape(p, target) }"""
+    return build(text, w=(4, 6), rest=[6, -1]), {"x": noise(2, 3, 4), "z": noise(2)}
+
+
 def no_weights():
     return build("g (float[n] x) => (y) { y = Neg(x) }"), {"x": noise(3)}
 
@@ -110,4 +118,4 @@ def one_key_head():
     return decoder(heads=3, key_heads=1)
 
 
-ALL = [mlp, decoder, one_key_head, residual, mixing, parallel_branches, no_weights]
+ALL = [mlp, decoder, one_key_head, residual, mixing, parallel_branches, respelt, no_weights]

@@ -1,5 +1,6 @@
 """What each rank runs: `mpiexec -n N python ranks.py FUNCTION [ARGUMENT...]`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -68,6 +69,29 @@ def regrouped_rows():
         t = Concat<axis = 0>(s, k)  q = Reshape(h, t)  y = Add(q, z) }"""
     source, feeds = build(text, w=(4, 8), k=[4]), {"x": noise(3, 4), "z": noise(6, 4)}
     assert_same(distributed.load(source).run(feeds), graphkiln.load(source).run(feeds))
+
+
+def changed_leading_sizes():
+    source, feeds = networks.respelt()
+    folder = f"set-{distributed.init_comm()}"
+    models = [distributed.load(source, optimize=optimize) for optimize in (True, False)]
+    distributed.shard(source, folder, models[0].ranks)
+    for model in (*models, distributed.load(folder)):
+        with pytest.raises(graphkiln.InputError, match="to keep its leading sizes"):
+            model.run(feeds | {"z": noise(3)})
+        assert_same(model.run(feeds), graphkiln.load(source).run(feeds))
+
+
+def one_rank_has_a_bad_input():
+    """The error comes before the exchange or after it, and the next run pairs up rightly."""
+    rank = distributed.init_comm()
+    text = "g (int64[1] x, int64[1] d) => (y) { top = AllReduceMax(x)  y = Div(top, d) }"
+    model = graphkiln.load(build(text))
+    for run in (model.run, model.session({}).run):
+        for change, message in [({"x": [1, 2]}, "has shape"), ({"d": [0]}, "zero")]:
+            with pytest.raises(graphkiln.InputError, match=message):
+                run({"x": [9], "d": [1]} | (change if rank == 1 else {}))
+            assert run({"x": [-rank], "d": [1]})["y"] == 0
 
 
 def differing_lists():
@@ -154,11 +178,19 @@ def healthy():
         scenario()
     for scenario in (bad_inputs, differing_lists, one_share_fails):
         scenario()
+    changed_leading_sizes()
+    one_rank_has_a_bad_input()
 
 
 def trouble(how):
     source, feeds = networks.mlp()
     model = distributed.load(source)
+    if how == "cannot_send":
+        send = "g (float[2] x) => (y) { y = Send<source = 1, destination = 0>(x) }"
+        take = "g () => (y) { y = Recv<source = 1, destination = 0, shape = [2], dataType = 1>() }"
+        with contextlib.suppress(graphkiln.Error):
+            graphkiln.load(build(send if model.rank else take)).run({})
+        return
     if model.rank == 1:
         if how == "dies":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -28,6 +28,7 @@ def test_collective_operators(mpiexec):
         ("dies", "signal 9"),
         ("raises", "the caller's own bug"),
         ("exits", "rank 1 has left the job"),
+        ("cannot_send", '"x" is missing'),
         ("never_sends", "rank 1 has left the job"),
     ],
 )

@@ -18,6 +18,10 @@ def is_collective(node: Node) -> bool:
     return node.type.startswith(("AllReduce", "AllGather", "Broadcast", "Send", "Recv"))
 
 
+def collectives_of(graph: Graph) -> set[str]:
+    return {node.type for node in all_nodes(graph) if is_collective(node)}
+
+
 def outline(graph: Graph) -> Graph:
     """Readies an imported graph to be divided, without touching its weights."""
     if collective := next(filter(is_collective, all_nodes(graph)), None):

@@ -10,18 +10,21 @@ import os
 import sys
 import threading
 import time
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from graphkiln import _core, errors
+from graphkiln import _core, _lockstep, errors
+from graphkiln.distributed.graphs import collectives_of
 from graphkiln.errors import Error, InputError, ResourceError
+from graphkiln.model import Model
 
 # The tag of the message that an exiting rank leaves for those that Send to it or Recv from it.
 FAREWELL = 1
-_EXITING = "exiting"
+_EXITING, _RUN_END = "exiting", "the end of a run"
 
 
 class _Answer(NamedTuple):
@@ -50,7 +53,10 @@ class Job:
         self._lock = threading.RLock()
         self._shared: BaseException | None = None  # the last error that all ranks know of
         self._ballot = np.zeros(2, np.int64)
+        self._depth = 0  # of `together` blocks
+        self._collectives = weakref.WeakKeyDictionary[Model, set[str]]()
         if self.size > 1:
+            _lockstep.enclosure = self._running
             atexit.register(self._leave)
             self._report_uncaught, sys.excepthook = sys.excepthook, self._end_on_uncaught
 
@@ -64,6 +70,7 @@ class Job:
     def together(self, step: str) -> Iterator[None]:
         """Makes an error in the block, on any rank, an error on every rank."""
         with self._lock:
+            self._depth += 1
             try:
                 yield
             except Exception as error:
@@ -71,7 +78,26 @@ class Job:
                     self._roll_call(_Answer(step, type(error).__name__, str(error)))
                     self._shared = error
                 raise
+            finally:
+                self._depth -= 1
             self.agree(step)
+
+    @contextlib.contextmanager
+    def _running(self, model: Model) -> Iterator[None]:
+        """A rank that left a run alone would exchange its next run's data with the others' last."""
+        if (kinds := self._collectives.get(model)) is None:
+            kinds = self._collectives[model] = collectives_of(model._core.graph())
+        if not kinds:
+            yield
+        elif kinds & {"Send", "Recv"}:
+            # The others may be in no run at all, or wait where no roll call reaches them.
+            try:
+                yield
+            except Exception as error:
+                self.abort(f"a run with Send or Recv failed: {type(error).__name__}: {error}")
+        else:
+            with self._lock, contextlib.nullcontext() if self._depth else self.together(_RUN_END):
+                yield
 
     def abort(self, reason: str) -> NoReturn:
         """Ends every process of the job."""

@@ -59,6 +59,7 @@ class Step(NamedTuple):
 
     takes: Sequence[Placement]
     gives: Placement
+    assumed_axes: int = 0  # the leading axes that a Reshape must keep, which only a run can check
 
 
 def same(a: Placement, b: Placement) -> bool:
@@ -124,7 +125,9 @@ class Placer:
         known = all(value.shape is not None for value in (*operands(node), *node.outputs))
         step = rule(self, node) if rule and known and node.outputs[0] not in self._fixed else None
         if step:
-            step = Step([*step.takes, *[None] * (len(node.inputs) - len(step.takes))], step.gives)
+            step = step._replace(
+                takes=[*step.takes, *[None] * (len(node.inputs) - len(step.takes))]
+            )
             self.steps[node] = step
             self.placed.update(dict.fromkeys(node.outputs, step.gives))
         for index, value in enumerate(node.inputs):
@@ -249,13 +252,11 @@ class Placer:
         for axis, size in enumerate(after):
             tails = math.prod(before[split.axis :]), math.prod(after[axis:])
             may_agree = axis == split.axis and not all(isinstance(tail, int) for tail in tails)
-            fits = (
-                math.prod(before[: split.axis]) == math.prod(after[:axis])
-                or tails[0] == tails[1]
-                or (may_agree and _keeps_leading_axes(node, axis, self._inputs))
-            )
+            heads = math.prod(before[: split.axis]), math.prod(after[:axis])
+            is_proven = heads[0] == heads[1] or tails[0] == tails[1]
+            fits = is_proven or (may_agree and _keeps_leading_axes(node, axis, self._inputs))
             if fits and isinstance(size, int) and size > 1 and self._refine(split.group, size):
-                return Step([split], Split(axis, size, split.group))
+                return Step([split], Split(axis, size, split.group), 0 if is_proven else axis)
         return None
 
 

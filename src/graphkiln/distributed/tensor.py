@@ -55,6 +55,7 @@ class _Divider:
         self._steps, self._placed = placer.steps, placer.placed
         self._local: dict[Value, Value] = {}  # what this rank computes in place of a value
         self._whole: dict[Value, Value] = {}
+        self._checks: dict[object, Value] = {}  # by the sizes that they compare
 
     def run(self) -> tuple[dict[str, Cut], dict[str, Cut]]:
         graph = self._graph
@@ -69,6 +70,8 @@ class _Divider:
             if isinstance(split := self._placed.get(value), Split):
                 output_cuts[name] = Cut(name, split.axis, split.bounds(self._ranks))
             outputs[name] = self._as(value, split if name in output_cuts else None)
+        for number, check in enumerate(self._checks.values()):
+            outputs[unused_name(graph, f"check {number}")] = check
         graph.set_outputs(outputs)
         for value in replaced:
             graph.remove_input(value)
@@ -120,7 +123,21 @@ class _Divider:
         results: list[Value] = graph.add(
             node.type, *inputs, outputs=count, name=name, **node.attributes
         )
+        if step.assumed_axes:
+            assert inputs[0] is not None
+            self._check_leading_sizes(node, inputs[0], results[0], step.assumed_axes)
         return results
+
+    def _check_leading_sizes(self, node: Node, before: Value, after: Value, axes: int) -> None:
+        """Adds an output that cannot be bound unless both have as many elements in these axes."""
+        graph = self._graph
+        sizes = node.inputs[0].shape[:axes], node.outputs[0].shape[:axes]
+        if sizes not in self._checks:
+            old, new = (graph.add("Shape", value, end=axes) for value in (before, after))
+            label = node.origin.replace('"', "'")
+            name = f"the tensor strategy needs {label} to keep its leading sizes; use a pipeline"
+            marks = graph.add("Expand", np.array(False), old)
+            self._checks[sizes] = graph.add("Reshape", marks, new, allowzero=1, name=name)
 
     def _shape_of_whole(self, node: Node) -> Value:
         value, attributes = node.inputs[0], node.attributes
