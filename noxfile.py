@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -285,13 +286,19 @@ def lint(session):
     session.log("clang-format")
     space.run("clang-format", "--dry-run", "--Werror", *cpp_files(), log=False)
 
-    commands = json.loads((space.build_folder / "compile_commands.json").read_text())
+    # Clang cannot read GCC's precompiled header, and without it finds any missing include.
+    listing = (space.build_folder / "compile_commands.json").read_text()
+    listing = re.sub(r" -include \S*cmake_pch\.hxx", "", listing)
+    database = space.build_folder / "tidy"
+    database.mkdir(exist_ok=True)
+    (database / "compile_commands.json").write_text(listing)
+    commands = json.loads(listing)
     chosen = [Path(word).resolve() for word in space.words if Path(word).exists()] or [ROOT]
     compiled = {Path(command["file"]).resolve() for command in commands}
     files = [f for f in cpp_files() if f.resolve() in compiled]
     files = [f for f in files if any(map(f.resolve().is_relative_to, chosen))]
     session.log(f"clang-tidy on {len(files)} files")
-    tidy = functools.partial(space.run, "clang-tidy", "--quiet", "-p", space.build_folder)
+    tidy = functools.partial(space.run, "clang-tidy", "--quiet", "-p", database)
     with ThreadPoolExecutor(CORES) as pool:
         runs = [pool.submit(tidy, file, silent=True, log=False) for file in files]
     for run in runs:

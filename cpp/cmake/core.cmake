@@ -19,4 +19,8 @@ file(GLOB core_sources CONFIGURE_DEPENDS
   ${cpp}/backends/device/*.cpp ${cpp}/backends/device/*/*.cpp)
 add_library(graphkiln_core OBJECT ${core_sources})
 target_link_libraries(graphkiln_core PUBLIC graphkiln_flags Threads::Threads ${CMAKE_DL_LIBS})
+# Parsing these again for each source would take a third of the build.
+target_precompile_headers(graphkiln_core PRIVATE
+  <algorithm> <array> <bit> <cmath> <functional> <list> <map> <memory> <numeric> <optional>
+  <ranges> <set> <span> <stdexcept> <string> <unordered_map> <variant> <vector>)
 include(${cpp}/backends/cpu/simd/variants.cmake)
