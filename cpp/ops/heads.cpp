@@ -160,13 +160,16 @@ Value* rotate(Builder& b, Value* x, Value* cos, Value* sin, Size size, bool inte
     expect_rank(*table, 3, "table of angles");
     *table = reshape(b, *table, {length(b, *table, 0), 1, length(b, *table, 1), pairs});
   }
-  Value* first = interleaved ? slice(b, x, 3, 0, end, 2) : slice(b, x, 3, 0, pairs);
-  Value* second = interleaved ? slice(b, x, 3, 1, end, 2) : slice(b, x, 3, pairs, end);
+  Value* turned = slice(b, x, 3, 0, end);
+  Value* first = interleaved ? slice(b, turned, 3, 0, end, 2) : slice(b, turned, 3, 0, pairs);
+  Value* second = interleaved ? slice(b, turned, 3, 1, end, 2) : slice(b, turned, 3, pairs, end);
   Values parts{b.op("Sub", {b.op("Mul", {first, cos}), b.op("Mul", {second, sin})}),
                b.op("Add", {b.op("Mul", {second, cos}), b.op("Mul", {first, sin})})};
   if (interleaved) {
     Value* paired = concat(b, {unsqueeze(b, parts[0], {4}), unsqueeze(b, parts[1], {4})}, 4);
     parts = {reshape(b, paired, {b.op("Shape", {x}, {{"end", int64_t{3}}}), end})};
+  } else {
+    parts = {concat(b, parts, 3)};
   }
   Value* rest = slice(b, x, 3, end, whole);
   if (Builder::shape(rest)[3] != 0) parts.push_back(rest);

@@ -1,5 +1,6 @@
 // Comparisons, selection, and operations on booleans and bits.
 
+#include <cstring>
 #include <functional>
 
 #include "ops/broadcast.h"
@@ -63,6 +64,21 @@ void infer_where(Inference& rule) {
   rule.out().elements = std::move(chosen);
 }
 
+// Loops over a block of fixed size become vector instructions.
+constexpr int64_t kBlock = 32;
+
+// `step` is one, or zero for an element that is repeated.
+template <class T>
+std::array<T, kBlock> block_at(const T* data, int64_t step) {
+  std::array<T, kBlock> block;
+  if (step == 0) {
+    block.fill(*data);
+  } else {
+    std::memcpy(&block, data, sizeof block);
+  }
+  return block;
+}
+
 template <class T>
 void select(Call& call) {
   const bool* flags = call.in(0).as<bool>();
@@ -70,7 +86,21 @@ void select(Call& call) {
                            static_cast<const T*>(call.in(1).data)};
   auto* result = static_cast<T*>(call.out().data);
   for_each_run(call.out(), std::array{&call.in(2), &call.in(1), &call.in(0)}, [&](const Run& run) {
-    for (int64_t i = 0; i < run.count; ++i) {
+    int64_t i = 0;
+    if constexpr (std::is_integral_v<T>) {
+      const auto block = [&]<class Element>(const Element* data, size_t operand) {
+        return block_at(data + run.offsets[operand] + i * run.steps[operand], run.steps[operand]);
+      };
+      for (; i + kBlock <= run.count; i += kBlock) {
+        const auto chooses = block(reinterpret_cast<const uint8_t*>(flags), 2);
+        const auto chosen = block(sources[1], 1);
+        auto blend = block(sources[0], 0);
+        for (int64_t j = 0; j < kBlock; ++j)
+          blend[j] ^= (blend[j] ^ chosen[j]) & -static_cast<T>(chooses[j] != 0);
+        std::memcpy(result + run.first + i, &blend, sizeof blend);
+      }
+    }
+    for (; i < run.count; ++i) {
       const size_t side = flags[run.offsets[2] + i * run.steps[2]] ? 1 : 0;
       result[run.first + i] = sources[side][run.offsets[side] + i * run.steps[side]];
     }

@@ -37,15 +37,6 @@ Picks sources(int64_t size, int64_t before, int64_t length, Mode mode) {
   return picks;
 }
 
-void pad_with(Call& call, const Ints& before, Mode mode, const Tensor& fill) {
-  const Tensor& x = call.in(0);
-  std::vector<Picks> picks(x.rank());
-  for (size_t axis = 0; axis < x.rank(); ++axis) {
-    picks[axis] = sources(x.shape[axis], before[axis], call.out().shape[axis], mode);
-  }
-  take_per_axis(x, picks, fill, call.out());
-}
-
 void infer_pad(Inference& rule) {
   rule.expect_same_types(0, 2);
   mode_of(rule.attributes);
@@ -65,17 +56,10 @@ void infer_pad(Inference& rule) {
   rule.set_shape(std::move(shape));
 }
 
-void pad(Call& call) {
-  const Tensor& x = call.in(0);
-  const Ints axes = call.has(3) ? normalized_axes(call.in(3).to_ints(), x.rank())
-                                : first_integers(std::ssize(x.shape));
-  const Ints pads = call.in(1).to_ints();
-  Ints before(x.rank());
-  for (size_t i = 0; i < axes.size(); ++i) before[axes[i]] = pads[i];
-  const bool filled = call.has(2) && call.in(2).count() > 0;
-  require(!filled || call.in(2).count() == 1, "its constant value must be one element");
-  pad_with(call, before, mode_of(call.attributes),
-           filled ? call.in(2) : Tensor::zeros(x.dtype, {}));
+void pad_as_listed(Call& call) {
+  const auto given = [&](size_t input) { return call.has(input) ? call.in(input) : Tensor{}; };
+  const Ints before = leading_pads(call.in(1), given(3), call.in(0).rank());
+  pad(call.attributes, call.in(0), before, given(2), call.out());
 }
 
 void infer_center_crop_pad(Inference& rule) {
@@ -93,11 +77,11 @@ void center_crop_pad(Call& call) {
   Ints before(x.rank());
   for (size_t axis = 0; axis < x.rank(); ++axis)
     before[axis] = (call.out().shape[axis] - x.shape[axis]) / 2;
-  pad_with(call, before, Mode::Constant, Tensor::zeros(x.dtype, {}));
+  pad({}, x, before, {}, call.out());
 }
 
 const Operators registered{
-    {.name = "Pad", .inputs = {2, 4}, .infer = infer_pad, .kernel = pad},
+    {.name = "Pad", .inputs = {2, 4}, .infer = infer_pad, .kernel = pad_as_listed},
     {.name = "CenterCropPad",
      .inputs = {2},
      .infer = infer_center_crop_pad,
@@ -105,6 +89,25 @@ const Operators registered{
 };
 
 }  // namespace
+
+Ints leading_pads(const Tensor& pads, const Tensor& axes, size_t rank) {
+  const Ints listed =
+      axes ? normalized_axes(axes.to_ints(), rank) : first_integers(static_cast<int64_t>(rank));
+  const Ints amounts = pads.to_ints();
+  Ints before(rank);
+  for (size_t i = 0; i < listed.size(); ++i) before[listed[i]] = amounts[i];
+  return before;
+}
+
+void pad(const Attributes& attributes, const Tensor& x, const Ints& before, const Tensor& fill,
+         const Tensor& y) {
+  const bool filled = fill && fill.count() > 0;
+  require(!filled || fill.count() == 1, "its constant value must be one element");
+  std::vector<Picks> picks(x.rank());
+  for (size_t axis = 0; axis < x.rank(); ++axis)
+    picks[axis] = sources(x.shape[axis], before[axis], y.shape[axis], mode_of(attributes));
+  take_per_axis(x, picks, filled ? fill : Tensor::zeros(x.dtype, {}), y);
+}
 
 Ints pad_sources(const Attributes& attributes, int64_t size, int64_t before, int64_t length) {
   return sources(size, before, length, mode_of(attributes)).indices();

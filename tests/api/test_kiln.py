@@ -323,9 +323,26 @@ def searched():
     return model
 
 
+def decoder():
+    """Has a tied embedding and a rotary one."""
+    return parse(
+        """g (float[1, 32, 6, 8] x, bool flip) => (y) {
+            size = Abs(x)  ids = Cast<to = 7>(size)  e = Gather(table, ids)
+            low, high = Split<axis = -1, num_outputs = 2>(e)
+            n = Neg(high)  t = Concat<axis = -1>(n, low)
+            a = Mul(e, cos)  b = Mul(t, sin)  r = Add(a, b)
+            s = ReduceSum(r, axes)  w = Transpose(table)  y = MatMul(s, w)
+        }""",
+        table=normal(1100, 16),
+        cos=normal(8, 16),
+        sin=normal(6, 1, 16),
+        axes=[1, 2],
+    )
+
+
 def test_no_forged_plan_crashes(tmp_path):
     covered, choose = {"graphkiln.Fail"}, random.Random(0).choice
-    for source in map(graphkiln.load, (network(), quantized(), searched())):
+    for source in map(graphkiln.load, (network(), quantized(), searched(), decoder())):
         source.save(tmp_path / "m.kiln")
         data, ran = (tmp_path / "m.kiln").read_bytes(), 0
         assert_close(results(graphkiln.load(data)), results(source), tolerance=0)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import check, normal, parse, single
+from harness import check, fix_shapes, normal, parse, single
 
 import graphkiln
+from graphkiln.export.writer import weights
 
 INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 
@@ -80,6 +81,27 @@ def test_epilogue_operands_broadcast(shape, operator):
 def test_conv(x, w, attributes, constant):
     operands = normal(*x), normal(*w), normal(w[0])
     check(*single("Conv", *operands, constant=constant, **attributes), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize(
+    ("x", "kernel", "attributes"),
+    [
+        ((2, 19, 21, 18), (3, 3), {"dilations": [2, 2], "pads": [2, 2, 2, 2]}),
+        ((1, 19, 30, 17), (3, 3), {"dilations": [5, 1], "pads": [0, 3, 11, 0]}),
+        ((1, 19, 9, 9), (3, 3), {"dilations": [12, 3], "auto_pad": "SAME_LOWER"}),
+        ((2, 19, 5, 9, 10), (3, 3, 3), {"pads": [1, 1, 1, 1, 1, 1]}),
+        ((1, 32, 8, 9, 10), (2, 3, 3), {"strides": [3, 1, 1], "dilations": [2, 1, 2]}),
+        ((1, 3, 2, 7, 7), (1, 3, 3), {"pads": [2, 0, 0, 1, 0, 0]}),
+    ],
+)
+def test_winograd_with_dilation_and_depth(x, kernel, attributes, tile):
+    operands = normal(*x), normal(21, x[1], *kernel) / 13, normal(21)
+    model, feeds = single("Conv", *operands, constant=[1, 2], winograd_tile=tile, **attributes)
+    model.graph.node.add(op_type="Tanh", input=["y0"], output=["y"])
+    model.graph.output[0].name = "y"
+    expected = list(graphkiln.load(model, optimize=False).run(feeds).values())
+    assert check(model, feeds, expected, tolerance=5e-5) == ["graphkiln.WinogradConv"]
 
 
 @pytest.mark.parametrize("activation", ["Relu", "Sigmoid"])
@@ -182,6 +204,98 @@ def test_attention(q, k, v, mask):
     assert check(model, feeds, [expected]) == ["graphkiln.Attention"]
 
 
+TURNS = {
+    "negated": "n = Neg(high)  t = Concat<axis = -1>(n, low)"
+    "  a = Mul(x, cos)  b = Mul(sin, t)  y = Add(a, b)",
+    "paired": "a = Mul(low, cos)  b = Mul(high, sin)  c = Mul(cos, high)  d = Mul(low, sin)"
+    "  e = Sub(a, b)  f = Add(d, c)  y = Concat<axis = 3>(e, f)",
+}
+CUTS = {
+    "low = Slice(x, zero, half, last)  high = Slice(x, half, end, last)": True,
+    "low, high = Split<axis = 3, num_outputs = 2>(x)": True,
+    "high, low = Split<axis = 3, num_outputs = 2>(x)": False,
+    "low = Slice(x, zero, end, last, two)  high = Slice(x, half, end, last)": False,
+    "low = Slice(x, zero, half, last)  high = Slice(x, zero, half, last)": False,
+}
+
+
+@pytest.mark.parametrize("turn", TURNS)
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("length", [1, 70])
+def test_rotary_embedding(turn, cut, length):
+    angles = 38 if turn == "negated" else 19
+    model = parse(
+        f"""g (float[?, ?, 3, 38] q, float[?, 1, ?, {angles}] cos, float[?, {angles}] sin) => (y) {{
+            x = Transpose<perm = [0, 2, 1, 3]>(q)  {cut}  {TURNS[turn]}
+        }}""",
+        **{"zero": [0], "half": [19], "end": [2**62], "last": [-1], "two": [2]},
+    )
+    shapes = {"q": (2, length, 3, 38), "cos": (2, 1, length, angles), "sin": (length, angles)}
+    remaining = check(model, {name: normal(*shape) for name, shape in shapes.items()})
+    assert ("graphkiln.Rotary" in remaining) == CUTS[cut]
+
+
+@pytest.mark.parametrize("rotated", [0, 8])
+def test_the_rotary_operator_is_fused(rotated):
+    tables = [normal(2, 5, (rotated or 16) // 2, seed=seed) for seed in (0, 1)]
+    form = {"opset": 23, "rotary_embedding_dim": rotated}
+    model, feeds = single("RotaryEmbedding", normal(2, 3, 5, 16), *tables, **form)
+    assert "graphkiln.Rotary" in check(fix_shapes(model, feeds), feeds)
+
+
+@pytest.mark.parametrize("mask", [0xFFFFFFFF, 0xFFFF0000])
+def test_a_tied_embedding_is_held_once(mask):
+    model = parse(
+        """g (int32[2, 3] ids) => (x, y) {
+            x = Gather(table, ids)  t = Transpose(table)  y = MatMul(x, t)
+        }""",
+        table=(normal(1001, 70).view(np.uint32) & mask).view(np.float32),
+    )
+    feeds = {"ids": np.int32([[0, 1000, -1], [64, 977, -1001]])}
+    assert check(model, feeds) == ["graphkiln.PackedGather", "graphkiln.MatMul"]
+    loaded = graphkiln.load(model)
+    assert len(weights(loaded._core.graph())) == 1
+    with pytest.raises(graphkiln.InputError, match="index 1001 is out of range"):
+        loaded.run({"ids": feeds["ids"] + 1})
+
+
+def test_shared_weights_are_packed_once():
+    model = parse(
+        """g (float[1, 32, 32, 32] x, bool c) => (y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, k)  b = Conv<pads = [1, 1, 1, 1]>(a, k)
+            y = If(c) <then_branch = t () => (p) { p = MatMul(b, w) },
+                       else_branch = e () => (q) { n = MatMul(a, w)  q = MatMul(n, w) }>
+        }""",
+        k=normal(32, 32, 3, 3) / 17,
+        w=normal(32, 32),
+    )
+    for choice in (False, True):
+        check(model, {"x": normal(1, 32, 32, 32), "c": np.array(choice)})
+    assert len(weights(graphkiln.load(model)._core.graph())) == 2
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_pad_keeps_a_channel_last_image(mode):
+    model = parse(
+        f"""g (float[2, 9, 8, 19] x) => (y) {{
+            t = Transpose<perm = [0, 3, 1, 2]>(x)  y = Pad<mode = "{mode}">(t, pads, fill, axes)
+        }}""",
+        opset=19,
+        pads=[3, 1, 0, 2, 0, 4],
+        fill=np.float32(7),
+        axes=[-1, 2, 1],
+    )
+    check(model, {"x": normal(2, 9, 8, 19)})
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("narrow", range(4))
+def test_where(dtype, narrow):
+    c, a, b = (abs(normal(3, 1 if i == narrow else 77, seed=i)) * 9 for i in range(3))
+    operands = c > 5, a.astype(dtype), b.astype(dtype)
+    check(*single("Where", *operands), [np.where(*operands)], tolerance=0)
+
+
 def test_results_do_not_depend_on_the_thread_count():
     model = parse(
         """g (float[1, 64, 40, 40] x) => (y) {
@@ -256,11 +370,11 @@ def test_resize(mode):
 )
 def test_recurrent_layers(op_type, gates, extra, direction):
     count, size = 1 + (direction == "bidirectional"), 37
-    weights = [normal(count, gates * size, depth) / 6 for depth in (10, size)]
+    matrices = [normal(count, gates * size, depth) / 6 for depth in (10, size)]
     lengths = np.int32([5, 0, 3, 1, 5, 2, 4, 5])
     states = [normal(count, 8, size, seed=i) for i in range(2 if op_type == "LSTM" else 1)]
     form = {"hidden_size": size, "direction": direction, "outputs": 1 + len(states), **extra}
-    full = normal(5, 8, 10), *weights, normal(count, 2 * gates * size), lengths, *states
+    full = normal(5, 8, 10), *matrices, normal(count, 2 * gates * size), lengths, *states
     assert op_type not in check(*single(op_type, *full, constant=[1, 2, 3], **form))
     model, feeds = single(op_type, *full[:3], constant=[1, 2], layout=1, **form)
     check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()))

@@ -8,6 +8,7 @@
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/halves.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/packed_once.h"
 #include "backends/cpu/simd/isa.h"
 #include "optimizer/simplify.h"
 #include "optimizer/steering.h"
@@ -41,17 +42,22 @@ Isa best_isa() {
 #endif
 }
 
+void lower_with_bodies(Graph& graph) {
+  if (is_enabled(widening.name) && widen_halves(graph)) simplify(graph);
+  for (const Pass pass : {Pass::Regions, Pass::Nodes}) {
+    rewrite(graph, [&](Node& node) { return lowerings(pass).apply(graph, node); });
+  }
+  if (is_enabled(fusing.name)) fuse_elementwise(graph);
+  for (const Node& node : graph.nodes) {
+    for (Graph* body : node.bodies()) lower_with_bodies(*body);
+  }
+}
+
 class CpuBackend final : public Backend {
  public:
   void lower(Graph& graph) const override {
-    if (is_enabled(widening.name) && widen_halves(graph)) simplify(graph);
-    for (const Pass pass : {Pass::Regions, Pass::Nodes}) {
-      rewrite(graph, [&](Node& node) { return lowerings(pass).apply(graph, node); });
-    }
-    if (is_enabled(fusing.name)) fuse_elementwise(graph);
-    for (const Node& node : graph.nodes) {
-      for (Graph* body : node.bodies()) lower(*body);
-    }
+    const PackingScope scope;
+    lower_with_bodies(graph);
   }
 
   bool bind(Binder& binder) const override {

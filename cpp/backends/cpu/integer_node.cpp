@@ -7,6 +7,7 @@
 #include "backends/cpu/image.h"
 #include "backends/cpu/integer_product.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/packed_once.h"
 #include "base/memory.h"
 
 namespace graphkiln::cpu {
@@ -239,10 +240,11 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
     attributes.set("joins", int64_t{joins ? 1 : 0});
     piece = weights.shape[1] * (joins ? weights.shape.back() : 1);
   }
-  const IntegerWeights packed = pack_integer_weights(
-      weights.gathered(weights.layout().transposed(order))
-          .reshaped({groups, columns() / groups, weights.count() / columns() / piece, piece}),
-      weight_zeros);
+  const Shape pieces{groups, columns() / groups, weights.count() / columns() / piece, piece};
+  const auto packed = PackingScope::once(weights, cat("integers", pieces, weight_zeros), [&] {
+    return pack_integer_weights(
+        weights.gathered(weights.layout().transposed(order)).reshaped(pieces), weight_zeros);
+  });
   release_pages(weights.owner, weights.data, weights.bytes());
   attributes.set("centred", int64_t{packed.centred ? 1 : 0});
   inputs[kX] = x;

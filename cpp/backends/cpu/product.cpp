@@ -5,6 +5,7 @@
 #include <atomic>
 #include <bit>
 
+#include "backends/cpu/packed_once.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
 
@@ -120,13 +121,27 @@ void pack(const float* from, const Layout& layout, int64_t taps, bool half, void
 }
 
 Tensor pack_weights(const Tensor& weights, const Layout& layout, int64_t taps) {
-  const bool half = weights.count() > kResidentWeights && fits_bfloat16(weights);
-  Tensor packed{half ? DType::BFloat16 : DType::Float32, packed_shape(layout)};
-  packed.owner = allocate_weights(packed.bytes());
-  packed.data = packed.owner.get();
-  pack(weights.as<float>(), layout, taps, half, packed.data);
-  release_pages(weights.owner, weights.data, weights.bytes());
-  return packed;
+  const std::string form = cat("panels", layout.shape, layout.strides, layout.offset, " ", taps);
+  return PackingScope::once(weights, form, [&] {
+    const bool half = weights.count() > kResidentWeights && fits_bfloat16(weights);
+    Tensor packed{half ? DType::BFloat16 : DType::Float32, packed_shape(layout)};
+    packed.owner = allocate_weights(packed.bytes());
+    packed.data = packed.owner.get();
+    pack(weights.as<float>(), layout, taps, half, packed.data);
+    release_pages(weights.owner, weights.data, weights.bytes());
+    return packed;
+  });
+}
+
+void unpack_column(const Panels& panels, int64_t column, float* to) {
+  const int64_t within = column % matrix().panel_columns;
+  const Slice panel = slice(panels, column - within, 0);
+  const auto* reals = reinterpret_cast<const float*>(panel.data) + within;
+  const auto* halves = reinterpret_cast<const uint16_t*>(panel.data) + within;
+  for (int64_t k = 0; k < panels.depth; ++k) {
+    const int64_t at = k * panel.stride;
+    to[k] = panels.half ? std::bit_cast<float>(uint32_t{halves[at]} << 16) : reals[at];
+  }
 }
 
 View pack_in_run(Binder& binder, const View& matrices, int64_t taps) {

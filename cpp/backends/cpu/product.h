@@ -28,6 +28,7 @@ void pack(const float* from, const Layout& layout, int64_t taps, bool half, void
 Tensor pack_weights(const Tensor& weights, const Layout& layout, int64_t taps = 1);
 // The same as a step, for operands that are not constant.
 View pack_in_run(Binder& binder, const View& matrices, int64_t taps = 1);
+void unpack_column(const Panels& panels, int64_t column, float* to);
 
 // Some rows and columns of a product. `c` and `finish` are at the first row and at column zero.
 struct Block {

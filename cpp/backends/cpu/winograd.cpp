@@ -1,6 +1,7 @@
 // 3x3 convolution by Winograd's algorithm: transform patches of the input, multiply each of their
 // positions by its own matrix, and transform back. Tiles of 4 need a quarter of the
-// multiplications.
+// multiplications. A dilated patch takes every so many pixels, and the taps along a third axis are
+// further channels.
 
 #include "backends/cpu/winograd.h"
 
@@ -9,6 +10,7 @@
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/image.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/packed_once.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/winograd.h"
 #include "base/memory.h"
@@ -33,6 +35,27 @@ constexpr std::array<Filter, 6> kByFour{{{1 / 4.0F, 0, 0},
                                          {1 / 24.0F, -1 / 12.0F, 1 / 6.0F},
                                          {0, 0, 1}}};
 
+// Along a dilated axis, each stretch of `tile * dilation` outputs holds `dilation` patches.
+int64_t patches_along(int64_t outputs, int64_t tile, int64_t dilation) {
+  return outputs / (tile * dilation) * dilation + std::min(outputs % (tile * dilation), dilation);
+}
+
+// A patch along one axis: where it starts, and which of its points are inside the image.
+struct Stretch {
+  int64_t start, first, last;
+};
+
+Stretch stretch_along(const WindowAxis& axis, int64_t index, int64_t tile, bool of_input) {
+  const int64_t step = axis.dilation;
+  const auto points_in = [&](int64_t length) {
+    return length <= 0 ? 0 : step == 1 ? length : ceil_div(length, step);
+  };
+  const int64_t phase = step == 1 ? 0 : index % step;
+  const int64_t start = (index - phase) * tile + phase - (of_input ? axis.pad_begin : 0);
+  const int64_t rest = points_in((of_input ? axis.input : axis.output) - start);
+  return {start, points_in(-start), std::min(tile + (of_input ? 2 : 0), rest)};
+}
+
 class Winograd {
  public:
   Winograd(const ImageWindow& window, int64_t filters, int64_t tile, int64_t tuned_block)
@@ -40,14 +63,17 @@ class Winograd {
         filters_(filters),
         tile_(tile),
         positions_((tile + 2) * (tile + 2)),
-        down_(ceil_div(window.axes[1].output, tile)),
-        across_(ceil_div(window.axes[2].output, tile)),
-        patches_(window.batch * down_ * across_),
-        input_width_(Panels::count(1, window.channels)),
+        down_(patches_along(window.axes[1].output, tile, window.axes[1].dilation)),
+        across_(patches_along(window.axes[2].output, tile, window.axes[2].dilation)),
+        patches_(window.batch * window.axes[0].output * down_ * across_),
+        depth_(window.axes[0].kernel * window.channels),
+        // The last tap, like the others, is stored in whole vectors.
+        input_width_(
+            Panels::count(1, depth_ - window.channels + Panels::count(1, window.channels))),
         output_width_(Panels::count(1, filters)) {
     const int64_t fitting = kBlockElements / (positions_ * (input_width_ + output_width_));
     // Each block reads all the weights, so large ones need many patches to be worth reading.
-    const int64_t least = positions_ * window.channels * filters > 2 * kBlockElements ? 48 : 12;
+    const int64_t least = positions_ * depth_ * filters > 2 * kBlockElements ? 48 : 12;
     block_ = std::max(fitting / kTileRows * kTileRows, least);
     if (tuned_block > 0) block_ = std::min(tuned_block, patches_);
     shares_blocks_ = patches_ >= 3 * block_ * ThreadLimit::current() / 2;
@@ -76,21 +102,28 @@ class Winograd {
   }
 
  private:
-  Patch patch(int64_t index, bool of_input) const {
-    const WindowAxis& height = window_.axes[1];
-    const WindowAxis& width = window_.axes[2];
+  // A patch of the output, or of the input as one tap along the third axis reads it.
+  Patch patch(int64_t index, bool of_input, int64_t tap = 0) const {
+    const auto& [depth, height, width] = window_.axes;
     const int64_t rows = of_input ? height.input : height.output;
     const int64_t columns = of_input ? width.input : width.output;
-    const int64_t y = index / across_ % down_ * tile_ - (of_input ? height.pad_begin : 0);
-    const int64_t x = index % across_ * tile_ - (of_input ? width.pad_begin : 0);
-    const int64_t side = tile_ + (of_input ? 2 : 0);
-    return {.origin = (index / (across_ * down_) * rows + y) * columns + x,
-            .image_width = columns,
+    const int64_t line = index / across_;
+    int64_t plane = line / down_;
+    const Stretch y = stretch_along(height, line % down_, tile_, of_input);
+    const Stretch x = stretch_along(width, index % across_, tile_, of_input);
+    if (of_input && window_.rank == 5) {
+      const int64_t z = position(depth, plane % depth.output, tap);
+      if (!is_inside(depth, z)) return {.channels = window_.channels};
+      plane = plane / depth.output * depth.input + z;
+    }
+    return {.origin = (plane * rows + y.start) * columns + x.start,
+            .row_step = height.dilation * columns,
+            .column_step = width.dilation,
             .channels = of_input ? window_.channels : filters_,
-            .top = std::max<int64_t>(-y, 0),
-            .bottom = std::min(side, rows - y),
-            .left = std::max<int64_t>(-x, 0),
-            .right = std::min(side, columns - x)};
+            .top = y.first,
+            .bottom = y.last,
+            .left = x.first,
+            .right = x.last};
   }
 
   void run_block(const Frame& frame, const Epilogue& epilogue, int64_t first, float* inputs,
@@ -99,9 +132,12 @@ class Winograd {
     const WinogradTransforms& transforms = tile_ == 2 ? all.by_two : all.by_four;
     const int64_t count = std::min(block_, patches_ - first);
     parallel_for(count, count * positions_ * input_width_, [&](int64_t i, int) {
-      transforms.input(frame.at(0), patch(first + i, true), inputs + i * input_width_, stride_);
+      for (int64_t tap = 0; tap < window_.axes[0].kernel; ++tap) {
+        transforms.input(frame.at(0), patch(first + i, true, tap),
+                         inputs + i * input_width_ + tap * window_.channels, stride_);
+      }
     });
-    const Panels weights{frame.operands[1], window_.channels, filters_};
+    const Panels weights{frame.operands[1], depth_, filters_};
     parallel_for(positions_, count * positions_ * input_width_ * output_width_ / 8,
                  [&](int64_t p, int) {
                    multiply(inputs + p * stride_, input_width_,
@@ -116,20 +152,25 @@ class Winograd {
     parallel_for(count, count * positions_ * output_width_, [&](int64_t i, int) {
       const Patch p = patch(first + i, false);
       transforms.output(products + i * output_width_, stride_, p, finish, epilogue.result(frame));
-      for (int64_t y = 0; y < p.bottom; ++y)
-        epilogue.complete(frame, p.origin + y * p.image_width, 0, p.right, filters_);
+      const int64_t neighbours = p.column_step == 1 ? p.right : 1;
+      for (int64_t y = 0; y < p.bottom; ++y) {
+        for (int64_t x = 0; x < p.right; x += neighbours) {
+          epilogue.complete(frame, p.origin + y * p.row_step + x * p.column_step, 0, neighbours,
+                            filters_);
+        }
+      }
     });
   }
 
   ImageWindow window_;
-  int64_t filters_, tile_, positions_, down_, across_, patches_, input_width_, output_width_;
-  int64_t block_, stride_;
+  int64_t filters_, tile_, positions_, down_, across_, patches_;
+  int64_t depth_, input_width_, output_width_, block_, stride_;
   bool shares_blocks_;
 };
 
 bool bind(Binder& binder) {
   const Shape weights = binder.attributes().get<Ints>("packed_from");
-  const Ints order = channels_last(4);
+  const Ints order = channels_last(weights.size());
   const View x = binder.dense_input(0, order);
   const ImageWindow window(binder.attributes(), x.shape, std::span(weights).subspan(2));
   const Winograd winograd(window, weights[0], binder.attributes().get<int64_t>("tile"),
@@ -148,53 +189,20 @@ bool bind(Binder& binder) {
 }
 
 bool suits_winograd(const Shape& weights, const Attributes& attributes) {
-  const auto all_one = [&](std::string_view name) {
-    return std::ranges::all_of(attributes.ints(name), [](int64_t value) { return value == 1; });
+  const auto ends_in_two = [](const Ints& values, int64_t each) {
+    return values.size() >= 2 && values.back() == each && values.end()[-2] == each;
   };
-  return weights.size() == 4 && weights[2] == 3 && weights[3] == 3 && all_one("strides") &&
-         all_one("dilations") && attributes.integer("group", 1) == 1;
+  const Ints strides = attributes.ints("strides");
+  return (weights.size() == 4 || weights.size() == 5) && ends_in_two(weights, 3) &&
+         (strides.empty() || ends_in_two(strides, 1)) && attributes.integer("group", 1) == 1;
 }
 
-void infer(Inference& rule) {
-  infer_head(rule, "Conv");
-  const Shape& weights = rule.attributes.get<Ints>("packed_from");
-  const int64_t tile = rule.attributes.get<int64_t>("tile");
-  require(suits_winograd(weights, rule.attributes) && (tile == 2 || tile == 4) &&
-              rule.dtype(1) == DType::Float32,
-          "Winograd's algorithm does not apply to it");
-  expect_packed(rule, {(tile + 2) * (tile + 2), Panels::count(weights[1], weights[0])});
+// The depth of each position's product.
+int64_t depth_of(const Shape& weights) {
+  return weights[1] * (weights.size() == 5 ? weights[2] : 1);
 }
 
-const Operators operators{{.name = "graphkiln.WinogradConv", .inputs = {2, kMany}, .infer = infer}};
-const Restorable restorable{"graphkiln.WinogradConv"};
-const Kernels kernels{{"graphkiln.WinogradConv", bind}};
-
-}  // namespace
-
-int64_t choose_winograd_tile(const Node& conv) {
-  const Shape& weights = conv.inputs[1]->constant().shape;
-  if (!suits_winograd(weights, conv.attributes)) return 0;
-  const int64_t tuned = conv.attributes.integer("winograd_tile", -1);
-  if (tuned == 0 || tuned == 2 || tuned == 4) return tuned;
-  const auto size = [&](size_t axis, int64_t assumed) {
-    const auto& shape = conv.output()->fact.shape;
-    return shape && (*shape)[axis].is_constant() ? (*shape)[axis].value() : assumed;
-  };
-  const auto pairs = static_cast<double>(Panels::count(weights[1], weights[0]));
-  const auto channels =
-      static_cast<double>(Panels::count(1, weights[0]) + Panels::count(1, weights[1]));
-  const auto cost = [&](int64_t tile) {
-    const int64_t step = std::max<int64_t>(tile, 1);
-    const auto patches = static_cast<double>(size(0, 1) * ceil_div(size(2, kAssumedSide), step) *
-                                             ceil_div(size(3, kAssumedSide), step));
-    const double transforms = tile == 0 ? 0 : patches * channels * kTransformCost;
-    return static_cast<double>((step + 2) * (step + 2)) *
-           (pairs * (patches + kWeightCost) + transforms);
-  };
-  return std::ranges::min({int64_t{0}, int64_t{2}, int64_t{4}}, {}, cost);
-}
-
-Tensor winograd_weights(const Tensor& weights, int64_t tile) {
+Tensor transform_filters(const Tensor& weights, int64_t tile) {
   const std::span<const Filter> points = tile == 2 ? std::span<const Filter>(kByTwo) : kByFour;
   std::vector<float> transform;  // positions by taps
   for (const Filter& down : points) {
@@ -204,7 +212,7 @@ Tensor winograd_weights(const Tensor& weights, int64_t tile) {
     }
   }
   const int64_t filters = weights.shape[0];
-  const int64_t channels = weights.shape[1];
+  const int64_t channels = weights.count() / filters / 9;
   const int64_t positions = std::ssize(transform) / 9;
   const int64_t matrix = Panels::count(channels, filters);
   Tensor result{DType::Float32, {positions, matrix}};
@@ -226,8 +234,63 @@ Tensor winograd_weights(const Tensor& weights, int64_t tile) {
               .c = result.as<float>() + start,
               .c_stride = matrix});
   });
-  release_pages(weights.owner, weights.data, weights.bytes());
   return result;
+}
+
+void infer(Inference& rule) {
+  infer_head(rule, "Conv");
+  const Shape& weights = rule.attributes.get<Ints>("packed_from");
+  const int64_t tile = rule.attributes.get<int64_t>("tile");
+  require(suits_winograd(weights, rule.attributes) && (tile == 2 || tile == 4) &&
+              rule.dtype(1) == DType::Float32,
+          "Winograd's algorithm does not apply to it");
+  expect_packed(rule, {(tile + 2) * (tile + 2), Panels::count(depth_of(weights), weights[0])});
+}
+
+const Operators operators{{.name = "graphkiln.WinogradConv", .inputs = {2, kMany}, .infer = infer}};
+const Restorable restorable{"graphkiln.WinogradConv"};
+const Kernels kernels{{"graphkiln.WinogradConv", bind}};
+
+}  // namespace
+
+int64_t choose_winograd_tile(const Node& conv) {
+  const Shape& weights = conv.inputs[1]->constant().shape;
+  if (!suits_winograd(weights, conv.attributes)) return 0;
+  const int64_t tuned = conv.attributes.integer("winograd_tile", -1);
+  if (tuned == 0 || tuned == 2 || tuned == 4) return tuned;
+  const auto& shape = conv.output()->fact.shape;
+  const auto size = [&](size_t axis, int64_t assumed) {
+    return shape && (*shape)[axis].is_constant() ? (*shape)[axis].value() : assumed;
+  };
+  // With a known rank, the shape rule has checked these.
+  Ints dilations = shape ? conv.attributes.ints("dilations") : Ints{};
+  dilations.resize(weights.size() - 2, 1);
+  const auto pairs = static_cast<double>(Panels::count(depth_of(weights), weights[0]));
+  const auto channels =
+      static_cast<double>(Panels::count(1, weights[0]) + Panels::count(1, depth_of(weights)));
+  const auto cost = [&](int64_t tile) {
+    const int64_t step = std::max<int64_t>(tile, 1);
+    auto patches = static_cast<double>(size(0, 1));
+    for (size_t axis = 2; axis < weights.size(); ++axis) {
+      patches *= static_cast<double>(patches_along(
+          size(axis, kAssumedSide), axis + 2 < weights.size() ? 1 : step, dilations[axis - 2]));
+    }
+    const double transforms = tile == 0 ? 0 : patches * channels * kTransformCost;
+    return static_cast<double>((step + 2) * (step + 2)) *
+           (pairs * (patches + kWeightCost) + transforms);
+  };
+  return std::ranges::min({int64_t{0}, int64_t{2}, int64_t{4}}, {}, cost);
+}
+
+Tensor winograd_weights(const Tensor& weights, int64_t tile) {
+  return PackingScope::once(weights, cat("winograd", tile), [&] {
+    Tensor result = transform_filters(
+        weights.rank() == 4 ? weights
+                            : weights.gathered(weights.layout().transposed({0, 2, 1, 3, 4})),
+        tile);
+    release_pages(weights.owner, weights.data, weights.bytes());
+    return result;
+  });
 }
 
 }  // namespace graphkiln::cpu

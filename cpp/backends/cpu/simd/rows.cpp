@@ -99,11 +99,26 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
   }
 }
 
+[[gnu::flatten]] void rotate(Halves x, Halves cos, Halves sin, Halves y, int64_t rows,
+                             int64_t pairs) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for_vectors(pairs, [&](int64_t i, int64_t lanes) {
+      const auto at = [&](const Halves& h, int64_t side) {
+        return h.data + row * h.row_stride + side * h.second + i;
+      };
+      const Vec low = load(at(x, 0), lanes);
+      const Vec high = load(at(x, 1), lanes);
+      store(at(y, 0), low * load(at(cos, 0), lanes) - high * load(at(sin, 0), lanes), lanes);
+      store(at(y, 1), high * load(at(cos, 1), lanes) + low * load(at(sin, 1), lanes), lanes);
+    });
+  }
+}
+
 }  // namespace
 
 template <>
 RowRoutines RowRoutines::built_for<kIsa>() {
-  return {cpu::exponentiate, cpu::scale, cpu::normalize, cpu::fold};
+  return {cpu::exponentiate, cpu::scale, cpu::normalize, cpu::fold, cpu::rotate};
 }
 
 }  // namespace graphkiln::cpu

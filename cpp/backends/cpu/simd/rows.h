@@ -6,6 +6,12 @@ namespace graphkiln::cpu {
 
 enum class Fold : uint8_t { Sum, Max, Min };
 
+// Rows in two halves. `second` is zero if one half stands for both.
+struct Halves {
+  float* data;
+  int64_t second, row_stride;
+};
+
 // Routines on one contiguous row of `count` elements. `y` may be `x`.
 struct RowRoutines {
   // y = e^(z - max z) for z = x * scale + mask, where the mask may be null. Returns the sum of y.
@@ -17,6 +23,8 @@ struct RowRoutines {
   // Folds `count` rows of `columns` elements, `stride` apart, into one, and divides it.
   void (*fold)(Fold, const float* x, int64_t count, int64_t stride, int64_t columns, float divisor,
                float* y);
+  // Turns each point (first half, second half) of some rows by its angle.
+  void (*rotate)(Halves x, Halves cos, Halves sin, Halves y, int64_t rows, int64_t pairs);
 
   template <Isa>
   static RowRoutines built_for();

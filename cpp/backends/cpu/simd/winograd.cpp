@@ -45,6 +45,10 @@ GRAPHKILN_INLINE void gather(Vec (&m)[6]) {
   m[3] = gap_one + 8 * gap_two + m[5];
 }
 
+GRAPHKILN_INLINE int64_t pixel_at(const Patch& p, int y, int x) {
+  return p.origin + y * p.row_step + x * p.column_step;
+}
+
 // Reads a square, transforms its columns and then its first `Kept` rows, and writes those.
 template <int Side, int Kept, class Read, class Transform, class Write>
 GRAPHKILN_INLINE void transform_square(Read read, Transform transform, Write write) {
@@ -77,7 +81,7 @@ template <int Side>
     transform_square<Side, Side>(
         [&](int y, int x) {
           if ((inside >> (y * Side + x) & 1) == 0) return Vec{};
-          return load(image + ((p.origin + y * p.image_width + x) * p.channels + c), lanes);
+          return load(image + (pixel_at(p, y, x) * p.channels + c), lanes);
         },
         [](auto& line) { spread(line); },
         [&](int y, int x, Vec value) { store(to + (y * Side + x) * stride + c, value); });
@@ -95,7 +99,7 @@ template <int Side>
         [](auto& line) { gather(line); },
         [&](int y, int x, Vec value) {
           if (y >= p.bottom || x >= p.right) return;
-          const int64_t pixel = p.origin + y * p.image_width + x;
+          const int64_t pixel = pixel_at(p, y, x);
           store(image + pixel * p.channels + c, finished(value, finish, pixel, c, lanes), lanes);
         });
   });

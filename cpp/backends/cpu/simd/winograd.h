@@ -7,8 +7,9 @@ namespace graphkiln::cpu {
 
 // One square of a channel-last image, of which only some rows and columns may exist.
 struct Patch {
-  int64_t origin;  // the pixel at its corner, which may lie in the padding
-  int64_t image_width, channels;
+  int64_t origin;                 // the pixel at its corner, which may lie in the padding
+  int64_t row_step, column_step;  // in pixels
+  int64_t channels;
   int64_t top, bottom, left, right;  // the part that is inside the image
 };
 
