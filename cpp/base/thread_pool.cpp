@@ -10,12 +10,12 @@
 #include <condition_variable>
 #include <csignal>
 #include <exception>
-#include <fstream>
 #include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
 
+#include "base/cgroup.h"
 #include "base/shape.h"
 
 namespace graphkiln {
@@ -149,16 +149,6 @@ Pool& pool() {
     return new Pool;
   }();
   return *instance;
-}
-
-int64_t cgroup_cores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? ceil_div(quota, period) : kMaxThreads;
 }
 
 }  // namespace
