@@ -5,7 +5,19 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from graphkiln.errors import ResourceError
+from graphkiln.errors import InputError, ResourceError
+
+
+def checked_path(path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
+        raise InputError(f"{path!r} is not a path")
+    return os.fsdecode(path)
+
+
+def write_through(file: BinaryIO) -> None:
+    """Makes a full disk show now."""
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -14,15 +26,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
     Whoever has the old file open or mapped goes on seeing the old contents.
     """
+    path = checked_path(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise ResourceError(f'cannot write "{path}": it is not a regular file')
     # A link is replaced, not followed: in a model cache it leads to a file that others share.
     draft = os.path.join(os.path.dirname(path), f".graphkiln-{os.urandom(6).hex()}")
     try:
         with open(draft, "xb") as file:
+            with contextlib.suppress(OSError):  # A private file stays private.
+                os.chmod(draft, os.stat(path).st_mode & 0o777)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            write_through(file)
         os.replace(draft, path)
     except OSError as error:
         raise ResourceError(f'cannot write "{path}": {error.strerror or error}') from error

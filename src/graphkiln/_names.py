@@ -1,4 +1,4 @@
-"""Names of inputs and outputs, checked and shown safely."""
+"""Names of inputs, outputs and functions, checked and shown safely."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,8 +6,22 @@ from typing import Any
 from graphkiln.errors import InputError
 
 
+def printable(text: object) -> str:
+    """Spells out control characters, which a terminal would otherwise obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def quoted(name: object) -> str:
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name)) + '"'
+    return f'"{printable(name)}"'
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def several(given: Any, single: type = str) -> tuple[Any, ...]:
+    """The items of an argument that takes a list, for which one item alone may stand."""
+    return (given,) if isinstance(given, single) or not isinstance(given, Iterable) else (*given,)
 
 
 def check_known(role: str, names: Iterable[object], known: Mapping[str, Any]) -> None:

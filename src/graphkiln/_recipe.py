@@ -1,21 +1,21 @@
 """The way from a model's source to a compiled model."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from graphkiln import _core, _kiln
-from graphkiln.errors import InputError
+from graphkiln._graphs import all_nodes
+from graphkiln._names import name_of, several
+from graphkiln.errors import InputError, ModelError
 from graphkiln.rewriting import Pass, Rule, builtin_names
-
-
-def _name_of(edit: Pass) -> str:
-    return getattr(edit, "__name__", type(edit).__name__)
 
 
 class OwnKernels(NamedTuple):
     """What `graphkiln.custom` has for one type of node."""
 
     owner: object
+    rule: object
     plan: Callable[..., object]
     claims: Callable[[_core.Node], bool] | None  # for a built-in operator
 
@@ -23,13 +23,20 @@ class OwnKernels(NamedTuple):
 OWN_KERNELS: dict[str, OwnKernels] = {}
 
 
-def _reserve(graph: _core.Graph, kernels: dict[str, OwnKernels]) -> None:
-    for node in graph.nodes:
-        if (entry := kernels.get(node.type)) and entry.claims and entry.claims(node):
-            node.reserve()
-        for value in node.attributes.values():
-            if isinstance(value, _core.Graph):
-                _reserve(value, kernels)
+def _check_rule(rule: Rule) -> None:
+    """Refuses a pattern that could never match, since nothing else would tell."""
+    known = {kind for kind, _, form in _core.operators() if form != "composite"}
+    for text in rule.patterns:
+        try:
+            _core.Graph().simplify((), [(rule.name, str(text), rule.replace)])
+        except ModelError as error:
+            raise InputError(f'rule "{rule.name}": {error} in {text!r}') from None
+        for kind in re.findall(r"([^ (),:?*]+)[ *]*\(", text):
+            if kind not in known and kind not in OWN_KERNELS:
+                raise InputError(
+                    f'rule "{rule.name}" can never match: {kind} is not an operator, or is one '
+                    "that is replaced by others at import"
+                )
 
 
 class Recipe(NamedTuple):
@@ -59,14 +66,15 @@ class Recipe(NamedTuple):
         passes: Iterable[Pass],
         disable: Iterable[str],
     ) -> "Recipe":
-        disabled = (disable,) if isinstance(disable, str) else tuple(disable)
-        rules, passes = tuple(rules), tuple(passes)
+        rules, passes, disabled = several(rules, Rule), several(passes), several(disable)
         if not all(isinstance(rule, Rule) for rule in rules):
             raise InputError("each of `rules` must come from graphkiln.rewriting.rule")
         if not all(map(callable, passes)):
             raise InputError("each of `passes` must be a function that takes a graph")
         if (rules or passes) and not optimize:
             raise InputError("rules and passes do not run with optimize=False")
+        for rule in rules:
+            _check_rule(rule)
         recipe = Recipe(threads, optimize, rules, passes, disabled, kernels=(*OWN_KERNELS.items(),))
         known = recipe.names()
         for name in disabled:
@@ -76,7 +84,7 @@ class Recipe(NamedTuple):
 
     def names(self) -> list[str]:
         """Every rule and pass that can be switched off."""
-        return [*builtin_names(), *(rule.name for rule in self.rules), *map(_name_of, self.passes)]
+        return [*builtin_names(), *(rule.name for rule in self.rules), *map(name_of, self.passes)]
 
     @property
     def overrides_built_ins(self) -> bool:
@@ -108,15 +116,29 @@ class Recipe(NamedTuple):
     def simplified(self) -> _core.Graph:
         """The graph as a backend gets it, which is as imported if `optimize` is off."""
         graph = self.imported()
+        self._check_operators(graph)
         if not self.optimize:
             return graph
         rules = [(name, text, replace) for name, texts, replace in self.rules for text in texts]
         graph.simplify(self.disabled, rules, self.threads)
         for edit in self.passes:
-            if _name_of(edit) not in self.disabled:
+            if name_of(edit) not in self.disabled:
                 edit(graph)
                 graph.simplify(self.disabled, rules, self.threads)
+        if self.rules or self.passes:
+            self._check_operators(graph)
         return graph
+
+    def _check_operators(self, graph: _core.Graph) -> None:
+        """A graph is made with today's shape rules, which may not be those of the loaded model."""
+        changed = {
+            kind for kind, was in self.kernels if OWN_KERNELS.get(kind, was).rule is not was.rule
+        }
+        for node in all_nodes(graph) if changed else ():
+            if node.type in changed:
+                raise InputError(
+                    f"{node.type} has been defined anew since the model was loaded; load it again"
+                )
 
     def standard(self) -> _core.Graph:
         """The simplified graph without the one operator of our own that a search leaves in it."""
@@ -130,8 +152,10 @@ class Recipe(NamedTuple):
     def compile(self, device: _core.Device | None) -> _core.Model:
         plan = self.plan if device is None else None
         graph = plan() if plan else self.simplified() if device is None else self.standard()
-        if self.overrides_built_ins:
-            _reserve(graph, dict(self.kernels))
+        claims = {kind: entry.claims for kind, entry in self.kernels if entry.claims}
+        for node in all_nodes(graph) if claims else ():
+            if node.type in claims and claims[node.type](node):
+                node.reserve()
         return _core.compile(
             graph, self.threads, self.optimize, device, self.disabled, not plan, self.planners
         )

@@ -36,6 +36,11 @@ def type_code(dtype: np.dtype[Any]) -> int:
     return _NAMES.index(dtype.name)
 
 
+def is_plain(dtype: np.dtype[Any]) -> bool:
+    """Whether ONNX has this type, with elements of a fixed size."""
+    return dtype.name in _NAMES and not dtype.hasobject
+
+
 def strided(flat: NDArray[Any], shape: list[int], strides: list[int]) -> NDArray[Any]:
     """A view with strides in elements."""
     steps = [stride * flat.itemsize for stride in strides]
@@ -63,7 +68,7 @@ def destination(name: str, array: object) -> tuple[NDArray[np.uint8], int, tuple
     """Restates an array for an output as its bytes, a type number and a shape."""
     if not isinstance(array, np.ndarray):
         problem = f"is a {type(array).__name__}, not a NumPy array"
-    elif array.dtype.name not in _NAMES or array.dtype.hasobject or not array.dtype.isnative:
+    elif not is_plain(array.dtype) or not array.dtype.isnative:
         problem = f"cannot have type {array.dtype}"
     elif not array.flags.carray:
         problem = "must be writable, aligned and C-contiguous"

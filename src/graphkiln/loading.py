@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from graphkiln import _core
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError, ModelError
@@ -48,13 +50,13 @@ def load(
     `graphkiln.rewriting`. `check_weights` compares a .kiln file's weights with their checksums.
     """
     if memory_limit is not None and not (
-        isinstance(memory_limit, int) and 0 < memory_limit < 2**63
+        isinstance(memory_limit, int | float | np.integer) and 1 <= memory_limit < 2**63
     ):
         raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     check_options(threads, fallback)
     recipe = Recipe.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
-    with _core.MemoryLimit(memory_limit or 0), opened_source(source) as contents:
+    with _core.MemoryLimit(int(memory_limit or 0)), opened_source(source) as contents:
         recipe = recipe.reading(contents, check_weights)._replace(memory_limit=memory_limit)
         return Model(recipe.compile(opened), device, opened, recipe)
 

@@ -10,9 +10,10 @@ import numpy as np
 from graphkiln import _core, _values
 from graphkiln._inputs import conformed
 from graphkiln._lockstep import enclosed
-from graphkiln._names import check_known, in_order, quoted
+from graphkiln._names import check_known, in_order, quoted, several
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError
+from graphkiln.rewriting import builtin_names
 
 if TYPE_CHECKING:
     import onnx
@@ -51,6 +52,12 @@ def _spec(code: int, item: int, shape: Shape | None, optional: bool) -> ValueSpe
         kind, code = "sequence" if code == _values.SEQUENCE else "map", item
     dtype = _values.numpy_type(code) if 0 < code < _values.SEQUENCE else None
     return ValueSpec(dtype, shape, kind, optional)
+
+
+def time_limit(seconds: object) -> _core.TimeLimit:
+    if not (isinstance(seconds, int | float | np.integer | np.floating) and 0 < seconds < 2**63):
+        raise InputError(f"timeout must be a number of seconds, not {seconds!r}")
+    return _core.TimeLimit(float(seconds))
 
 
 class Model:
@@ -106,19 +113,16 @@ class Model:
         After `timeout` seconds the run stops, between two nodes, with a `ResourceError`.
         """
         if timeout is not None:
-            if not (
-                isinstance(timeout, int | float | np.integer | np.floating) and 0 < timeout < 2**63
-            ):
-                raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
-            with _core.TimeLimit(float(timeout)):
+            with time_limit(timeout):
                 return self.run(feeds, outputs, out)
         values = self._ordered(feeds)
         if outputs is None and out is None:
             return dict(zip(self._output_names, self._core.run(values)))  # noqa: B905 (faster)
         names = self._output_names
-        wanted = names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
+        wanted = names if outputs is None else several(outputs)
         check_known("output", wanted, self._outputs)
-        arrays = dict(zip(self._outputs, in_order("output", out or {}, self._outputs), strict=True))
+        given = in_order("output", {} if out is None else out, self._outputs)
+        arrays = dict(zip(self._outputs, given, strict=True))
         # A model may list an output twice. Its last place counts.
         places = {name: i for i, name in enumerate(names)}
         destinations: list[Any] = [None] * len(names)
@@ -189,7 +193,8 @@ class Model:
 
         recipe = self._recipe
         fallback = "cpu" if any(place.reason for place in self.placement) else None
-        reload = functools.partial(load, memory_limit=recipe.memory_limit)
+        disable = [name for name in builtin_names() if name in recipe.disabled]
+        reload = functools.partial(load, memory_limit=recipe.memory_limit, disable=disable)
         graph = self.to_onnx().SerializeToString()
         return reload, (graph, self._device, recipe.threads or None, recipe.optimize, fallback)
 

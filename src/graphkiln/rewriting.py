@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from graphkiln import _core
 from graphkiln._core import Graph, Node, Value
+from graphkiln._names import name_of
 
 __all__ = ["Graph", "Node", "Pass", "Rule", "Value", "builtin_names", "rule"]
 
@@ -36,7 +37,7 @@ def rule(pattern: str, *more: str) -> Callable[[Replacement], Rule]:
         mean:ReduceMean(x)   a label names an operator's result
         Conv(x, w, bias?)    ? lets an input be left out, and then it is None
     """
-    return lambda replace: Rule(replace.__name__, (pattern, *more), replace)
+    return lambda replace: Rule(name_of(replace), (pattern, *more), replace)
 
 
 def builtin_names() -> list[str]:

@@ -1,7 +1,7 @@
 """Runs that carry state from one to the next."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,15 +9,17 @@ from graphkiln import _core
 from graphkiln._lockstep import enclosed
 from graphkiln._names import check_known, quoted
 from graphkiln.errors import InputError
+from graphkiln.model import Model, ValueSpec, time_limit
 
-if TYPE_CHECKING:
-    from graphkiln.model import Model
+
+def _holds(spec: ValueSpec) -> str:
+    return str(spec.dtype) if spec.kind == "tensor" else f"{spec.kind} of {spec.dtype}"
 
 
 class Session:
     """A model and the state of one sequence of runs, from `Model.session`."""
 
-    def __init__(self, model: "Model", state: Mapping[str, str]) -> None:
+    def __init__(self, model: Model, state: Mapping[str, str]) -> None:
         self._inputs, outputs = model.inputs, model.outputs
         if not isinstance(state, Mapping):
             raise InputError(f"state must be a dict of output: input, not {type(state).__name__}")
@@ -28,11 +30,15 @@ class Session:
         for output, name in state.items():
             if name in self._held:
                 raise InputError(f"state feeds input {quoted(name)} from two outputs")
-            gives, takes = outputs[output].dtype, self._inputs[name].dtype
-            if gives is not None and takes is not None and gives != takes:
+            gives, takes = outputs[output], self._inputs[name]
+            if (
+                gives.dtype is not None
+                and takes.dtype is not None
+                and _holds(gives) != _holds(takes)
+            ):
                 raise InputError(
-                    f"output {quoted(output)} has type {gives}, so it cannot feed input "
-                    f"{quoted(name)}, which takes {takes}"
+                    f"output {quoted(output)} has type {_holds(gives)}, so it cannot feed input "
+                    f"{quoted(name)}, which takes {_holds(takes)}"
                 )
             self._held[name] = positions[name]
         names = model._output_names
@@ -43,18 +49,22 @@ class Session:
         self._started = False
 
     @enclosed
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """Runs the model, keeps the outputs that are state, and returns the others.
 
         An input that is state may be fed, which replaces it. Otherwise it starts as zeros, and
         empty along an axis that grows. A run that fails leaves the state as it was, but for
-        what a custom operator has written in place.
+        what a custom operator has written in place. `timeout` is as for `Model.run`.
         """
+        if timeout is not None:
+            with time_limit(timeout):
+                return self.run(feeds)
         values = self._model._ordered(feeds)
         if not self._started:
+            fed = dict(zip(self._inputs, values, strict=True))
             for name, position in self._held.items():
                 if values[position] is None and not self._inputs[name].optional:
-                    values[position] = self._initial(name, feeds)
+                    values[position] = self._initial(name, fed)
         results = self._core.run(values)
         self._started = True
         return {name: results[i] for name, i in self._results}

@@ -1,4 +1,4 @@
-"""Awkward but legitimate arguments to `load` and `run`, and results that NumPy cannot hold."""
+"""Awkward and wrong arguments to `load` and `run`, and results that NumPy cannot hold."""
 
 import numpy as np
 import onnx.parser
@@ -23,6 +23,21 @@ def load(text, **options):
 def test_arrays_in_any_layout(x):
     model = load("g (float[n, 2] x) => (y) { y = Relu(x) }", threads=np.int64(2))
     np.testing.assert_array_equal(model.run({"x": x})["y"], np.maximum(x, 0))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m.run({"x": 1}, outputs=0), 'no output "0"'),
+        (lambda m: m.save(None), "None is not a path"),
+        (lambda m: m.to_onnx("a\0b"), "is not a path"),
+        (lambda m: graphkiln.load(b"", passes=None), "must be a function"),
+        (lambda m: graphkiln.load(b"", memory_limit=float("nan")), "must be a number of bytes"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(call, message):
+    with pytest.raises(graphkiln.InputError, match=message):
+        call(load("g (float x) => (y) { y = Relu(x) }"))
 
 
 def test_an_empty_result_too_wide_for_numpy():

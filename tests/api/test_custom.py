@@ -73,8 +73,17 @@ def test_a_shape_rule_keeps_free_sizes(define):
     assert_close(run(model_of("y = custom.stack(x, x)")), [np.tile(X, (2, 1))])
 
 
-def test_a_question_about_a_free_size_waits_for_the_run(twice):
-    twice.shape_rule(lambda x: Spec(x.dtype, (min(x.shape[0], 4), 3)))
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda n: min(n, 4),
+        lambda n: n.bit_length(),
+        lambda n: (n | 0) // 3 + 2 - n // 9,
+        lambda n: f"{n:d}" and min(round(n), 4),
+    ],
+)
+def test_a_question_about_a_free_size_waits_for_the_run(twice, rows):
+    twice.shape_rule(lambda x: Spec(x.dtype, (rows(x.shape[0]), 3)))
     twice.kernel(lambda x, out: np.copyto(out, x[:4]))
     model = model_of("t = custom.twice(x) y = Neg(t)")
     for x in (X, normal(9, 3)):
@@ -242,15 +251,18 @@ def test_a_node_that_breaks_its_schema(twice, body, message):
 @pytest.mark.parametrize(
     ("kernel", "options", "message"),
     [
-        (lambda x: 1 // 0, {}, 'custom.twice "y": kernel <lambda>: ZeroDivisionError'),
-        (lambda x: 2 * x, {}, "must write into the arrays"),
-        (lambda x: x.fill(0), {}, "read-only"),
+        (lambda out: 1 // 0, {}, 'custom.twice "y": kernel <lambda>: ZeroDivisionError'),
+        (lambda x, out: 2 * x, {}, "must write into the arrays"),
+        (lambda x, out: x.fill(0), {}, "read-only"),
         (times, {"layouts": lambda: {"out": Layout((1, 1))}}, "overlap"),
         (times, {"layouts": lambda: {"out": Layout((1,))}}, "do not fit the shape"),
         (times, {"layouts": lambda: {"out": Layout(size=5)}}, "the size 5 does not fit"),
         (times, {"layouts": lambda: {"out": Layout(alignment=48)}}, "not a power of two"),
         (times, {"layouts": lambda: {"y": Layout()}}, "none of its tensors"),
         (times, {"workspace": lambda: -1}, "a workspace of -1 bytes"),
+        (times, {"workspace": 100}, "100 must be a function"),
+        (times, {"layouts": lambda: {"out": (3, 1)}}, "must be a dict of Layouts"),
+        (lambda x: None, {}, "must take out, and write its result there"),
         (lambda y: None, {}, "takes y, which is not one of x, factor, out, workspace"),
     ],
 )
@@ -258,6 +270,45 @@ def test_a_kernel_that_is_wrong(twice, kernel, options, message):
     with pytest.raises(graphkiln.Error, match=message):
         twice.kernel(kernel, **options)
         run(model_of("y = custom.twice(x)"))
+
+
+@pytest.mark.parametrize("spec", [Spec("M8[s]", (1,)), Spec("f", (1,) * 33), Spec("f", (2**63,))])
+def test_a_result_that_no_tensor_can_be(twice, spec):
+    twice.shape_rule(lambda: spec)
+    for attempt in (lambda: twice(X), lambda: model_of("y = custom.twice(x)")):
+        with pytest.raises(graphkiln.Error, match="a result cannot have"):
+            attempt()
+
+
+def test_a_direct_call_that_is_too_large(twice):
+    twice.kernel(times, workspace=lambda: 2**55)
+    with pytest.raises(graphkiln.ResourceError, match="twice"):
+        twice(X)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize("stage", ["rule", "applies", "kernel"])
+def test_the_model_and_its_state_survive_an_exception(twice, stage, error):
+    failing = set()
+
+    def passing(here, result):
+        if here in failing:
+            raise error
+        return result
+
+    twice.shape_rule(lambda x: passing("rule", x))
+    twice.kernel(
+        lambda x, out: passing("kernel", times(x, 2, out)), applies=lambda: passing("applies", True)
+    )
+    text = """g (float[?, 3] x, float[?, 3] past) => (present, y) {
+        present = Concat<axis=0>(past, x)  y = custom.twice(present) }"""
+    session = graphkiln.load(parse(text)).session({"present": "past"})
+    for step in range(1, 5):
+        failing.add(stage)
+        with pytest.raises(graphkiln.Error if isinstance(error, Exception) else type(error)):
+            session.run({"x": normal(5, 3)})
+        failing.clear()
+        assert_close(session.run({"x": X})["y"], np.tile(2 * X, (step, 1)), tolerance=0)
 
 
 def test_a_shape_rule_refuses_inputs_in_the_run(twice):
@@ -275,6 +326,17 @@ def test_a_model_keeps_the_operator_that_it_was_loaded_with(twice, define):
     assert_close(run(model), [2 * X])
     with pytest.raises(graphkiln.UnsupportedError, match="not supported"):
         model_of("y = custom.twice(x)")
+
+
+def test_a_model_is_not_written_by_a_later_shape_rule(twice, tmp_path):
+    twice.kernel(times)
+    model, other = model_of("t = custom.twice(x) y = Shape<start = 1>(t)"), model_of("y = Neg(x)")
+    twice.shape_rule(lambda x: Spec(x.dtype, (1, 9)))
+    for write in (model.save, model.to_onnx):
+        with pytest.raises(graphkiln.InputError, match=r"custom\.twice has been defined anew"):
+            write(tmp_path / "m")
+    assert run(model) == [3]
+    assert_close(run(graphkiln.load(other.to_onnx())), [-X])
 
 
 def test_an_array_that_a_kernel_keeps_stays_readable(twice):

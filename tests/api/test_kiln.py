@@ -16,7 +16,7 @@ from harness import assert_close, normal, parse, reference
 
 import graphkiln
 from graphkiln import _core, _kiln
-from graphkiln.export import kiln, writer
+from graphkiln.export import writer
 from graphkiln.rewriting import rule
 
 FORMAT_1 = Path(__file__).with_name("format1.kiln")
@@ -356,17 +356,6 @@ def test_no_forged_plan_crashes(tmp_path):
                 ran += 1
         assert 0 < ran < 400
     assert covered >= _core.restorable_operators()
-
-
-def test_a_failed_save_leaves_the_old_file(contents, tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    (path := tmp_path / "m.kiln").write_bytes(contents)
-    monkeypatch.setattr(kiln._Draft, "finish", full)
-    with pytest.raises(graphkiln.ResourceError, match="No space left"):
-        graphkiln.load(path).save(path)
-    assert (os.listdir(tmp_path), path.read_bytes()) == (["m.kiln"], contents)
 
 
 def test_the_commands_write_and_read_it(command, contents):

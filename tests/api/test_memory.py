@@ -137,7 +137,7 @@ def test_memory_is_flat_over_changing_shapes_and_trim_returns_it():
 
 
 def test_the_limit_refuses_a_run_and_spares_the_next():
-    model = graphkiln.load(parse(CHAIN), memory_limit=1_000_000)
+    model = graphkiln.load(parse(CHAIN), memory_limit=1e6)
     with pytest.raises(graphkiln.ResourceError, match="memory_limit is 1000000"):
         model.run({"x": normal(300, 1000)})
     assert_close(model.run({"x": normal(200, 1000)})["y"], np.array(200, np.float32), 1e-4)
@@ -180,6 +180,7 @@ def test_outputs_go_to_the_callers_arrays():
         ({"y": np.zeros(8, np.float32)[::2]}, "C-contiguous"),
         ({"y": np.frombuffer(bytes(16), np.float32)}, "writable"),
         ({"y": [0.0] * 4}, "not a NumPy array"),
+        (np.zeros(4, np.float32), "must be a dict by name"),
         ({"w": np.zeros(4, np.float32)}, 'no output "w"'),
         (dict.fromkeys("yz", np.zeros(4, np.float32)), "overlap"),
     ],

@@ -113,6 +113,19 @@ def test_a_wrong_rule_is_named(replace, message):
         graphkiln.load(squares(), rules=[rule("Mul(x, x)")(replace)])
 
 
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("Mul(x, Sigmod(x))", "can never match: Sigmod is not an operator"),
+        ("y:Gemm(a, b)", "can never match: Gemm"),
+        ("Mul(x,", r"malformed .* in 'Mul\(x,'"),
+    ],
+)
+def test_a_pattern_that_cannot_match_is_refused(pattern, message):
+    with pytest.raises(graphkiln.InputError, match=f'rule "<lambda>".*{message}'):
+        graphkiln.load(squares(), rules=rule(pattern)(lambda graph: None))
+
+
 def test_rules_that_undo_each_other_are_stopped():
     back = rule("Pow(x, 2)")(lambda graph, x: graph.add("Mul", x, x))
     with pytest.raises(graphkiln.InputError, match="undoing each other"):

@@ -76,6 +76,13 @@ def test_sessions_are_independent_and_survive_a_failed_run():
     assert saved["past0"].shape == (1, 2, 4, 16)
 
 
+def test_lists_give_the_state_its_first_shape():
+    text = "g (float[b, ?] past, float[b, ?] x) => (all) { all = Concat<axis=1>(past, x) }"
+    session = graphkiln.load(parse(text)).session({"all": "past"})
+    session.run({"x": [[1], [2]]})
+    assert session.state["past"].tolist() == [[1], [2]]
+
+
 def test_state_and_results_belong_to_their_owners():
     text = """g (float[2] x, float[2] sum, float[2] last) => (total, same, before) {
         total = Add(x, sum)  same = Identity(x)  before = Identity(last) }"""
@@ -96,11 +103,13 @@ def test_state_and_results_belong_to_their_owners():
         ({"y": "nope"}, 'no input "nope"'),
         ({"y": "s", "z": "s"}, "from two outputs"),
         ({"n": "s"}, "cannot feed input"),
+        ({"q": "s"}, "has type sequence of float32, so it cannot feed"),
         (["y"], "must be a dict"),
         ({"y": "s"}, "feed it in the first run"),
     ],
 )
 def test_bad_state_is_named(state, message):
-    model = parse("g (float[?] s) => (y, z, n) { y = Relu(s) z = Neg(s) n = Shape(s) }")
+    model = parse("""g (float[?] s) => (y, z, n, seq(float) q) {
+        y = Relu(s)  z = Neg(s)  n = Shape(s)  q = SequenceConstruct(s) }""")
     with pytest.raises(graphkiln.InputError, match=message):
         graphkiln.load(model).session(state).run({})

@@ -13,7 +13,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from graphkiln.cli.terminal import printable
+from graphkiln._names import printable
 from graphkiln.errors import Error
 
 COMMANDS = {

@@ -1,5 +1,6 @@
 """Reads and writes the array files that the command line names."""
 
+import types
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -53,7 +54,8 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
         raise Error(f'"{path}" can hold one tensor, not {len(tensors)}: use .npz, or --select one')
     with replacing(path) as file:
         if path.suffix == ".npy":
-            np.save(file, next(iter(tensors.values())))
+            # Given a real file, NumPy writes through C's stdio, and can miss that the disk is full.
+            np.save(types.SimpleNamespace(write=file.write), next(iter(tensors.values())))
         else:
             # np.savez takes names as keywords, so it cannot save an output called "file".
             with zipfile.ZipFile(file, "w") as archive:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import math
-import os
 import textwrap
 from collections.abc import Iterator, Mapping
 
@@ -11,6 +10,7 @@ from graphkiln.benchmark.harness import PEERS, Comparison, Method, Result, compa
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 
+_LOAD_OPTIONS = ("device", "optimize", "fallback", "disable")
 _FOOTPRINT = ("peak MB", "arena/bound", "first result ms", "from .kiln")
 
 
@@ -107,13 +107,15 @@ def report(comparisons: Mapping[str, Comparison], as_json: bool) -> int:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    inputs = feeds.gather(loading.load_model(arguments).inputs, arguments)
+    model = loading.load_model(arguments)
+    inputs, threads = feeds.gather(model.inputs, arguments), model._core.threads()
+    del model  # Each engine loads it in a process of its own.
     path = loading.model_path(arguments)
     method = Method(
-        threads=arguments.threads or len(os.sched_getaffinity(0)),
+        threads=threads,
         rounds=arguments.rounds,
         tolerance=arguments.tolerance,
-        options={name: getattr(arguments, name) for name in ("device", "optimize", "fallback")},
+        options={name: getattr(arguments, name) for name in _LOAD_OPTIONS},
     )
     with progress("Starting", animate=False) as show:
         comparison = compare(path, inputs, arguments.against, method, show)

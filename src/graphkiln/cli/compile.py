@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from graphkiln import InputError, Model
+from graphkiln._names import printable
 from graphkiln.cli import feeds, loading
-from graphkiln.cli.terminal import note, print_json, printable, progress
+from graphkiln.cli.terminal import note, print_json, progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphkiln.cli.terminal import print_json, printable, progress
+from graphkiln._names import printable
+from graphkiln.cli.terminal import print_json, progress
 from graphkiln.errors import Error
 from graphkiln.toolchain import installation
 from graphkiln.toolchain.checks import Finding, failures

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln._names import check_known
 from graphkiln.cli import arrays
 from graphkiln.cli.arrays import Array
 from graphkiln.cli.terminal import note
@@ -56,7 +57,7 @@ def gather(specs: Specs, arguments: argparse.Namespace) -> dict[str, Any]:
     """A value for every input that needs one. Says on stderr which were generated."""
     feeds: dict[str, Any] = _read(specs, arguments.input)
     shapes = dict(arguments.shape)
-    _require_known("input", shapes, specs)
+    check_known("input", shapes, specs)
     known_shapes = shapes | {name: array.shape for name, array in feeds.items()}
     sizes = _symbol_sizes(specs, known_shapes, dict(arguments.dim))
     random = np.random.default_rng(arguments.seed)
@@ -76,13 +77,6 @@ def gather(specs: Specs, arguments: argparse.Namespace) -> dict[str, Any]:
         feeds[name] = [array] if spec.kind == "sequence" else array
         note(f'Generated input "{name}": {spec.dtype} {array.shape}, seed {arguments.seed}')
     return feeds
-
-
-def _require_known(what: str, names: Iterable[str], known: Iterable[str]) -> None:
-    for name in names:
-        if name not in known:
-            listed = ", ".join(f'"{other}"' for other in known) or "none"
-            raise InputError(f'the model has no {what} "{name}"; it has {listed}')
 
 
 def _read(specs: Specs, words: Iterable[str]) -> dict[str, Array]:
@@ -105,7 +99,7 @@ def _read(specs: Specs, words: Iterable[str]) -> dict[str, Array]:
         if name in feeds:
             raise InputError(f'input "{name}" is given twice')
         feeds[name] = array
-    _require_known("input", feeds, specs)
+    check_known("input", feeds, specs)
     free = [name for name in specs if name not in feeds]
     if len(unnamed) > len(free):
         raise InputError(
@@ -127,7 +121,7 @@ def _symbol_sizes(
     specs: Specs, shapes: Mapping[str, tuple[int, ...]], chosen: Mapping[str, int]
 ) -> dict[str | None, int]:
     symbols = {d: None for spec in specs.values() for d in spec.shape or () if isinstance(d, str)}
-    _require_known("symbolic dimension", chosen, symbols)
+    check_known("symbolic dimension", chosen, symbols)
     sizes: dict[str | None, int] = {}
     for name, shape in shapes.items():
         pairs = zip(specs[name].shape or (), shape, strict=False)

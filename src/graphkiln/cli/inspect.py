@@ -9,8 +9,9 @@ import onnx
 
 from graphkiln import Model
 from graphkiln._files import replacing
+from graphkiln._names import printable
 from graphkiln.cli import feeds, loading
-from graphkiln.cli.terminal import note, print_json, print_table, printable, progress
+from graphkiln.cli.terminal import note, print_json, print_table, progress
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.loading import opened_source
 from graphkiln.reports import contents, page, timing

@@ -1,11 +1,10 @@
 """The arguments with which every subcommand names and loads its model."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from graphkiln import Model, hub, load
-from graphkiln.cli.terminal import progress
+from graphkiln.cli.terminal import note, progress
 
 STRATEGIES = ("tensor", "pipeline")
 
@@ -17,7 +16,7 @@ def positive(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
+    add_model_argument(parser)
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
     parser.add_argument("--fallback", choices=["cpu"], help="where to run what the device cannot")
     parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
@@ -28,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run the graph as imported, on the portable kernels",
     )
     add_disable_argument(parser)
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
 
 
 def add_disable_argument(parser: argparse.ArgumentParser) -> None:
@@ -54,5 +57,5 @@ def load_model(arguments: argparse.Namespace) -> Model:
         )
     for node, device, reason in model.placement:
         if reason:
-            print(f"{node} runs on {device}: {reason}", file=sys.stderr)
+            note(f"{node} runs on {device}: {reason}")
     return model

@@ -12,7 +12,7 @@ from graphkiln.reports.contents import file_census, message
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
+    loading.add_model_argument(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     loading.add_disable_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the table as JSON")

@@ -9,7 +9,7 @@ from graphkiln.distributed import shard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
+    loading.add_model_argument(parser)
     parser.add_argument("-n", "--ranks", type=loading.positive, required=True, metavar="N")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--parallel", choices=loading.STRATEGIES, default="tensor")

@@ -7,10 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-
-def printable(text: object) -> str:
-    """Spells out control characters, which a terminal would otherwise obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from graphkiln._names import printable
 
 
 def note(text: str) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphkiln import _kiln
+from graphkiln._names import printable
 from graphkiln.cli import feeds, loading
-from graphkiln.cli.terminal import print_json, print_table, printable, progress
+from graphkiln.cli.terminal import print_json, print_table, progress
 from graphkiln.errors import UnsupportedError
 from graphkiln.loading import opened_source
 from graphkiln.reports import differences

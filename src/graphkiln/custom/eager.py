@@ -47,8 +47,8 @@ def _array(parameter: Parameter, value: Any) -> NDArray[Any] | None:
         raise ModelError(
             f"{parameter.name} is not a tensor in the host's memory: {error}"
         ) from None
-    if array.dtype.kind in "OUST":
-        raise ModelError(f"{parameter.name} must hold numbers")
+    if not _values.is_plain(array.dtype):
+        raise ModelError(f"{parameter.name} must hold numbers of a type that ONNX has")
     shares = isinstance(value, np.ndarray) or not array.flags.owndata
     if parameter.alias and not (shares and array.flags.writeable):
         raise ModelError(f"{parameter.name} is written in place, so it must be a writable array")

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+from graphkiln._names import name_of
 from graphkiln.custom.specs import Layout
 from graphkiln.errors import Error, InputError, ModelError
 
@@ -23,9 +24,13 @@ class Kernel(NamedTuple):
     prepare: Callable[[Operands, dict[str, tuple[int, ...]], int, list[str]], Any]
 
 
-def by_name(function: Callable[..., Any], names: Iterable[str]) -> Callable[[Operands], Any]:
-    """Calls `function` with those operands that its parameters name."""
+def by_name(
+    function: Callable[..., Any], names: Iterable[str], written: Iterable[str] = ()
+) -> Callable[[Operands], Any]:
+    """Calls `function` with those operands that its parameters name, which must have `written`."""
     names = list(names)
+    if not callable(function):
+        raise InputError(f"{function!r} must be a function, of any of {', '.join(names)}")
     parameters = inspect.signature(function).parameters.values()
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         for parameter in parameters:
@@ -35,11 +40,10 @@ def by_name(function: Callable[..., Any], names: Iterable[str]) -> Callable[[Ope
                     f"which is not one of {', '.join(names)}"
                 )
         names = [parameter.name for parameter in parameters if parameter.name in names]
+    for name in written:
+        if name not in names:
+            raise InputError(f"{name_of(function)} must take {name}, and write its result there")
     return lambda operands: function(**{name: operands[name] for name in names})
-
-
-def name_of(function: object) -> str:
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def blame(culprit: str, error: Exception, kind: type[Error] = Error) -> NoReturn:

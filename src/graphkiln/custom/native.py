@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from graphkiln import _values
 from graphkiln._core import Dim
+from graphkiln._files import checked_path
 from graphkiln.custom.kernels import Kernel, Needs, Operands
 from graphkiln.custom.operators import Operator, declare
 from graphkiln.custom.schema import BUILT_IN, Parameter, Schema, parse
-from graphkiln.custom.specs import FreeSize, Layout, Spec, Undecided
+from graphkiln.custom.specs import MAX_RANK, FreeSize, Layout, Spec, Undecided
 from graphkiln.errors import InputError
 
 _ENTRY_POINT = "graphkiln_operators_v1"
-_MAX_RANK = 32
-_Sizes = ctypes.c_int64 * _MAX_RANK
+_Sizes = ctypes.c_int64 * MAX_RANK
 
 
 class _Question(enum.IntEnum):
@@ -183,7 +183,7 @@ class _Definition:
 def load_library(path: str | os.PathLike[str]) -> dict[str, Operator]:
     """Declares the operators of a shared library, and returns them by name."""
     try:
-        first = getattr(ctypes.CDLL(os.path.abspath(path)), _ENTRY_POINT)
+        first = getattr(ctypes.CDLL(os.path.abspath(checked_path(path))), _ENTRY_POINT)
     except OSError as error:
         raise InputError(f"cannot load the library: {error}") from None
     except AttributeError:

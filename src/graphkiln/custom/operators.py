@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphkiln import _core, _recipe
-from graphkiln.custom.kernels import Kernel, Operands, blaming, by_name, name_of, python_kernel
+from graphkiln import _core, _recipe, _values
+from graphkiln._names import name_of
+from graphkiln.custom.kernels import Kernel, Operands, blaming, by_name, python_kernel
 from graphkiln.custom.schema import BUILT_IN, REQUIRED, WORKSPACE, Schema, parse
-from graphkiln.custom.specs import Layout, Spec, Undecided, spec_of, unwrapped
-from graphkiln.errors import Error, InputError, ModelError, UnsupportedError
+from graphkiln.custom.specs import MAX_RANK, Layout, Spec, Undecided, spec_of, unwrapped
+from graphkiln.errors import Error, InputError, ModelError, ResourceError, UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NO_LAYOUTS: Mapping[str, Layout] = {}
@@ -74,9 +75,8 @@ class Operator:
 
         def add(run: Function) -> Function:
             questions = (by_name(f, self._names) for f in (applies, layouts, workspace))
-            self._add(
-                python_kernel(name_of(run), by_name(run, [*self._names, WORKSPACE]), *questions)
-            )
+            call = by_name(run, [*self._names, WORKSPACE], (x.name for x in self.schema.fresh))
+            self._add(python_kernel(name_of(run), call, *questions))
             return run
 
         return add if function is None else add(function)
@@ -100,6 +100,8 @@ class Operator:
             return eager.call(self, bound.arguments)
         except ModelError as error:
             raise InputError(f"{self.schema.name}: {error}") from error.__cause__
+        except MemoryError as error:
+            raise ResourceError(f"{self.schema.name}: {error}") from None
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -138,7 +140,8 @@ class Operator:
         if not built_in:
             _core.declare_operator(self.schema.node_type, frozen._infer)
         claims = frozen._claims if built_in else None
-        _recipe.OWN_KERNELS[self.schema.node_type] = _recipe.OwnKernels(self, frozen._plan, claims)
+        entry = _recipe.OwnKernels(self, self._rule, frozen._plan, claims)
+        _recipe.OWN_KERNELS[self.schema.node_type] = entry
 
     def _attributes(self, given: Mapping[str, Any]) -> Operands:
         declared = {parameter.name: parameter for parameter in self.schema.attributes}
@@ -247,6 +250,10 @@ class Operator:
         names = [*(name for name in inputs if name not in outputs), *outputs]
         with blaming(f"kernel {kernel.name}", Error):
             layouts, workspace = kernel.needs(specs)
+            if not isinstance(layouts, Mapping) or not all(
+                isinstance(layout, Layout) for layout in layouts.values()
+            ):
+                raise ValueError(f"its layouts must be a dict of Layouts, not {layouts!r}")
             for name in layouts.keys() - {
                 x.name for x in (*self.schema.inputs, *self.schema.fresh)
             }:
@@ -275,7 +282,8 @@ def _fact_of(spec: Spec) -> Fact:
         size if isinstance(size, _core.Dim) else operator.index(size)
         for size in map(unwrapped, spec.shape)
     )
-    if dtype.kind in "OUST" or any(isinstance(size, int) and size < 0 for size in shape):
+    fits = len(shape) <= MAX_RANK and all(0 <= n < 2**63 for n in shape if isinstance(n, int))
+    if not (fits and _values.is_plain(dtype)):
         raise ValueError(f"a result cannot have type {dtype} and shape {shape}")
     return dtype, shape
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkiln import _core
 
+MAX_RANK = 32
 _LARGEST_ALIGNMENT = 1 << 21
 
 
@@ -54,6 +55,12 @@ class FreeSize:
     def __repr__(self) -> str:
         return "?"
 
+    def __format__(self, spec: str) -> str:
+        return "?"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Undecided if hasattr(int, name) and name[0] != "_" else AttributeError(name)
+
     __add__, __radd__ = _arithmetic(operator.add)
     __sub__, __rsub__ = _arithmetic(operator.sub)
     __mul__, __rmul__ = _arithmetic(operator.mul)
@@ -61,7 +68,9 @@ class FreeSize:
     __mod__, __rmod__ = _arithmetic(operator.mod)
     __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __index__ = __float__ = _undecided
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __abs__ = __hash__ = _undecided
-    __and__ = __rand__ = __lshift__ = __rshift__ = __divmod__ = _undecided
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _undecided
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __divmod__ = __rdivmod__ = _undecided
+    __round__ = __trunc__ = __pos__ = _undecided
 
 
 def _wrapped(size: Any) -> Any:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from graphkiln._files import replacing
 from graphkiln.devices.plugin import ONNX_TYPES, Plugin
 from graphkiln.errors import ResourceError
 
@@ -84,11 +85,11 @@ def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
         return [Finding(*row) for row in json.loads(record.read_text())]
     findings = _run_trials(request)
     _check_addition(findings)
-    with contextlib.suppress(OSError):  # without a writable cache, the trials just run each time
+    # Without a writable cache, the trials just run each time.
+    with contextlib.suppress(OSError, ResourceError):
         record.parent.mkdir(parents=True, exist_ok=True)
-        draft = record.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(findings))
-        draft.replace(record)
+        with replacing(record) as file:
+            file.write(json.dumps(findings).encode())
     return findings
 
 

@@ -9,9 +9,10 @@ import numpy as np
 from graphkiln import _core, _kiln
 from graphkiln._core import Graph
 from graphkiln._files import replacing
+from graphkiln._graphs import all_nodes
 from graphkiln._kiln import Extent
 from graphkiln._recipe import Recipe
-from graphkiln.export.writer import Writer, all_nodes
+from graphkiln.export.writer import Writer
 
 _ALIGNMENT = 64
 

@@ -8,14 +8,15 @@ import onnx
 from onnx import TensorProto, helper
 
 from graphkiln._core import Graph, Node, Value
-from graphkiln._files import replacing
+from graphkiln._files import checked_path, replacing
+from graphkiln._graphs import all_nodes, bodies
 from graphkiln.export import opsets
+from graphkiln.export.external import write_with_data
 from graphkiln.export.tensors import Store
-from graphkiln.export.writer import Names, Writer, all_nodes, bodies, weights, write_type
+from graphkiln.export.writer import Names, Writer, weights, write_type
 
 # Protocol Buffers end at 2 GiB, and the nodes need room too.
 LARGEST_INLINE_WEIGHTS = 2_000_000_000
-_PAGE = 4096
 _FAIL = "graphkiln.Fail"
 
 
@@ -120,22 +121,15 @@ def export(
 ) -> onnx.ModelProto:
     """Turns a graph into a message, and writes that if `path` is given."""
     graph.tidy()
+
+    def write(store: Store | None) -> onnx.ModelProto:
+        return _StandardWriter(graph, store).write(description)
+
     if path is None:
-        return _StandardWriter(graph, None).write(description)
+        return write(None)
+    if sum(array.nbytes for array in weights(graph)) > LARGEST_INLINE_WEIGHTS:
+        return write_with_data(checked_path(path), write)
     with replacing(path) as file:
-        if sum(array.nbytes for array in weights(graph)) <= LARGEST_INLINE_WEIGHTS:
-            model = _StandardWriter(graph, None).write(description)
-            file.write(model.SerializeToString())
-            return model
-        data_path = f"{os.fspath(path)}.data"
-        with replacing(data_path) as data_file:
-
-            def store(data: memoryview) -> tuple[str, int]:
-                offset = data_file.seek(-data_file.tell() % _PAGE, os.SEEK_CUR)
-                data_file.write(data)
-                return os.path.basename(data_path), offset
-
-            model = _StandardWriter(graph, store).write(description)
-            file.write(model.SerializeToString())
-            file.flush()
+        model = write(None)
+        file.write(model.SerializeToString())
     return model

@@ -1,6 +1,6 @@
 """A graph as a ModelProto, node for node."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -8,6 +8,8 @@ from onnx import AttributeProto
 
 from graphkiln import _values
 from graphkiln._core import Graph, Node, Value
+from graphkiln._graphs import all_nodes as all_nodes
+from graphkiln._graphs import bodies as bodies
 from graphkiln.errors import UnsupportedError
 from graphkiln.export.tensors import LARGEST_INLINE, Array, Store, encoded, identity, write_tensor
 
@@ -17,18 +19,6 @@ _ML_OPSET = 5
 _IR_VERSION = 10
 
 Size = int | str | None
-
-
-def bodies(node: Node) -> list[Graph]:
-    return [value for value in node.attributes.values() if isinstance(value, Graph)]
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """The nodes of a graph and of its bodies."""
-    for node in graph.nodes:
-        yield node
-        for body in bodies(node):
-            yield from all_nodes(body)
 
 
 def weights(graph: Graph) -> list[Array]:

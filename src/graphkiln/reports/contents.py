@@ -9,7 +9,8 @@ import onnx
 
 from graphkiln import ValueSpec, _kiln
 from graphkiln._core import Graph, Source, Value
-from graphkiln.export.writer import all_nodes, weights
+from graphkiln._graphs import all_nodes
+from graphkiln.export.writer import weights
 from graphkiln.memory import MemoryPlan
 
 _LONGEST_ATTRIBUTE = 120
