@@ -323,6 +323,14 @@ def bench(session):
 
 
 @nox.session
+def soak(session):
+    """Mix models, shapes, threads and errors for ten minutes, and check results and memory."""
+    space = built(session, *group("test"))
+    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "onnx")
+    space.run("python", "tests/benchmarks/soak.py", *space.words)
+
+
+@nox.session
 def agreement(session):
     """Check published models against ONNX Runtime, and generated text against PyTorch."""
     space = built(session, *group("bench"))

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+import soak
 from harness import normal, parse
 
 import graphkiln
@@ -53,6 +54,14 @@ def test_a_timeout_stops_an_endless_loop_and_the_model_goes_on(body):
     with pytest.raises(graphkiln.ResourceError, match=r"Loop .* timeout of 0\.05 s"):
         model.run({"n": np.int64(2**62), "x": x}, timeout=0.05)
     np.testing.assert_array_equal(model.run({"n": np.int64(2), "x": x}, timeout=600)["y"], x)
+
+
+def test_a_session_keeps_its_state_through_a_timeout():
+    session, x = graphkiln.load(parse(ENDLESS % "w = Neg(v)")).session({"y": "x"}), normal(2)
+    session.run({"n": 1, "x": x}, timeout=600)
+    with pytest.raises(graphkiln.ResourceError, match="timeout"):
+        session.run({"n": 2**62}, timeout=0.05)
+    np.testing.assert_array_equal(session.state["x"], -x)
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), "1"])
@@ -104,6 +113,13 @@ def test_a_pickled_model_keeps_its_memory_limit():
         result(model, 600)
 
 
+def test_a_pickled_model_keeps_its_rules_off():
+    model = graphkiln.load(
+        parse("g (float x) => (y) { t = Identity(x) y = Neg(t) }"), disable="identity"
+    )
+    assert len(pickle.loads(pickle.dumps(model)).to_onnx().graph.node) == 2
+
+
 def test_replacing_the_file_changes_no_result(tmp_path):
     path, draft = tmp_path / "m.onnx", tmp_path / "draft.onnx"
     onnx.save(network(0), path)
@@ -112,6 +128,32 @@ def test_replacing_the_file_changes_no_result(tmp_path):
     onnx.save(network(1), draft)
     draft.replace(path)
     np.testing.assert_array_equal(result(model), expected)
+
+
+def test_an_idle_model_uses_no_cpu(tmp_path):
+    onnx.save(network(), tmp_path / "m.onnx")
+    script = """if True:
+        import os, sys, time, graphkiln, numpy
+        before = os.listdir("/proc/self/task")
+        model = graphkiln.load(sys.argv[1], threads=4)
+        model.run({"x": numpy.zeros((8, 16, 20, 20), "f")})
+        workers = set(os.listdir("/proc/self/task")) - set(before)
+        def activity():
+            lines = (line for task in workers for line in open(f"/proc/self/task/{task}/status"))
+            return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+        # A worker that spins is running, and one that polls goes on switching.
+        while True:
+            seen = activity()
+            time.sleep(0.2)
+            if activity() == seen and "running" not in str(seen):
+                sys.exit(len(workers) != 3)"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], check=True, timeout=120)
+
+
+def test_one_round_of_the_soak(tmp_path):
+    with soak.Soak(tmp_path, models=2) as trial:
+        trial.round(seconds=0)
+    assert trial.counts.total() == soak.THREADS * len(trial.actions)
 
 
 def test_exit_is_clean_while_other_threads_run(tmp_path):
