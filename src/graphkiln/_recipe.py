@@ -39,6 +39,16 @@ def _check_rule(rule: Rule) -> None:
                 )
 
 
+def _with_shared_outputs(plan: _core.Graph) -> _core.Graph:
+    """A file gives a value its second name by an Identity, which would hide a cache's Concat."""
+    for value in plan.outputs:
+        if (node := value.producer) and node.type == "Identity":
+            source = node.inputs[0]
+            if source and source.is_output:
+                plan.replace(value, source)
+    return plan
+
+
 class Recipe(NamedTuple):
     """Makes a model's graph anew at any stage.
 
@@ -151,7 +161,10 @@ class Recipe(NamedTuple):
 
     def compile(self, device: _core.Device | None) -> _core.Model:
         plan = self.plan if device is None else None
-        graph = plan() if plan else self.simplified() if device is None else self.standard()
+        if plan:
+            graph = _with_shared_outputs(plan())
+        else:
+            graph = self.simplified() if device is None else self.standard()
         claims = {kind: entry.claims for kind, entry in self.kernels if entry.claims}
         for node in all_nodes(graph) if claims else ():
             if node.type in claims and claims[node.type](node):

@@ -76,6 +76,14 @@ def test_sessions_are_independent_and_survive_a_failed_run():
     assert saved["past0"].shape == (1, 2, 4, 16)
 
 
+def test_a_cache_with_a_second_name_still_grows_after_saving(tmp_path):
+    text = """g (float[?] past, float[?] x) => (y, all) {
+        all = Concat<axis=0>(past, x)  y = Identity(all) }"""
+    graphkiln.load(parse(text)).save(tmp_path / "m.kiln")
+    session = graphkiln.load(tmp_path / "m.kiln").session({"all": "past"})
+    assert [session.run({"x": [n]})["y"].tolist() for n in (1, 2)] == [[1], [1, 2]]
+
+
 def test_lists_give_the_state_its_first_shape():
     text = "g (float[b, ?] past, float[b, ?] x) => (all) { all = Concat<axis=1>(past, x) }"
     session = graphkiln.load(parse(text)).session({"all": "past"})

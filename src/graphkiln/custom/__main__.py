@@ -22,7 +22,7 @@ def main() -> None:
         return
     schemas, header = arguments.glue
     try:
-        text = glue.generate(schemas.read_text("utf-8"), str(schemas))
+        text = glue.generate(schemas.read_text("utf-8-sig"), str(schemas))
         with replacing(header) as file:
             file.write(text.encode())
     except (Error, OSError, UnicodeError) as error:

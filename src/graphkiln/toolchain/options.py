@@ -177,7 +177,7 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Setting]:
 
 def _from_profile(name: str, file: str) -> dict[str, Setting]:
     try:
-        profiles = tomllib.loads(Path(file).read_text())
+        profiles = tomllib.loads(Path(file).read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise OptionError(f'cannot read the profile "{name}" from {file}: {error}') from None
     if not isinstance(profiles.get(name), dict):
