@@ -7,15 +7,6 @@
 #include "graph/communication.h"
 
 namespace graphkiln {
-namespace {
-
-void drop_use(Value& value, const Node& user) {
-  auto& users = value.users;
-  *std::find(users.rbegin(), users.rend(), &user) = users.back();
-  users.pop_back();
-}
-
-}  // namespace
 
 std::vector<Graph*> Node::bodies() const {
   std::vector<Graph*> graphs;
@@ -25,14 +16,31 @@ std::vector<Graph*> Node::bodies() const {
   return graphs;
 }
 
+void Graph::drop_use(Value& value, const Node& user) {
+  auto& users = value.users;
+  // Rules go in the graph's order, so among many uses the next to go is beside the last.
+  for (size_t reach = 0, start = value.last_dropped; users.back() != &user; ++reach) {
+    for (const size_t place : {start + reach, start - reach}) {
+      if (place >= users.size() || users[place] != &user) continue;
+      std::swap(users[place], users.back());
+      value.last_dropped = place;
+      break;
+    }
+  }
+  users.pop_back();
+}
+
 void Graph::set_outputs(Values outputs) {
+  edited_ = true;
   for (Value* value : outputs_) --value->exposures;
   outputs_ = std::move(outputs);
   for (Value* value : outputs_) ++value->exposures;
 }
 
 Value* Graph::add_value(std::string name, Fact fact) {
-  return &values_.emplace_back(Value{.name = std::move(name), .fact = std::move(fact)});
+  edited_ = true;
+  return &values_.emplace_back(
+      Value{.name = std::move(name), .fact = std::move(fact), .number = value_count_++});
 }
 
 Value* Graph::add_constant(Tensor tensor, std::string name) {
@@ -44,6 +52,7 @@ Node& Graph::add_node(std::string type, Values inputs, size_t outputs, Attribute
   const auto position = nodes.emplace(before != nullptr ? before->position : nodes.end());
   Node& node = *position;
   node.position = position;
+  node.number = node_count_++;
   node.type = std::move(type);
   node.attributes = std::move(attributes);
   set_inputs(node, std::move(inputs));
@@ -52,6 +61,7 @@ Node& Graph::add_node(std::string type, Values inputs, size_t outputs, Attribute
 }
 
 void Graph::set_inputs(Node& node, Values inputs) {
+  edited_ = true;
   while (!inputs.empty() && inputs.back() == nullptr) inputs.pop_back();
   for (Value* value : node.inputs) {
     if (value != nullptr) drop_use(*value, node);
@@ -71,6 +81,7 @@ void Graph::set_input(Node& node, size_t index, Value* value) {
 
 void Graph::replace_uses(Value* old_value, Value* new_value) {
   if (old_value == new_value) return;
+  edited_ = true;
   for (Node* user : std::exchange(old_value->users, {})) {
     *std::ranges::find(user->inputs, old_value) = new_value;
     new_value->users.push_back(user);
@@ -81,12 +92,16 @@ void Graph::replace_uses(Value* old_value, Value* new_value) {
 }
 
 void Graph::erase_if_unused(Node& node) {
+  const auto stays = [](const Node& next) {
+    return next.erased || std::ranges::any_of(next.outputs, &Value::uses) ||
+           (communicates(next.type) && !next.outputs.empty());
+  };
+  if (stays(node)) return;
   for (std::vector<Node*> pending{&node}; !pending.empty();) {
     Node& next = *pending.back();
     pending.pop_back();
-    if (next.erased || std::ranges::any_of(next.outputs, &Value::uses)) continue;
-    if (communicates(next.type) && !next.outputs.empty()) continue;
-    next.erased = true;
+    if (stays(next)) continue;
+    edited_ = next.erased = true;
     for (Value* value : std::exchange(next.inputs, {})) {
       if (value == nullptr) continue;
       drop_use(*value, next);
@@ -99,6 +114,7 @@ void Graph::erase_if_unused(Node& node) {
 }
 
 void Graph::sweep() {
+  if (!edited_) return;
   for (Node& node : std::views::reverse(nodes)) erase_if_unused(node);
   const std::unordered_set<const Value*> kept(inputs.begin(), inputs.end());
   const auto remove = [&](auto& items, auto& swept, const auto& is_unused) {
@@ -114,6 +130,7 @@ void Graph::sweep() {
     return unused;
   });
   remove(nodes, swept_nodes_, [](const Node& node) { return node.erased; });
+  edited_ = false;
 }
 
 }  // namespace graphkiln

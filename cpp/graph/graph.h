@@ -17,8 +17,10 @@ struct Value {
   std::string name;
   Fact fact;
   Node* producer = nullptr;
-  std::vector<Node*> users;  // once per use
-  int exposures = 0;         // how many graph outputs it is
+  std::vector<Node*> users;   // once per use
+  int exposures = 0;          // how many graph outputs it is
+  uint32_t number = 0;        // below its graph's `value_count`
+  uint32_t last_dropped = 0;  // the place in `users` of the use that went last
 
   const Tensor& constant() const { return fact.constant; }
   size_t uses() const { return users.size() + exposures; }
@@ -36,6 +38,7 @@ struct Node {
   Values inputs;                         // null where an optional input is left out
   Values outputs;
   bool erased = false;
+  uint32_t number = 0;  // below its graph's `node_count`
   std::list<Node>::iterator position;
 
   Value* input(size_t index) const { return index < inputs.size() ? inputs[index] : nullptr; }
@@ -59,6 +62,10 @@ class Graph : public std::enable_shared_from_this<Graph> {
   const Values& outputs() const { return outputs_; }
   void set_outputs(Values outputs);
 
+  // How many it has ever had. A vector by number is far kinder to the caches than a map.
+  size_t value_count() const { return value_count_; }
+  size_t node_count() const { return node_count_; }
+
   Value* add_value(std::string name, Fact fact = {});
   Value* add_constant(Tensor tensor, std::string name = "");
   // Adds a node with new outputs, ahead of `before` or at the end.
@@ -77,7 +84,11 @@ class Graph : public std::enable_shared_from_this<Graph> {
   void pin() { pinned_ = true; }
 
  private:
+  void drop_use(Value& value, const Node& user);
+
+  uint32_t value_count_ = 0, node_count_ = 0;
   bool pinned_ = false;
+  bool edited_ = false;  // since the last sweep
   std::list<Node> swept_nodes_;
   std::list<Value> swept_values_;
   std::list<Value> values_;

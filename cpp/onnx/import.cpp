@@ -1,8 +1,8 @@
 #include "onnx/import.h"
 
 #include <algorithm>
-#include <unordered_map>
 
+#include "base/flat_map.h"
 #include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/upgrade.h"
@@ -38,7 +38,7 @@ struct Caller {
 struct Scope {
   Graph& graph;
   const Caller& caller;
-  std::unordered_map<std::string_view, Value*> values;
+  FlatMap<std::string_view, Value*> values;
 };
 
 // Each free dimension is its own unknown: equal labels are no proof of equal sizes.
@@ -188,10 +188,10 @@ class Importer {
                 {},    origin, version_of(proto.domain, &caller)};
       const auto resolve = [&](std::string_view name) -> Value* {
         if (name.empty()) return nullptr;
-        const auto found = scope.values.find(name);
-        if (found == scope.values.end()) fail("nothing produces its input ", quote(name));
-        site.orphaned |= found->second == &lost_;
-        return found->second;
+        Value* const* found = scope.values.find(name);
+        if (found == nullptr) fail("nothing produces its input ", quote(name));
+        site.orphaned |= *found == &lost_;
+        return *found;
       };
       for (const std::string_view name : proto.inputs) site.inputs.push_back(resolve(name));
       for (const std::string_view name : proto.captures) resolve(name);
@@ -237,7 +237,7 @@ class Importer {
     for (size_t i = 0; i < proto.inputs.size(); ++i)
       scope.values[proto.inputs[i].name] = i < site.inputs.size() ? site.inputs[i] : nullptr;
     for (const std::string_view name : site.proto.captures)
-      scope.values.emplace(name, site.scope.values.at(name));
+      scope.values.emplace(name, site.scope.values[name]);
     return add_nodes(proto, scope);
   }
 
@@ -303,7 +303,7 @@ class Importer {
   bool add_bodies(Node& node, const Site& site) {
     Values inputs = node.inputs;
     for (const std::string_view name : site.proto.captures) {
-      Value* value = site.scope.values.at(name);
+      Value* value = site.scope.values[name];
       if (value != nullptr && !value->constant()) inputs.push_back(value);
     }
     node.attributes.set("captures", std::ssize(inputs) - std::ssize(node.inputs));
@@ -335,7 +335,7 @@ class Importer {
     }
     for (const std::string_view name : site.proto.captures) {
       // Captured constants are shared outright, so that the body can fold and pack them.
-      const Value* outer = site.scope.values.at(name);
+      const Value* outer = site.scope.values[name];
       Value* value = outer != nullptr ? body->add_value(std::string(name), outer->fact) : nullptr;
       if (value != nullptr && !value->constant()) body->inputs.push_back(value);
       scope.values.emplace(name, value);

@@ -1,14 +1,16 @@
 #include "onnx/node_order.h"
 
-#include <unordered_map>
+#include <algorithm>
+
+#include "base/flat_map.h"
 
 namespace graphkiln {
 namespace {
 
 constexpr size_t kNoNode = SIZE_MAX;
 
-std::unordered_map<std::string_view, size_t> find_producers(const GraphProto& graph) {
-  std::unordered_map<std::string_view, size_t> producers;
+FlatMap<std::string_view, size_t> find_producers(const GraphProto& graph) {
+  FlatMap<std::string_view, size_t> producers;
   for (const ValueInfo& input : graph.inputs) {
     require(producers.emplace(input.name, kNoNode).second, "two inputs are named ",
             quote(input.name));
@@ -28,9 +30,9 @@ std::unordered_map<std::string_view, size_t> find_producers(const GraphProto& gr
 void order_nodes(GraphProto& graph) {
   auto producers = find_producers(graph);
   const auto producer_of = [&](std::string_view name) {
-    const auto [entry, is_new] = producers.emplace(name, kNoNode);
+    const auto [producer, is_new] = producers.emplace(name, kNoNode);
     if (is_new && !name.empty()) graph.free_names.push_back(name);
-    return entry->second;
+    return producer;
   };
 
   // Depth first, on a stack of our own: graphs may be very long.
@@ -65,6 +67,7 @@ void order_nodes(GraphProto& graph) {
   }
   for (const ValueInfo& output : graph.outputs) producer_of(output.name);
 
+  if (std::ranges::is_sorted(order)) return;
   std::vector<NodeProto> sorted;
   sorted.reserve(order.size());
   for (const size_t index : order) sorted.push_back(std::move(graph.nodes[index]));

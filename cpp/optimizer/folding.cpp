@@ -127,8 +127,8 @@ bool Repeats::merge(Graph& graph, Node& node) {
   if ((node.op->flags & Random) != 0 || node.op->enter != nullptr) return false;
   size_t hash = std::hash<std::string>()(node.type);
   for (const Value* input : node.inputs) hash = hash * 31 + std::hash<const Value*>()(input);
-  for (auto [entry, end] = nodes_.equal_range(hash); entry != end; ++entry) {
-    const Node& earlier = *entry->second;
+  for (;; ++hash) {
+    const Node& earlier = *nodes_.emplace(hash, &node).first;
     if (&earlier == &node) return false;
     if (earlier.erased || earlier.op != node.op || earlier.inputs != node.inputs ||
         earlier.outputs.size() != node.outputs.size() || earlier.attributes != node.attributes) {
@@ -137,8 +137,6 @@ bool Repeats::merge(Graph& graph, Node& node) {
     Builder(graph, node).replace(earlier.outputs);
     return true;
   }
-  nodes_.emplace(hash, &node);
-  return false;
 }
 
 }  // namespace graphkiln

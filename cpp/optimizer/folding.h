@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "base/flat_map.h"
 #include "graph/graph.h"
 
 // Rewrites that apply to any operator. Each returns whether it replaced the node.
@@ -21,7 +22,7 @@ class Repeats {
  private:
   void share_constants(Graph& graph, Node& node);
 
-  std::unordered_multimap<size_t, Node*> nodes_;
+  FlatMap<size_t, Node*> nodes_;  // by hash, or by the next that is free
   std::unordered_multimap<size_t, Value*> constants_;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
-#include <unordered_map>
 
 #include "graph/communication.h"
 #include "ops/op.h"
@@ -34,27 +33,29 @@ bool involves_other_processes(const Node& node) {
 class Blocks {
  public:
   Blocks(const Graph& graph, const Values& wanted) {
-    std::unordered_map<const Node*, int> numbers(graph.nodes.size());
+    std::vector<bool> needed(graph.node_count());
+    std::vector<int> numbers(graph.node_count());
+    items_.reserve(graph.nodes.size());
     const auto producers = [&](const Values& values, auto visit) {
       for (const Value* value : values) {
         if (value != nullptr && value->producer != nullptr) visit(value->producer);
       }
     };
-    const auto mark = [&](const Node* node) { numbers.try_emplace(node); };
+    const auto mark = [&](const Node* node) { needed[node->number] = true; };
     producers(wanted, mark);
     for (const Node& node : std::views::reverse(graph.nodes)) {
       if (involves_other_processes(node)) {
         mark(&node);
         keeps_order_ = true;
       }
-      if (numbers.contains(&node)) producers(node.inputs, mark);
+      if (needed[node.number]) producers(node.inputs, mark);
     }
     for (const Node& node : graph.nodes) {
-      const auto found = numbers.find(&node);
-      if (found == numbers.end()) continue;
-      const int number = found->second = static_cast<int>(items_.size());
+      if (!needed[node.number]) continue;
+      const int number = numbers[node.number] = static_cast<int>(items_.size());
       Item item{.node = &node, .block = number};
-      producers(node.inputs, [&](const Node* from) { item.sources.push_back(numbers[from]); });
+      producers(node.inputs,
+                [&](const Node* from) { item.sources.push_back(numbers[from->number]); });
       if (node.op->view == nullptr) {
         for (const Value* output : node.outputs) item.bytes += estimated_bytes(output);
       } else if (node.inputs[0]->producer != nullptr) {
@@ -67,7 +68,7 @@ class Blocks {
       for (const int source : item.sources) ++reads_[items_[source].block];
     }
     producers(wanted, [&](const Node* node) {
-      ++reads_[items_[roots_.emplace_back(numbers[node])].block];
+      ++reads_[items_[roots_.emplace_back(numbers[node->number])].block];
     });
   }
 

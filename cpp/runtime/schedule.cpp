@@ -45,16 +45,20 @@ Schedule::Schedule(const Graph& graph, const Goal& goal) {
     feeds.emplace(wanted[output], graph.inputs.at(input));
   }
 
-  std::unordered_map<const Value*, int> slots(2 * graph.nodes.size());
+  std::vector<int> slots(graph.value_count(), -1);
+  entries.reserve(graph.nodes.size());
   const auto use = [&](const Values& used) {
     std::vector<int> numbers(used.size(), -1);
     for (size_t i = 0; i < used.size(); ++i) {
       if (used[i] == nullptr) continue;
-      const auto [entry, is_new] = slots.try_emplace(used[i], values.size());
-      if (is_new) values.push_back(used[i]);
-      last_use.resize(values.size());
-      last_use[entry->second] = entries.size();
-      numbers[i] = entry->second;
+      int& slot = slots[used[i]->number];
+      if (slot < 0) {
+        slot = static_cast<int>(values.size());
+        values.push_back(used[i]);
+        last_use.emplace_back();
+      }
+      last_use[slot] = entries.size();
+      numbers[i] = slot;
     }
     return numbers;
   };

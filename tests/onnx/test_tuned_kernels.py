@@ -228,7 +228,11 @@ def test_rotary_embedding(turn, cut, length):
         f"""g (float[?, ?, 3, 38] q, float[?, 1, ?, {angles}] cos, float[?, {angles}] sin) => (y) {{
             x = Transpose<perm = [0, 2, 1, 3]>(q)  {cut}  {TURNS[turn]}
         }}""",
-        **{"zero": [0], "half": [19], "end": [2**62], "last": [-1], "two": [2]},
+        zero=[0],
+        half=[19],
+        end=[2**62],
+        last=[-1],
+        two=[2],
     )
     shapes = {"q": (2, length, 3, 38), "cos": (2, 1, length, angles), "sin": (length, angles)}
     remaining = check(model, {name: normal(*shape) for name, shape in shapes.items()})
