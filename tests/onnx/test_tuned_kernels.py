@@ -38,7 +38,7 @@ def test_matmul(a, b, constant):
     check(*single("MatMul", x, w, constant=constant), [np.asarray(x @ w)])
 
 
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 20, 301])
 def test_weights_that_are_exactly_bfloat16(rows):
     w = (normal(400, 203).view(np.uint32) & 0xFFFF0000).view(np.float32)
     check(*single("MatMul", normal(rows, 400), w, constant=[1]))

@@ -62,6 +62,15 @@ def test_sums_do_not_saturate(weight):
     check(*single("MatMulInteger", x, w, constant=[1]), [expected])
 
 
+def test_rare_large_pairs_do_not_saturate():
+    x, w = np.full((1, 24, 6, 6), 255, np.uint8), codes(np.int8, 140, 12, 3, 3) // 8
+    for column in range(0, 140, 9):
+        w[column, 2 * (column % 6) :][:2, column % 3, column // 9 % 3] = 127
+    sums = 255 * w.sum((1, 2, 3), dtype=np.int32)
+    expected = np.broadcast_to(sums[:, None, None], (1, 140, 4, 4))
+    assert INTEGER in check(*single("ConvInteger", x, w, constant=[1], group=2), [expected])
+
+
 @pytest.mark.parametrize("scales", [(), (75,)])
 @pytest.mark.parametrize("rows", [1, 50])
 def test_dynamically_quantized_layer(rows, scales):

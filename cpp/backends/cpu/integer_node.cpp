@@ -37,9 +37,12 @@ void check_packing(Inference& rule, const Shape& weights, int64_t columns) {
           "it joins taps that lie apart");
   const int64_t piece = is_conv ? weights[1] * (joins ? weights.back() : 1) : weights[0];
   const int64_t lanes = routines<IntegerRoutines>().lanes;
+  const int64_t panels = ceil_div(columns / groups, routines<IntegerRoutines>().panel_columns);
+  const int64_t taps = count_of(weights) / columns / piece;
+  const int64_t words = ceil_div(piece, kWordBytes);
   expect_constant(rule, kPanels, DType::Int8,
-                  {groups, count_of(weights) / columns / piece, ceil_div(piece, kWordBytes),
-                   round_up(columns / groups, lanes), kWordBytes});
+                  {groups, taps, words, round_up(columns / groups, lanes), kWordBytes});
+  expect_constant(rule, kSaturates, DType::UInt8, {groups, panels, taps, words});
   expect_constant(rule, kTable, DType::Int32, {IntegerWeights::kRows, columns + lanes});
 }
 
@@ -158,9 +161,9 @@ bool bind(Binder& binder) {
   const auto& weights = attributes.get<Ints>("packed_from");
   const int64_t columns = node.columns();
   const Rows rows = node.is_conv() ? image_rows(binder, weights) : matrix_rows(binder, weights);
-  const IntegerProduct product(
-      {binder.in(kPanels).constant, binder.in(kTable).constant, attributes.flag("centred")},
-      count_of(rows.shape) / columns, columns, rows.piece);
+  const IntegerProduct product({binder.in(kPanels).constant, binder.in(kTable).constant,
+                                binder.in(kSaturates).constant, attributes.flag("centred")},
+                               count_of(rows.shape) / columns, columns, rows.piece);
   Launch launch{
       .kernel = node.is_conv() ? "integer-conv" : "integer-matmul",
       .reads = {rows.x, rows.padding, binder.input(kZero),
@@ -251,6 +254,7 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
   inputs[kPanels] = b.constant(packed.panels);
   inputs[kZero] = zero;
   inputs[kTable] = b.constant(packed.table);
+  inputs[kSaturates] = b.constant(packed.saturates);
 }
 
 void IntegerNode::add_to_sums(Builder& b, const Ints& offsets) {

@@ -18,25 +18,21 @@ constexpr int64_t kTasksPerThread = 6;
 
 const IntegerRoutines& integer() { return routines<IntegerRoutines>(); }
 
-struct ColumnFacts {
+// Spreads one piece of a column over words that lie `stride` bytes apart. Returns its sum.
+uint32_t pack_piece(const uint8_t* from, int64_t count, int flip, int8_t* to, int64_t stride,
+                    uint8_t* saturates) {
   uint32_t sum = 0;
-  bool saturates = false;
-};
-
-// Spreads one piece of a column over words that lie `stride` bytes apart.
-void pack_piece(const uint8_t* from, int64_t count, int flip, int8_t* to, int64_t stride,
-                ColumnFacts& facts) {
-  auto [sum, saturates] = facts;
   for (int64_t k = 0; k < count; k += kWordBytes, to += stride) {
     std::array<int8_t, kWordBytes> word{};
     for (int64_t i = 0; i < std::min(kWordBytes, count - k); ++i) {
       word[i] = static_cast<int8_t>(from[k + i] ^ flip);
       sum += word[i];
     }
-    saturates |= std::max(std::abs(word[0] + word[1]), std::abs(word[2] + word[3])) > kLargestPair;
+    const int pair = std::max(std::abs(word[0] + word[1]), std::abs(word[2] + word[3]));
+    *saturates++ |= pair > kLargestPair ? 1 : 0;
     std::memcpy(to, word.data(), kWordBytes);
   }
-  facts = {sum, saturates};
+  return sum;
 }
 
 }  // namespace
@@ -57,6 +53,7 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
   const int64_t table_stride = groups * columns + integer().lanes;
   const Tensor table = Tensor::zeros(DType::Int32, {IntegerWeights::kRows, table_stride});
   const int64_t across = ceil_div(columns, panel);
+  const Tensor saturates = Tensor::zeros(DType::UInt8, {groups, across, taps, words});
   parallel_for(groups * across, weights.count(), [&](int64_t task, int) {
     const int64_t group = task / across;
     const int64_t first = task % across * panel;
@@ -66,20 +63,20 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
     std::memset(start, 0, taps * words * stride);
     for (int64_t c = 0; c < std::min(panel, columns - first); ++c) {
       const int64_t column = group * columns + first + c;
-      ColumnFacts facts;
+      uint32_t sum = 0;
       for (int64_t tap = 0; tap < taps; ++tap) {
-        pack_piece(static_cast<const uint8_t*>(weights.data) + (column * taps + tap) * piece, piece,
-                   flip, start + tap * words * stride + c * kWordBytes, stride, facts);
+        sum += pack_piece(static_cast<const uint8_t*>(weights.data) + (column * taps + tap) * piece,
+                          piece, flip, start + tap * words * stride + c * kWordBytes, stride,
+                          saturates.as<uint8_t>() + (task * taps + tap) * words);
       }
       const int64_t zero = zeros[column % zeros.size()] - flip;
       int32_t* const entries = table.as<int32_t>() + column;
       entries[IntegerWeights::kZeros * table_stride] = static_cast<int32_t>(zero);
       entries[IntegerWeights::kColumnSums * table_stride] =
-          static_cast<int32_t>(facts.sum - zero * taps * piece);
-      entries[IntegerWeights::kSaturates * table_stride - c] |= facts.saturates ? 1 : 0;
+          static_cast<int32_t>(sum - zero * taps * piece);
     }
   });
-  return {panels, table, std::ranges::count(zeros, flip) == std::ssize(zeros)};
+  return {panels, table, saturates, std::ranges::count(zeros, flip) == std::ssize(zeros)};
 }
 
 // What one task computes, within one group.
@@ -98,6 +95,7 @@ IntegerProduct::IntegerProduct(IntegerWeights weights, int64_t rows, int64_t col
   if (weights_.centred) return;
   const int64_t stride = integer().lanes * kWordBytes;
   ones_ = Tensor::zeros(DType::Int8, {taps_, words_, stride});
+  never_saturates_ = Tensor::zeros(DType::UInt8, {taps_, words_});
   for (int64_t tap = 0; tap < taps_; ++tap) {
     for (int64_t k = 0; k < piece; ++k)
       ones_.as<int8_t>()[(tap * words_ + k / kWordBytes) * stride + k % kWordBytes] = 1;
@@ -116,11 +114,12 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
   IntegerTile tile{.a = table, .a_stride = share.rows, .taps = taps_, .words = words_};
   if (ones_) {
     tile.b = ones_.as<int8_t>();
+    tile.saturates = never_saturates_.as<uint8_t>();
     tile.prefetch = static_cast<const char*>(ones_.data);
     tile.rows = share.rows;
     tile.vectors = 1;
     tile.sums = row_sums.data();
-    routine.multiply[0](tile);
+    routine.multiply(tile);
   }
   tile.sums = sums.data();
   const int64_t padded = weights_.panels.shape[3];
@@ -140,11 +139,13 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
         tiles > 1 ? std::min<int64_t>(ceil_div(width * kWordBytes, tiles), kAlignment) : 0;
     const int64_t left = share.group * columns_ + column;
     const int32_t* const entries = weights_.table.as<int32_t>() + left;
-    const bool saturates = entries[IntegerWeights::kSaturates * table_stride] != 0;
+    const int64_t panel =
+        share.group * weights_.saturates.shape[1] + column / routine.panel_columns;
+    tile.saturates = weights_.saturates.as<uint8_t>() + panel * taps_ * words_;
     for (int64_t row = 0; row < share.rows; row += kBandRows) {
       tile.a = table + row;
       tile.rows = std::min(kBandRows, share.rows - row);
-      routine.multiply[saturates ? 1 : 0](tile);
+      routine.multiply(tile);
       tile.prefetch += tile.prefetch_step * taps_ * words_ * (kBandRows / kTileRows);
       store({.data = sums.data(),
              .rows = tile.rows,

@@ -8,12 +8,12 @@
 namespace graphkiln::cpu {
 
 struct IntegerWeights {
-  // The rows of `table`, each with a number per column and some padding. `kSaturates` is one
-  // at the first column of a panel that has a pair beyond `kLargestPair`.
-  enum Row : uint8_t { kOffsets, kColumnSums, kZeros, kSaturates, kRows };
+  // The rows of `table`, each with a number per column and some padding.
+  enum Row : uint8_t { kOffsets, kColumnSums, kZeros, kRows };
 
   Tensor panels, table;
-  bool centred;  // all zero points are zero
+  Tensor saturates;  // by group, panel, tap and word, as in `IntegerTile`
+  bool centred;      // all zero points are zero
 };
 
 // Packs 8-bit weights of shape (groups, columns, taps, piece), with one zero point or one for each
@@ -44,7 +44,8 @@ class IntegerProduct {
 
   IntegerWeights weights_;
   int64_t groups_, rows_, columns_, taps_, words_, piece_;
-  Tensor ones_;  // a panel that sums the rows, if the weights' zero points need that
+  Tensor ones_;             // a panel that sums the rows, if the weights' zero points need that
+  Tensor never_saturates_;  // goes with `ones_`
 };
 
 }  // namespace graphkiln::cpu

@@ -14,6 +14,9 @@ namespace {
 
 // The depth of one pass over the rows, which keeps that slice of a panel in cache.
 constexpr int64_t kPassDepth = 512;
+// Widening bfloat16 in registers competes with the arithmetic, so this many tiles share the work.
+constexpr int64_t kTilesWorthWidening = 8;
+constexpr int64_t kWidestPanel = 64;
 constexpr int64_t kMostBlockRows = 240;
 constexpr int64_t kSmallBlockRows = 48;
 constexpr int64_t kMostBlockPanels = 2;
@@ -63,6 +66,15 @@ Slice slice(const Panels& b, int64_t column, int64_t depth) {
       b.stride != 0 ? depth * b.stride + column : column * b.depth + depth * width;
   return {static_cast<const char*>(b.data) + offset * element_size(b.half),
           b.stride != 0 ? b.stride : width, width * element_size(b.half)};
+}
+
+// Room for one slice in float32. It would be too much for a small stack.
+float* widening_space() {
+  struct alignas(kAlignment) Space {
+    std::array<float, kPassDepth * kWidestPanel> elements;
+  };
+  thread_local const auto space = std::make_unique<Space>();
+  return space->elements.data();
 }
 
 // Has a block of whole rows fetch the inputs and outputs that follow its own.
@@ -158,7 +170,6 @@ View pack_in_run(Binder& binder, const View& matrices, int64_t taps) {
 void multiply(const Block& block) {
   const Panels& b = block.b;
   const int64_t width = matrix().panel_columns;
-  const auto multiply_tile = matrix().multiply[b.half ? 1 : 0];
   const int64_t tap_depth = b.depth / block.taps;
   // A pass takes several whole taps, or part of one.
   const int64_t pass_taps = even_part(block.taps, std::max<int64_t>(kPassDepth / tap_depth, 1));
@@ -166,6 +177,10 @@ void multiply(const Block& block) {
   const int64_t tiles = ceil_div(block.rows, kTileRows);
   const int64_t short_rows = block.rows / tiles;
   const int64_t tall_tiles = block.rows % tiles;
+
+  const bool widens = b.half && tiles >= kTilesWorthWidening;
+  const auto multiply_tile = matrix().multiply[b.half && !widens ? 1 : 0];
+  float* const widened = widens ? widening_space() : nullptr;
 
   auto streams = std::to_array(block.streams);
   size_t turn = 0;
@@ -182,6 +197,10 @@ void multiply(const Block& block) {
     const Slice weights = slice(b, column, first);
     tile.b = weights.data;
     tile.b_stride = weights.stride;
+    if (widens) {
+      matrix().widen(static_cast<const uint16_t*>(tile.b), widened, (end - first) * weights.stride);
+      tile.b = widened;
+    }
     // Between them, the tiles fetch the slice that comes next.
     const bool turns = column + width >= block.last_column;
     if (tiles > 1) {

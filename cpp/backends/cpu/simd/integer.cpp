@@ -93,9 +93,35 @@ bool has_fused() {
 }
 
 template <class Dot, int Rows, int Vectors>
+GRAPHKILN_INLINE void add_word(WordVec (&sums)[Rows][Vectors], const uint8_t* (&a)[Rows],
+                               int64_t& k, const int8_t*& b) {
+  GRAPHKILN_UNROLL
+  for (int part = 0; part < Dot::kParts; ++part) {
+    // Loading again is cheaper than the registers that the first part's operands would hold.
+    if (Dot::kParts > 1) asm volatile("" : "+r"(b), "+r"(k));
+    WordVec weights[Vectors];
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < Vectors; ++v) weights[v] = load_as<WordVec>(b + v * sizeof(WordVec));
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const WordVec x = WordVec{} + load_as<uint32_t>(a[r] + k);
+      GRAPHKILN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        Dot::add(sums[r][v], x, weights[v], part);
+#ifdef __x86_64__
+        asm volatile("" : "+v"(sums[r][v]));  // or the additions are put off, and spill
+#endif
+      }
+    }
+  }
+}
+
+// `Safe` takes the words that would saturate `Dot`.
+template <class Dot, class Safe, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_rows(const IntegerTile& tile, int64_t first, const char* ahead) {
   WordVec sums[Rows][Vectors] = {};
   const int8_t* b = tile.b;
+  const uint8_t* saturates = tile.saturates;
   const int64_t bytes = tile.words * kWordBytes;
   const int64_t prefetch_step = tile.prefetch_step;
   int64_t tap = 0;
@@ -108,24 +134,10 @@ template <class Dot, int Rows, int Vectors>
     do {
       __builtin_prefetch(ahead, 0, 2);
       ahead += prefetch_step;
-      GRAPHKILN_UNROLL
-      for (int part = 0; part < Dot::kParts; ++part) {
-        // Loading again is cheaper than the registers that the first part's operands would hold.
-        if (part > 0) asm volatile("" : "+r"(b), "+r"(k));
-        WordVec weights[Vectors];
-        GRAPHKILN_UNROLL
-        for (int v = 0; v < Vectors; ++v) weights[v] = load_as<WordVec>(b + v * sizeof(WordVec));
-        GRAPHKILN_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const WordVec x = WordVec{} + load_as<uint32_t>(a[r] + k);
-          GRAPHKILN_UNROLL
-          for (int v = 0; v < Vectors; ++v) {
-            Dot::add(sums[r][v], x, weights[v], part);
-#ifdef __x86_64__
-            asm volatile("" : "+v"(sums[r][v]));  // or the additions are put off, and spill
-#endif
-          }
-        }
+      if (std::is_same_v<Dot, Safe> || *saturates++ == 0) {
+        add_word<Dot>(sums, a, k, b);
+      } else {
+        add_word<Safe>(sums, a, k, b);
       }
       b += Vectors * sizeof(WordVec);
       k += kWordBytes;
@@ -143,18 +155,18 @@ template <class Dot, int Rows, int Vectors>
   }
 }
 
-template <class Dot, int Vectors = kPanelVectors>
+template <class Dot, class Safe, int Vectors = kPanelVectors>
 void multiply(const IntegerTile& tile) {
   if constexpr (Vectors > 1) {
-    if (tile.vectors < Vectors) return multiply<Dot, Vectors - 1>(tile);
+    if (tile.vectors < Vectors) return multiply<Dot, Safe, Vectors - 1>(tile);
   }
   const char* ahead = tile.prefetch;
   int64_t row = 0;
   for (; row + kTileRows - 1 <= tile.rows; row += kTileRows) {
-    multiply_rows<Dot, kTileRows, Vectors>(tile, row, ahead);
+    multiply_rows<Dot, Safe, kTileRows, Vectors>(tile, row, ahead);
     ahead += tile.prefetch_step * tile.taps * tile.words;
   }
-  for (; row < tile.rows; row += 2) multiply_rows<Dot, 2, Vectors>(tile, row, ahead);
+  for (; row < tile.rows; row += 2) multiply_rows<Dot, Safe, 2, Vectors>(tile, row, ahead);
 }
 
 // `writer(column, lanes)` returns what takes each row's corrected sums at that column.
@@ -218,8 +230,7 @@ IntegerRoutines IntegerRoutines::built_for<kIsa>() {
   return {kLanes,
           int64_t{kPanelVectors} * kLanes,
           fused && kIsa == Isa::Baseline ? kSignBit : 0,
-          {fused ? cpu::multiply<Fused> : cpu::multiply<Paired>,
-           fused ? cpu::multiply<Fused> : cpu::multiply<Widened>},
+          fused ? cpu::multiply<Fused, Fused> : cpu::multiply<Paired, Widened>,
           cpu::store_sums,
           cpu::store_reals,
           cpu::store_levels};

@@ -16,8 +16,9 @@ constexpr int kLargestPair = 128;
 struct IntegerTile {
   const uint8_t* const* a;  // piece t of row r is a[t * a_stride + r]
   int64_t a_stride;
-  int64_t taps, words;  // the number of pieces, and the length of each
-  const int8_t* b;      // for each word of a row, one word per column
+  int64_t taps, words;       // the number of pieces, and the length of each
+  const int8_t* b;           // for each word of a row, one word per column
+  const uint8_t* saturates;  // for each word of a row, whether a pair is beyond `kLargestPair`
   int64_t rows, vectors;
   int32_t* sums;          // with room for an even number of rows
   const char* prefetch;   // what to bring into the cache meanwhile
@@ -44,8 +45,7 @@ struct Residual {
 struct IntegerRoutines {
   int64_t lanes, panel_columns;
   int32_t shift;  // `multiply` takes this off each byte of its rows
-  // For weights whose pairs are all within `kLargestPair`, and for any. Both are exact.
-  void (*multiply[2])(const IntegerTile&);
+  void (*multiply)(const IntegerTile&);
   // Each stores a rectangle whose rows are `stride` apart.
   void (*store_sums)(const Sums&, int32_t* y, int64_t stride);
   void (*store_reals)(const Sums&, const float* scales, const Finish&, float* y, int64_t stride);

@@ -118,6 +118,10 @@ void pack(const Packing& packing) {
   }
 }
 
+void widen(const uint16_t* from, float* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i));
+}
+
 [[gnu::flatten]] void dot_rows(const float* x, const float* rows, int64_t row_stride, int64_t count,
                                int64_t depth, float* out) {
   for (int64_t i = 0; i < count; ++i, rows += row_stride) {
@@ -137,6 +141,7 @@ MatrixRoutines MatrixRoutines::built_for<kIsa>() {
           int64_t{kPanelVectors} * kLanes,
           {cpu::multiply<float>, cpu::multiply<uint16_t>},
           {cpu::pack<float>, cpu::pack<uint16_t>},
+          cpu::widen,
           cpu::dot_rows};
 }
 

@@ -37,6 +37,8 @@ struct MatrixRoutines {
   // For packed float32 and packed bfloat16.
   void (*multiply[2])(const Tile&);
   void (*pack[2])(const Packing&);
+  // From bfloat16, in whole vectors.
+  void (*widen)(const uint16_t* from, float* to, int64_t count);
   // out[i] = x . rows[i], for rows that are contiguous along the depth.
   void (*dot_rows)(const float* x, const float* rows, int64_t row_stride, int64_t count,
                    int64_t depth, float* out);
