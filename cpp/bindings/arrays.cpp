@@ -6,11 +6,16 @@
 
 #include <algorithm>
 
+#include "bindings/gil.h"
+
 namespace graphkiln {
 namespace {
 
 // The rare cases are Python's: see graphkiln/_values.py.
-nb::object helper(const char* name) { return nb::module_::import_("graphkiln._values").attr(name); }
+nb::object helper(const char* name, const auto&... arguments) {
+  const Locked locked;
+  return nb::module_::import_("graphkiln._values").attr(name)(arguments...);
+}
 
 // The type that a buffer's struct format names, if it is one that NumPy has natively.
 DType dtype_of_format(std::string_view format, Py_ssize_t size) {
@@ -73,7 +78,7 @@ Tensor tensor_from(nb::handle value, nb::list& keep, int depth) {
   require(depth < deepest_nesting, "its lists are nested too deeply");
   require(!value.is_none(), "a sequence cannot hold None");
   if (Tensor tensor = borrow(value, keep)) return tensor;
-  const nb::object encoded = helper("encode")(value);
+  const nb::object encoded = helper("encode", value);
   const auto dtype = static_cast<DType>(nb::cast<int>(encoded[0]));
   const nb::object payload = encoded[1];
   if (is(dtype, Containers)) {
@@ -133,7 +138,7 @@ nb::str to_python(std::string_view text) {
 nb::object to_python(const Tensor& tensor) {
   if (!tensor) return nb::none();
   if (tensor.dtype == DType::String)
-    return helper("string_array")(elements_of(tensor), tensor.shape);
+    return helper("string_array", elements_of(tensor), tensor.shape);
   if (tensor.dtype == DType::Map) return dict_of(tensor);
   if (tensor.dtype == DType::Sequence) {
     nb::list items;
@@ -151,7 +156,7 @@ nb::object to_python(const Tensor& tensor) {
   nb::object array = nb::cast(nb::ndarray<nb::numpy>(tensor.data, shape.size(), shape.data(), owner,
                                                      nullptr, dlpack_type(tensor.dtype)));
   if (tensor.dtype < DType::BFloat16) return array;
-  return array.attr("view")(helper("numpy_type")(static_cast<int>(tensor.dtype)));
+  return array.attr("view")(helper("numpy_type", static_cast<int>(tensor.dtype)));
 }
 
 }  // namespace graphkiln

@@ -2,6 +2,7 @@
 
 #include "base/thread_pool.h"
 #include "bindings/arrays.h"
+#include "bindings/gil.h"
 #include "ops/call.h"
 #include "ops/collectives.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 // The arrays are views of the arena, and Python keeps none of them.
 int64_t call_mpi(const Call& call) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   nb::list outputs;
   for (size_t i = 0; i < call.output_count(); ++i) outputs.append(to_python(call.out(i)));
   const auto rank = [&](std::string_view name) { return call.attributes.integer(name, 0); };

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "bindings/facts.h"
+#include "bindings/gil.h"
 #include "ops/declared.h"
 #include "ops/inference.h"
 #include "optimizer/pattern.h"
@@ -22,14 +23,14 @@ using Shared = std::shared_ptr<const nb::object>;
 Shared share(nb::object object) {
   return {new nb::object(std::move(object)), [](const nb::object* held) {
             if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire locked;
+            const Locked locked;
             delete held;
           }};
 }
 
 // Our own errors become the core's, which says at which node and for which inputs they arose.
 void in_python(FunctionRef<void()> work) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   try {
     work();
   } catch (const nb::python_error& error) {
@@ -107,7 +108,7 @@ std::function<void(const Frame&)> runner(const nb::object& plan, const Launch& l
   views.insert(views.end(), launch.writes.begin(), launch.writes.end());
   return
       [run, views, reads = launch.reads.size(), name = launch.kernel, &node](const Frame& frame) {
-        const nb::gil_scoped_acquire locked;
+        const Locked locked;
         try {
           call_python(*run, views, reads, frame);
         } catch (const nb::python_error& error) {

@@ -1,27 +1,36 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <unistd.h>
 
 namespace graphkiln {
 
 // Releases the GIL while it lives.
 class Unlocked {
  public:
-  Unlocked() = default;
+  Unlocked();
   Unlocked(const Unlocked&) = delete;
   Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      // An exiting interpreter ends a daemon thread here by unwinding it, which would abort.
-      while (true) pause();
-    }
-  }
+  ~Unlocked();
 
  private:
-  PyThreadState* state_ = PyEval_SaveThread();
+  PyThreadState* state_;
 };
+
+// Holds the GIL while it lives, for running Python code. The interpreter's exit waits for it, and a
+// daemon thread that comes too late stops here for good.
+class Locked {
+ public:
+  Locked();
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+  ~Locked();
+
+ private:
+  bool was_unlocked_;
+  PyGILState_STATE state_;
+};
+
+// Called once, when the module is imported.
+void guard_exit();
 
 }  // namespace graphkiln

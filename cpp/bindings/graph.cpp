@@ -299,6 +299,7 @@ auto simplify_graph(const GraphHandle& self, const std::vector<std::string>& dis
       try {
         if (rewrites[node.origin] > most) misuse("it and another rule keep undoing each other");
         const auto apply = [&] {
+          const Locked locked;
           return rule.apply({self.document, part.shared_from_this()}, node);
         };
         return attempt(rule.name, part, node, apply) && ++rewrites[node.origin] > 0;

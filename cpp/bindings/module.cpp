@@ -131,6 +131,7 @@ NB_MODULE(_core, module) {
   module.doc() = "Graphkiln's native core. Private: use the graphkiln package.";
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  guard_exit();
 
   bind_collectives(module);
   bind_custom(module);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings/arrays.h"
+#include "bindings/gil.h"
 #include "ops/op.h"
 
 namespace graphkiln {
@@ -23,7 +24,7 @@ nb::object describe(const Fact* fact) {
 }  // namespace
 
 std::optional<std::string> standard_function(const FunctionQuery& query) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   nb::dict attributes;
   for (const auto& [name, message] : query.attributes)
     attributes[to_python(name)] = nb::bytes(message.data(), message.size());

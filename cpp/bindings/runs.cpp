@@ -39,7 +39,7 @@ TensorList tensors_of(const nb::list& values, const std::vector<ValueInfo>& info
 void handle_signals() {
   // Python runs its handlers on the main thread only.
   if (gettid() != getpid()) return;
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
@@ -163,7 +163,8 @@ void bind_runs(nb::module_& module, nb::class_<Model>& model) {
   bind_runner<Session>(session);
   session
       .def(nb::init<const Model&, std::vector<std::pair<size_t, size_t>>>(), "model"_a, "state"_a,
-           nb::keep_alive<1, 2>())
+           // Whoever holds the model's lock may need the GIL, to drop a kernel.
+           nb::keep_alive<1, 2>(), nb::call_guard<Unlocked>())
       .def("growing_axis", &Session::growing_axis, "input"_a)
       .def("state",
            [](const Session& s) { return call(s.model(), {}, [&](auto) { return s.state(); }); })

@@ -156,18 +156,50 @@ def test_one_round_of_the_soak(tmp_path):
     assert trial.counts.total() == soak.THREADS * len(trial.actions)
 
 
+def test_a_session_starts_while_another_thread_drops_python_kernels():
+    script = """if True:
+        import threading, graphkiln, graphkiln.custom, harness
+        graphkiln.custom.define("f_(Tensor(a!) x) -> ()").kernel(lambda x: None)
+        model = graphkiln.load(harness.parse("g (float x) => (y) { y = custom.f_(x) }"))
+        def trim():
+            for _ in range(30):
+                model.session({"y": "x"}).run({})
+                model.trim()
+        (thread := threading.Thread(target=trim)).start()
+        while thread.is_alive():
+            model.session({"y": "x"})"""
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | path, check=True, timeout=120)
+
+
 def test_exit_is_clean_while_other_threads_run(tmp_path):
     onnx.save(network(), tmp_path / "m.onnx")
+    onnx.save(parse("g (float[?] x) => (y) { y = custom.nap_(x) }"), tmp_path / "own.onnx")
     script = """if True:
-        import sys, threading, graphkiln, numpy
-        model, began = graphkiln.load(sys.argv[1], threads=2), threading.Barrier(4)
-        def work():
+        import atexit, threading, time
+        # An exit function that is older than the import can still wait for another thread's run.
+        atexit.register(lambda: (asked.set(), last.join()))
+        import graphkiln.custom, numpy
+        graphkiln.custom.define("nap_(Tensor(a!) x) -> ()").kernel(lambda: time.sleep(0.001))
+        model, own = graphkiln.load("m.onnx", threads=2), graphkiln.load("own.onnx")
+        x = numpy.zeros((2, 16, 20, 20), "f")
+        jobs = [
+            lambda: model.run({"x": x}),
+            lambda: model.run({"x": x[::-1]}),
+            lambda: own.run({"x": [1]}),
+            lambda: graphkiln.load("own.onnx").run({"x": [1]}),
+        ]
+        began, asked = threading.Barrier(len(jobs) + 1), threading.Event()
+        def work(job):
             began.wait()
             while True:
-                model.run({"x": numpy.zeros((2, 16, 20, 20), "f")})
-        for _ in range(3):
-            threading.Thread(target=work, daemon=True).start()
+                job()
+        for job in jobs:
+            threading.Thread(target=work, args=[job], daemon=True).start()
+        last = threading.Thread(target=lambda: asked.wait() and print(*jobs[2]()), daemon=True)
+        last.start()
         began.wait()
         model.run({"x": numpy.zeros((50, 16, 20, 20), "f")})"""
-    ended = subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], capture_output=True)
-    assert (ended.returncode, ended.stderr) == (0, b"")
+    words = [sys.executable, "-c", script]
+    ended = subprocess.run(words, cwd=tmp_path, capture_output=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"y\n", b"")
