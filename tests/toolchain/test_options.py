@@ -15,7 +15,8 @@ def profiles(tmp_path):
     path = tmp_path / "profiles.toml"
     path.write_text(
         '[lab]\nTYPE = "Debug"\nUSE_PROTOBUF = true\nINFINIOPS_CXX11_ABI = 0\n'
-        'PROVIDER_MODULES = ["torch_a", "torch_b"]\n[slip]\nINFNI = true\n'
+        'PROVIDER_MODULES = ["torch_a", "torch_b"]\n[slip]\nINFNI = true\n',
+        "utf-8-sig",  # as Notepad may save it
     )
     return str(path)
 
