@@ -41,6 +41,7 @@ def test_keywords_defaults_and_named_returns():
         ("f(^Tenser x) -> Tensor", "the type Tenser is not one of"),
         ("f(Tensor x ^Tensor y) -> Tensor", 'expected "," or'),
         ("f(Tensor x, int ^x) -> Tensor", "the name x is taken"),
+        ("f(Tensor x, float ^lambda) -> Tensor", "a keyword of Python"),
         ("f(Tensor x) ^Tensor", 'expected "->"'),
         ("f(Tensor x) -> ^int", "a return must be a Tensor"),
         ("f(Tensor x) -> Tensor(^a!)", "no argument is marked a!"),

@@ -1,6 +1,7 @@
 """An operator's declaration, in PyTorch's notation."""
 
 import ast
+import keyword
 import numbers
 import re
 from dataclasses import dataclass, replace
@@ -198,6 +199,8 @@ class _Parser:
     def claim(self, name: str, at: int | None = None) -> str:
         if name in self.names:
             self.fail(f"the name {name} is taken", at)
+        if keyword.iskeyword(name):
+            self.fail(f"{name} is a keyword of Python, so no call could name it", at)
         self.names.add(name)
         return name
 
