@@ -1,6 +1,9 @@
 #include "onnx/tensor_reader.h"
 
+#include <array>
 #include <charconv>
+#include <climits>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/copy.h"
@@ -8,6 +11,26 @@
 
 namespace graphkiln {
 namespace {
+
+// Empty if there is no such file.
+std::string real_path(const std::string& path) {
+  std::array<char, PATH_MAX> resolved{};
+  return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : "";
+}
+
+// In the Hugging Face cache, the files under REPOSITORY/snapshots are links into REPOSITORY/blobs,
+// and from there perhaps into the blobs that all repositories share.
+bool links_out_of(const std::string& folder, const std::string& path) {
+  const std::string target = real_path(path);
+  const std::string home = real_path(folder);
+  if (target.empty() || home == "/" || target.starts_with(home + "/")) return false;
+  for (size_t end = 0; (end = home.find("/snapshots/", end + 1)) != std::string::npos;) {
+    for (const size_t parent : {end, home.rfind('/', end - 1)}) {
+      if (target.starts_with(home.substr(0, parent) + "/blobs/")) return false;
+    }
+  }
+  return true;
+}
 
 std::string_view field(std::string_view message, uint32_t wanted) {
   Fields fields(message);
@@ -99,7 +122,12 @@ Bytes TensorReader::external_data(const std::map<std::string_view, std::string_v
           quote(location), ", so the model must be loaded by its path");
   require(!location.starts_with('/') && cat("/", location, "/").find("/../") == std::string::npos,
           "its data file ", quote(location), " is outside the model's folder");
-  if (!files_.contains(location)) files_[location] = map_file(cat(*folder_, "/", location));
+  if (!files_.contains(location)) {
+    const std::string path = cat(*folder_, "/", location);
+    require(!links_out_of(*folder_, path), "its data file ", quote(location),
+            " is a link that leads outside the model's folder");
+    files_[location] = map_file(path);
+  }
   Bytes data = files_[location];
   const size_t size = data.view.size();
   const size_t offset = entries.contains("offset") ? parse_size(entries.at("offset")) : 0;

@@ -217,3 +217,28 @@ def test_external_weights_follow_a_caches_links_but_not_a_path_outside(tmp_path)
     assert_close(graphkiln.load(snapshot / "good.onnx").run({"x": x})["y"], x @ weights.T)
     with pytest.raises(graphkiln.ModelError, match="outside the model's folder"):
         graphkiln.load(snapshot / "bad.onnx")
+
+
+@pytest.mark.parametrize(
+    ("target", "is_allowed"),
+    [
+        ("hub/repository/snapshots/main/deeper/w", True),
+        ("hub/blobs/ab/w", True),
+        ("hub/repository/snapshots/main2/w", False),
+        ("hub/repository/w", False),
+        ("blobs/w", False),
+    ],
+)
+def test_a_link_leaves_the_folder_only_for_a_caches_blobs(tmp_path, target, is_allowed):
+    folder, target = tmp_path / "hub/repository/snapshots/main", tmp_path / target
+    folder.mkdir(parents=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    model = parse("g () => (y) { y = Neg(w) }", w=normal(400))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="data")
+    (folder / "data").rename(target)
+    (folder / "data").symlink_to(target)
+    if is_allowed:
+        assert_close(graphkiln.load(folder / "m.onnx").run({})["y"], -normal(400))
+    else:
+        with pytest.raises(graphkiln.ModelError, match="a link that leads outside"):
+            graphkiln.load(folder / "m.onnx")
