@@ -20,7 +20,7 @@ from graphkiln import distributed
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate_text.py"
 PROMPT = [1, 4093, 198, 2020, 314, 253, 7188, 1135, 47, 2, 198, 1, 520, 9531, 198]
-MICRO_BATCHES = 16
+MICRO_BATCHES = 48  # enough that filling and draining the pipeline count for little
 
 
 def rest():

@@ -17,7 +17,6 @@ struct ImageWindow {
   std::array<WindowAxis, 3> axes;  // depth, height, width
 
   int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
-  int64_t input_pixels() const { return axes[0].input * axes[1].input * axes[2].input; }
   int64_t output_pixels() const { return axes[0].output * axes[1].output * axes[2].output; }
   Shape output_shape(int64_t output_channels) const;
 };

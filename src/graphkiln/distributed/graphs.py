@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 
 from graphkiln._core import Graph, Node, Value, rule_names
+from graphkiln._graphs import all_nodes, bodies
 from graphkiln.errors import UnsupportedError
-from graphkiln.export.writer import all_nodes, bodies
 
 # These rules only shorten chains of views. Others would read weights that are not this rank's.
 _TIDYING = {

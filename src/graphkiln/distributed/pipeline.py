@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from graphkiln._core import Graph, Node, Value
+from graphkiln._graphs import all_nodes, bodies
 from graphkiln.distributed.graphs import (
     count,
     fixed_values,
@@ -14,7 +15,6 @@ from graphkiln.distributed.graphs import (
     size_in_bytes,
     unused_name,
 )
-from graphkiln.export.writer import all_nodes, bodies
 
 _FREE_SIZE = 16  # stands for a size that only a run knows
 # What a byte costs, in multiply-adds: one that a node reads or writes, and one that is sent.

@@ -8,8 +8,7 @@ from onnx import AttributeProto
 
 from graphkiln import _values
 from graphkiln._core import Graph, Node, Value
-from graphkiln._graphs import all_nodes as all_nodes
-from graphkiln._graphs import bodies as bodies
+from graphkiln._graphs import all_nodes, bodies
 from graphkiln.errors import UnsupportedError
 from graphkiln.export.tensors import LARGEST_INLINE, Array, Store, encoded, identity, write_tensor
 
