@@ -95,6 +95,9 @@ CONVOLUTIONS = [
     ((1, 5, 12, 11), (4, 5, 3, 2), {"dilations": [2, 3], "pads": [2, 2, 2, 2]}),
     ((1, 27, 8, 8), (15, 9, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
     ((1, 20, 8, 8), (20, 1, 3, 3), {"group": 20, "pads": [1, 1, 1, 1]}),
+    ((2, 83, 13, 9), (83, 1, 5, 3), {"group": 83, "strides": [2, 1], "pads": [2, 0, 2, 1]}),
+    ((1, 2, 30), (2, 1, 3), {"group": 2, "dilations": [4]}),
+    ((1, 20, 8, 8), (20, 2, 3, 3), {"group": 10, "pads": [1, 1, 1, 1]}),
     ((1, 3, 0, 4), (5, 3, 2, 2), {"pads": [1, 1, 1, 1]}),
     ((3, 6, 40), (9, 6, 5), {"pads": [4, 1]}),
     ((1, 16, 4, 5, 6), (9, 16, 2, 3, 2), {"pads": [1, 1, 1, 1, 1, 1]}),
@@ -122,9 +125,9 @@ def test_qlinear_conv(x, w, attributes, dtype):
         **attributes,
     )
     operators = check(model, feeds)
-    depthwise = ["DequantizeLinear", "graphkiln.Conv", "QuantizeLinear"]
+    as_floats = ["DequantizeLinear", "graphkiln.Conv", "QuantizeLinear"]
     assert [op for op in operators if op != "graphkiln.Flip"] == (
-        depthwise if w[1] == 1 else [INTEGER]
+        as_floats if w[1] == 2 else [INTEGER]
     )
 
 

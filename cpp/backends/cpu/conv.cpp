@@ -24,10 +24,6 @@ Layout as_matrices(const Shape& weights, int64_t groups) {
       .transposed({0, 2, 1});
 }
 
-bool is_depthwise(const Shape& weights, int64_t groups) {
-  return groups > 1 && weights[0] == groups && weights[1] == 1;
-}
-
 Value* lower(Builder& b, const Match& m) {
   Value* w = m["w"];
   const size_t rank = Builder::shape(w).size();

@@ -21,6 +21,10 @@ struct ImageWindow {
   Shape output_shape(int64_t output_channels) const;
 };
 
+inline bool is_depthwise(const Shape& weights, int64_t groups) {
+  return groups > 1 && weights[0] == groups && weights[1] == 1;
+}
+
 // Where an output position's `tap` falls along an axis; it may be in the padding.
 inline int64_t position(const WindowAxis& axis, int64_t output, int64_t tap) {
   return output * axis.stride + tap * axis.dilation - axis.pad_begin;

@@ -30,11 +30,12 @@ Levels levels_in(const Attributes& attributes, std::string_view name) {
 
 void check_packing(Inference& rule, const Shape& weights, int64_t columns) {
   const bool is_conv = weights.size() > 2;
-  const int64_t groups = is_conv ? rule.attributes.integer("group", 1) : 1;
+  int64_t groups = is_conv ? rule.attributes.integer("group", 1) : 1;
   const bool joins = is_conv && rule.attributes.flag("joins");
   const Ints dilations = rule.attributes.ints("dilations");
   require(!joins || (groups == 1 && (dilations.empty() || dilations.back() == 1)),
           "it joins taps that lie apart");
+  if (is_depthwise(weights, groups)) groups = 1;
   const int64_t piece = is_conv ? weights[1] * (joins ? weights.back() : 1) : weights[0];
   const int64_t lanes = routines<IntegerRoutines>().lanes;
   const int64_t panels = ceil_div(columns / groups, routines<IntegerRoutines>().panel_columns);
@@ -106,7 +107,7 @@ Rows matrix_rows(Binder& binder, const Shape& weights) {
   return rows;
 }
 
-Rows image_rows(Binder& binder, const Shape& weights) {
+Rows image_rows(Binder& binder, const Shape& weights, bool depthwise) {
   ImageWindow window(binder.attributes(), binder.input(kX).shape, std::span(weights).subspan(2));
   WindowAxis& width = window.axes[2];
   const bool joins = binder.attributes().flag("joins");
@@ -114,10 +115,11 @@ Rows image_rows(Binder& binder, const Shape& weights) {
             .shape = window.output_shape(weights[0]),
             .order = channels_last(window.rank)};
   const View zero = binder.input(kZero);
-  rows.x = joins || rows.piece % kWordBytes != 0 ? pad_width(binder, width, zero, kWordBytes)
-                                                 : binder.dense_input(kX, rows.order);
+  const bool overreads = !depthwise && rows.piece % kWordBytes != 0;
+  rows.x = joins || overreads ? pad_width(binder, width, zero, kWordBytes)
+                              : binder.dense_input(kX, rows.order);
   if (joins) width.kernel = 1;
-  const Layout repeated{{rows.piece + kWordBytes}, {0}};
+  const Layout repeated{{depthwise ? window.channels : rows.piece + kWordBytes}, {0}};
   const Tensor& known = binder.in(kZero).constant;
   rows.padding =
       known ? binder.constant(known.gathered(repeated)) : binder.dense(zero.with(repeated));
@@ -160,10 +162,12 @@ bool bind(Binder& binder) {
   const IntegerNode node(binder.node());
   const auto& weights = attributes.get<Ints>("packed_from");
   const int64_t columns = node.columns();
-  const Rows rows = node.is_conv() ? image_rows(binder, weights) : matrix_rows(binder, weights);
-  const IntegerProduct product({binder.in(kPanels).constant, binder.in(kTable).constant,
-                                binder.in(kSaturates).constant, attributes.flag("centred")},
-                               count_of(rows.shape) / columns, columns, rows.piece);
+  const Rows rows = node.is_conv() ? image_rows(binder, weights, node.is_depthwise())
+                                   : matrix_rows(binder, weights);
+  const IntegerProduct product(
+      {binder.in(kPanels).constant, binder.in(kTable).constant, binder.in(kSaturates).constant,
+       attributes.flag("centred"), node.is_depthwise()},
+      count_of(rows.shape) / columns, columns, rows.piece);
   Launch launch{
       .kernel = node.is_conv() ? "integer-conv" : "integer-matmul",
       .reads = {rows.x, rows.padding, binder.input(kZero),
@@ -242,11 +246,14 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
                        (dilations.empty() || dilations.back() == 1);
     attributes.set("joins", int64_t{joins ? 1 : 0});
     piece = weights.shape[1] * (joins ? weights.shape.back() : 1);
+    if (is_depthwise()) groups = 1;
   }
   const Shape pieces{groups, columns() / groups, weights.count() / columns() / piece, piece};
-  const auto packed = PackingScope::once(weights, cat("integers", pieces, weight_zeros), [&] {
+  const std::string form = cat(is_depthwise() ? "channels" : "integers", pieces, weight_zeros);
+  const auto packed = PackingScope::once(weights, form, [&] {
     return pack_integer_weights(
-        weights.gathered(weights.layout().transposed(order)).reshaped(pieces), weight_zeros);
+        weights.gathered(weights.layout().transposed(order)).reshaped(pieces), weight_zeros,
+        is_depthwise());
   });
   release_pages(weights.owner, weights.data, weights.bytes());
   attributes.set("centred", int64_t{packed.centred ? 1 : 0});
@@ -255,6 +262,11 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
   inputs[kZero] = zero;
   inputs[kTable] = b.constant(packed.table);
   inputs[kSaturates] = b.constant(packed.saturates);
+}
+
+bool IntegerNode::is_depthwise() const {
+  return is_conv() &&
+         cpu::is_depthwise(attributes.get<Ints>("packed_from"), attributes.integer("group", 1));
 }
 
 void IntegerNode::add_to_sums(Builder& b, const Ints& offsets) {

@@ -34,6 +34,7 @@ struct IntegerNode {
   }
 
   bool is_conv() const { return attributes.get<Ints>("packed_from").size() > 2; }
+  bool is_depthwise() const;
   int64_t columns() const { return attributes.get<Ints>("packed_from")[is_conv() ? 0 : 1]; }
 
   void add_to_sums(Builder& b, const Ints& offsets);

@@ -37,7 +37,7 @@ uint32_t pack_piece(const uint8_t* from, int64_t count, int flip, int8_t* to, in
 
 }  // namespace
 
-IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
+IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros, bool depthwise) {
   const int64_t groups = weights.shape[0];
   const int64_t columns = weights.shape[1];
   const int64_t taps = weights.shape[2];
@@ -63,20 +63,25 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros) {
     std::memset(start, 0, taps * words * stride);
     for (int64_t c = 0; c < std::min(panel, columns - first); ++c) {
       const int64_t column = group * columns + first + c;
+      const int64_t zero = zeros[column % zeros.size()] - flip;
       uint32_t sum = 0;
       for (int64_t tap = 0; tap < taps; ++tap) {
+        int8_t* const to = start + tap * words * stride + c * kWordBytes;
         sum += pack_piece(static_cast<const uint8_t*>(weights.data) + (column * taps + tap) * piece,
-                          piece, flip, start + tap * words * stride + c * kWordBytes, stride,
+                          piece, flip, to, stride,
                           saturates.as<uint8_t>() + (task * taps + tap) * words);
+        if (!depthwise) continue;
+        const auto centred = static_cast<int32_t>(*to - zero);
+        std::memcpy(to, &centred, sizeof centred);
       }
-      const int64_t zero = zeros[column % zeros.size()] - flip;
       int32_t* const entries = table.as<int32_t>() + column;
       entries[IntegerWeights::kZeros * table_stride] = static_cast<int32_t>(zero);
       entries[IntegerWeights::kColumnSums * table_stride] =
           static_cast<int32_t>(sum - zero * taps * piece);
     }
   });
-  return {panels, table, saturates, std::ranges::count(zeros, flip) == std::ssize(zeros)};
+  return {panels, table, saturates, std::ranges::count(zeros, flip) == std::ssize(zeros),
+          depthwise};
 }
 
 // What one task computes, within one group.
@@ -92,7 +97,7 @@ IntegerProduct::IntegerProduct(IntegerWeights weights, int64_t rows, int64_t col
       taps_(weights_.panels.shape[1]),
       words_(weights_.panels.shape[2]),
       piece_(piece) {
-  if (weights_.centred) return;
+  if (weights_.centred || weights_.depthwise) return;
   const int64_t stride = integer().lanes * kWordBytes;
   ones_ = Tensor::zeros(DType::Int8, {taps_, words_, stride});
   never_saturates_ = Tensor::zeros(DType::UInt8, {taps_, words_});
@@ -129,6 +134,7 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
   for (int64_t column = share.first_column; column < share.last_column;
        column += routine.panel_columns) {
     const int64_t width = std::min(routine.panel_columns, padded - column);
+    const int64_t count = std::min(width, columns_ - column);
     tile.b = panels + column * column_bytes;
     tile.vectors = width / routine.lanes;
     // Between them, the tiles fetch the panel that comes next.
@@ -145,16 +151,20 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
     for (int64_t row = 0; row < share.rows; row += kBandRows) {
       tile.a = table + row;
       tile.rows = std::min(kBandRows, share.rows - row);
-      routine.multiply(tile);
+      if (weights_.depthwise) {
+        routine.multiply_channels(tile, column, count);
+      } else {
+        routine.multiply(tile);
+      }
       tile.prefetch += tile.prefetch_step * taps_ * words_ * (kBandRows / kTileRows);
       store({.data = sums.data(),
              .rows = tile.rows,
-             .columns = std::min(width, columns_ - column),
+             .columns = count,
              .offsets = entries + IntegerWeights::kOffsets * table_stride,
              .column_sums = entries + IntegerWeights::kColumnSums * table_stride,
              .weight_zeros = entries + IntegerWeights::kZeros * table_stride,
              .row_sums = ones_ ? row_sums.data() + row * kSumStride : nullptr,
-             .zero = zero - routine.shift},
+             .zero = weights_.depthwise ? zero : zero - routine.shift},
             share.first_row + row, left);
     }
   }
@@ -175,7 +185,7 @@ void IntegerProduct::run(int32_t zero, FunctionRef<const uint8_t**(int)> scratch
   const int64_t across = ceil_div(columns_, share_columns);
 
   // Few rows are bound by reading the weights, which costs about as much as eight rows.
-  const int64_t work = operations() / rows_ * (rows_ + 8) / 64;
+  const int64_t work = operations() / rows_ * (rows_ + 8) / (weights_.depthwise ? 8 : 64);
   parallel_for(groups_ * down * across, work, [&](int64_t task, int thread) {
     const int64_t within = task % (down * across);
     const int64_t row = (by_rows ? within / across : within % down) * share_rows;

@@ -14,11 +14,12 @@ struct IntegerWeights {
   Tensor panels, table;
   Tensor saturates;  // by group, panel, tap and word, as in `IntegerTile`
   bool centred;      // all zero points are zero
+  bool depthwise;    // each column reads only its own byte of a piece
 };
 
 // Packs 8-bit weights of shape (groups, columns, taps, piece), with one zero point or one for each
-// column.
-IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros);
+// column. Depthwise weights are one group, with pieces of one.
+IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros, bool depthwise);
 
 // Products of equal size that lie side by side, shared out among threads.
 class IntegerProduct {

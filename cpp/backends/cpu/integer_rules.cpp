@@ -5,6 +5,7 @@
 #include <cmath>
 #include <optional>
 
+#include "backends/cpu/image.h"
 #include "backends/cpu/integer_node.h"
 #include "backends/cpu/kernels.h"
 #include "base/convert.h"
@@ -107,7 +108,8 @@ std::optional<IntegerNode> integer_node(Builder& b, const Match& m) {
   const int64_t groups = conv ? b.attributes.integer("group", 1) : 1;
   const Ints zeros = m["w_zero"] != nullptr ? m["w_zero"]->constant().to_ints() : Ints{0};
   if (groups < 1 || columns % groups != 0 ||
-      (groups > 1 && weights.shape[1] < kLeastGroupChannels) ||
+      (groups > 1 && weights.shape[1] < kLeastGroupChannels &&
+       !is_depthwise(weights.shape, groups)) ||
       (zeros.size() != 1 && std::ssize(zeros) != columns)) {
     return std::nullopt;
   }

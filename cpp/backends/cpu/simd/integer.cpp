@@ -169,6 +169,37 @@ void multiply(const IntegerTile& tile) {
   for (; row < tile.rows; row += 2) multiply_rows<Dot, Safe, 2, Vectors>(tile, row, ahead);
 }
 
+[[gnu::flatten]] void multiply_channels(const IntegerTile& given, int64_t first, int64_t count) {
+  constexpr int kRows = 4;
+  const IntegerTile tile = given;
+  for (int64_t row = 0; row < tile.rows; row += kRows) {
+    const int64_t last = least(kRows, tile.rows - row) - 1;
+    for_vectors(count, [&](int64_t column, int64_t lanes) {
+      WordVec sums[kRows] = {};
+      for (int64_t tap = 0; tap < tile.taps; ++tap) {
+        const auto weights =
+            load_as<WordVec>(tile.b + (tap * tile.vectors * kLanes + column) * kWordBytes);
+        const uint8_t* const* a = tile.a + tap * tile.a_stride + row;
+        GRAPHKILN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const auto x = WordVec(load_bytes(a[least(r, last)] + first + column, lanes));
+#ifdef __SSE2__
+          sums[r] += pair_sums(ShortVec(x), ShortVec(weights));  // quicker than in 32 bits
+#else
+          sums[r] += x * weights;
+#endif
+        }
+      }
+      GRAPHKILN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const WordVec sum = sums[r];
+        __builtin_memcpy(tile.sums + (row + least(r, last)) * kSumStride + column, &sum,
+                         sizeof sum);
+      }
+    });
+  }
+}
+
 // `writer(column, lanes)` returns what takes each row's corrected sums at that column.
 template <class Writer>
 GRAPHKILN_INLINE void for_sums(const Sums& given, Writer writer) {
@@ -231,6 +262,7 @@ IntegerRoutines IntegerRoutines::built_for<kIsa>() {
           int64_t{kPanelVectors} * kLanes,
           fused && kIsa == Isa::Baseline ? kSignBit : 0,
           fused ? cpu::multiply<Fused, Fused> : cpu::multiply<Paired, Widened>,
+          cpu::multiply_channels,
           cpu::store_sums,
           cpu::store_reals,
           cpu::store_levels};

@@ -46,6 +46,9 @@ struct IntegerRoutines {
   int64_t lanes, panel_columns;
   int32_t shift;  // `multiply` takes this off each byte of its rows
   void (*multiply)(const IntegerTile&);
+  // The depthwise product: column c takes byte `first + c` of each piece, unshifted, for `count`
+  // columns. Each word of the panel is one weight.
+  void (*multiply_channels)(const IntegerTile&, int64_t first, int64_t count);
   // Each stores a rectangle whose rows are `stride` apart.
   void (*store_sums)(const Sums&, int32_t* y, int64_t stride);
   void (*store_reals)(const Sums&, const float* scales, const Finish&, float* y, int64_t stride);
