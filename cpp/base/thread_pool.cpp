@@ -17,12 +17,15 @@
 
 #include "base/cgroup.h"
 #include "base/shape.h"
+#include "base/watch.h"
+#include "base/work.h"
 
 namespace graphkiln {
 namespace {
 
 constexpr int kMaxThreads = 256;
 constexpr int64_t kWorthSharing = 32768;  // element operations; a few microseconds
+constexpr int64_t kWorthWatching = int64_t{1} << 24;
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
 thread_local int thread_limit = 1;
@@ -94,6 +97,8 @@ class Pool {
         }
       }
     } catch (...) {
+      for (int i = 0; i < threads_; ++i)
+        shares_[i].next.store(shares_[i].end, std::memory_order_relaxed);
       const std::scoped_lock lock(mutex_);
       failure_ = std::current_exception();
     }
@@ -151,6 +156,12 @@ Pool& pool() {
   return *instance;
 }
 
+void share(int64_t count, int64_t work, FunctionRef<void(int64_t, int)> task) {
+  const int64_t threads = std::min({int64_t{thread_limit}, count, 2 * (work / kWorthSharing)});
+  if (threads > 1 && pool().run(count, static_cast<int>(threads), task)) return;
+  for (int64_t index = 0; index < count; ++index) task(index, 0);
+}
+
 }  // namespace
 
 int available_cores() {
@@ -168,17 +179,20 @@ ThreadLimit::~ThreadLimit() { thread_limit = previous_; }
 int ThreadLimit::current() { return thread_limit; }
 
 void parallel_for(int64_t count, int64_t work, FunctionRef<void(int64_t, int)> task) {
-  const int64_t threads = std::min({int64_t{thread_limit}, count, 2 * (work / kWorthSharing)});
-  if (threads > 1 && pool().run(count, static_cast<int>(threads), task)) return;
-  for (int64_t index = 0; index < count; ++index) task(index, 0);
+  if (std::max(count, work) < kWorthWatching) return share(count, work, task);
+  WorkLimit::check(std::max(count, work));
+  share(count, work, [&](int64_t index, int thread) {
+    if (thread == 0) Watch::check();
+    task(index, thread);
+  });
 }
 
 void parallel_ranges(int64_t count, int64_t item_work, FunctionRef<void(int64_t, int64_t)> body) {
   if (count <= 0) return;
-  const int64_t work = std::min(count, int64_t{1} << 31) * std::min(item_work, int64_t{1} << 31);
-  if (work < kWorthSharing || thread_limit == 1) return body(0, count);
-  const int64_t size =
-      ceil_div(count, std::min(int64_t{8} * thread_limit, 2 * (work / kWorthSharing)));
+  const int64_t work = work_of({count, std::max<int64_t>(item_work, 1)});
+  if (work < (thread_limit == 1 ? kWorthWatching : kWorthSharing)) return body(0, count);
+  const int64_t shared = std::min(int64_t{8} * thread_limit, 2 * (work / kWorthSharing));
+  const int64_t size = ceil_div(count, std::max(shared, work / kWorthWatching));
   parallel_for(ceil_div(count, size), work,
                [&](int64_t i, int) { body(i * size, std::min(count, (i + 1) * size)); });
 }

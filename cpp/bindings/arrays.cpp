@@ -137,8 +137,6 @@ nb::str to_python(std::string_view text) {
 
 nb::object to_python(const Tensor& tensor) {
   if (!tensor) return nb::none();
-  if (tensor.dtype == DType::String)
-    return helper("string_array", elements_of(tensor), tensor.shape);
   if (tensor.dtype == DType::Map) return dict_of(tensor);
   if (tensor.dtype == DType::Sequence) {
     nb::list items;
@@ -149,6 +147,8 @@ nb::object to_python(const Tensor& tensor) {
   auto room = static_cast<int64_t>(INT64_MAX / size_of(tensor.dtype));
   for (const int64_t size : tensor.shape) room /= std::max<int64_t>(size, 1);
   if (room == 0) raise(Fault::Resource, cat("NumPy cannot hold a result of shape ", tensor.shape));
+  if (tensor.dtype == DType::String)
+    return helper("string_array", elements_of(tensor), tensor.shape);
   const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {
     delete static_cast<std::shared_ptr<void>*>(held);
   });

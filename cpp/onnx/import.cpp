@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kMostListed = 50;
 // Functions can make a small file stand for a graph of any size and depth.
 constexpr size_t kDeepestNesting = 128, kSpareNodes = 500'000, kNodesPerNode = 8;
+constexpr size_t kSpareBytes = 128 << 20, kBytesPerByte = 64, kBytesPerOperand = 64;
 
 // A fault of the whole model, which no enclosing body may put off until it runs.
 struct Refusal {
@@ -98,14 +99,34 @@ bool same_facts(const Fact& a, const Fact& b) {
   return a.dtype == b.dtype && a.shape == b.shape && a.item == b.item && a.optional == b.optional;
 }
 
+// Roughly the memory that one more copy of a node takes. A Constant's copies share its tensor.
+size_t weight_of(const NodeProto& proto, const Arguments& arguments) {
+  size_t bytes = proto.name.size();
+  for (const auto* names : {&proto.inputs, &proto.outputs, &proto.captures}) {
+    for (const std::string_view name : *names) bytes += kBytesPerOperand + name.size();
+  }
+  for (const auto& [name, attribute] : arguments) {
+    const bool shared =
+        proto.type == "Constant" && std::holds_alternative<Tensor>(attribute->value);
+    if (const GraphProto* body = attribute->body.get()) {
+      bytes += kBytesPerOperand *
+               (body->initializers.size() + body->inputs.size() + body->outputs.size());
+    } else if (!shared) {
+      bytes += attribute->message.size();
+    }
+  }
+  return bytes;
+}
+
 class Importer {
  public:
   Importer(ModelProto& model, TensorReader& tensors, const FunctionSource& standard_functions,
-           Dialect dialect)
+           Dialect dialect, size_t file_bytes)
       : model_(model),
         tensors_(tensors),
         standard_functions_(standard_functions),
-        dialect_(dialect) {}
+        dialect_(dialect),
+        most_bytes_(kSpareBytes + kBytesPerByte * file_bytes) {}
 
   Imported run() {
     GraphProto& proto = model_.graph;
@@ -173,11 +194,17 @@ class Importer {
     scope.graph.sweep();
   }
 
+  void count(const Site& site) {
+    const auto check = [](size_t amount, size_t most, std::string_view unit) {
+      if (amount > most)
+        throw Refusal{cat("its functions and loops expand to more than ", most, " ", unit)};
+    };
+    check(++nodes_, kSpareNodes + kNodesPerNode * model_.node_count, "nodes");
+    check(bytes_ += weight_of(site.proto, site.arguments), most_bytes_, "bytes");
+  }
+
   // Returns no values if the node is unsupported, or depends on one that is.
   Values add_node(const NodeProto& proto, Scope& scope) {
-    const size_t most_nodes = kSpareNodes + kNodesPerNode * model_.node_count;
-    if (++nodes_ > most_nodes)
-      throw Refusal{cat("its functions and loops expand to more than ", most_nodes, " nodes")};
     const Caller& caller = scope.caller;
     std::string origin =
         caller.origin.empty() ? describe(proto) : cat(describe(proto), " in ", caller.origin);
@@ -186,6 +213,7 @@ class Importer {
     try {
       Site site{proto, scope,  arguments_of(proto, caller),
                 {},    origin, version_of(proto.domain, &caller)};
+      count(site);
       const auto resolve = [&](std::string_view name) -> Value* {
         if (name.empty()) return nullptr;
         Value* const* found = scope.values.find(name);
@@ -290,7 +318,9 @@ class Importer {
       if (!attribute->body) node.attributes.set(name, attribute->value);
     }
     if (has_bodies && !add_bodies(node, site)) return {};
+    const size_t before = site.scope.graph.nodes.size();
     Values results = upgrade(site.scope.graph, node, site.version);
+    nodes_ += site.scope.graph.nodes.size() - before;  // a composite's parts
     for (size_t i = 0; i < outputs; ++i) {
       if (results[i] == nullptr && !proto.outputs[i].empty())
         unsupported("its output ", i, " is not supported");
@@ -388,7 +418,7 @@ class Importer {
   const FunctionSource& standard_functions_;
   Dialect dialect_;
   Value lost_;  // stands for the results of unsupported nodes, and of those that depend on them
-  size_t nodes_ = 0, depth_ = 0;
+  size_t most_bytes_, bytes_ = 0, nodes_ = 0, depth_ = 0;
   std::vector<std::string> problems_;
 };
 
@@ -398,7 +428,7 @@ Imported import_onnx(std::string_view message, TensorReader& tensors,
                      const FunctionSource& standard_functions, Dialect dialect) {
   ModelProto model = parse_model(message, tensors);
   try {
-    return Importer(model, tensors, standard_functions, dialect).run();
+    return Importer(model, tensors, standard_functions, dialect, message.size()).run();
   } catch (const Refusal& refusal) {
     fail(refusal.message);
   }

@@ -11,6 +11,8 @@ namespace graphkiln {
 namespace {
 
 constexpr int kDeepestNesting = 64;
+constexpr size_t kMostAttributes = 256;
+constexpr int64_t kSpareZeros = 1 << 26, kZerosPerByte = 64;
 
 std::string_view canonical_domain(std::string_view domain) {
   return domain == "ai.onnx" ? "" : domain;
@@ -90,7 +92,8 @@ std::string qualified(std::string_view domain, std::string_view name) {
 
 class Parser {
  public:
-  explicit Parser(TensorReader& tensors) : tensors_(tensors) {}
+  Parser(TensorReader& tensors, std::string_view file)
+      : tensors_(tensors), spare_zeros_(kSpareZeros + kZerosPerByte * std::ssize(file)) {}
 
   GraphProto graph(std::string_view message) {
     require(++depth_ <= kDeepestNesting, "graphs are nested more than ", kDeepestNesting, " deep");
@@ -106,7 +109,7 @@ class Parser {
         case 12: graph.outputs.push_back(parse_value_info(fields.bytes())); break;
         case 15:
           graph.initializers.emplace_back(sparse_tensor_name(fields.bytes()),
-                                          tensors_.read_sparse(fields.bytes()));
+                                          tensors_.read_sparse(fields.bytes(), spare_zeros_));
           break;
         default: break;
       }
@@ -157,6 +160,8 @@ class Parser {
       }
     }
     node.type = qualified(node.domain, node.type);
+    if (node.attributes.size() > kMostAttributes)
+      fail(describe(node), " has more than ", kMostAttributes, " attributes");
     for (const AttributeProto& attribute : node.attributes) {
       if (!attribute.body) continue;
       std::ranges::copy(attribute.body->free_names, std::back_inserter(node.captures));
@@ -193,7 +198,7 @@ class Parser {
         }
         case 20: type = fields.integer(); break;
         case 21: attribute.reference = fields.bytes(); break;
-        case 22: value = tensors_.read_sparse(fields.bytes()); break;
+        case 22: value = tensors_.read_sparse(fields.bytes(), spare_zeros_); break;
         default: break;
       }
     }
@@ -202,6 +207,7 @@ class Parser {
   }
 
   TensorReader& tensors_;
+  int64_t spare_zeros_;
   int depth_ = 0;
 };
 
@@ -233,7 +239,7 @@ ModelProto parse_model(std::string_view message, TensorReader& tensors) {
   }
   if (!graph) fail("it is not an ONNX model, or it is truncated: it holds no graph");
   require(!model.opsets.empty() || model.ir_version < 3, "it names no opset, and may be truncated");
-  Parser parser(tensors);
+  Parser parser(tensors, message);
   model.graph = parser.graph(*graph);
   for (const std::string_view bytes : functions) {
     FunctionProto function = parser.function(bytes);
@@ -246,7 +252,7 @@ ModelProto parse_model(std::string_view message, TensorReader& tensors) {
 }
 
 FunctionProto parse_function(std::string_view message, TensorReader& tensors) {
-  return Parser(tensors).function(message);
+  return Parser(tensors, message).function(message);
 }
 
 std::string describe(const NodeProto& node) {

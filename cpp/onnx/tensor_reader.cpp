@@ -184,7 +184,7 @@ Tensor TensorReader::read(std::string_view message) {
   }
 }
 
-Tensor TensorReader::read_sparse(std::string_view message) {
+Tensor TensorReader::read_sparse(std::string_view message, int64_t& spare) {
   Shape shape;
   Fields fields(message);
   while (const uint32_t number = fields.next()) {
@@ -199,6 +199,10 @@ Tensor TensorReader::read_sparse(std::string_view message) {
   // Indices are either flat, or one coordinate per axis.
   const Shape extents = std::ssize(indices) == count ? Shape{count_of(shape)} : shape;
   check(shape.size() <= kMaxRank && indices.size() == count * extents.size());
+  check(count <= count_of(shape));
+  spare -= count_of(shape) - count;
+  require(spare >= 0, "sparse tensor ", quote(sparse_tensor_name(message)), " has shape ", shape,
+          ", which takes more zeros than a file of this size may ask for");
   Tensor dense = Tensor::zeros(values.dtype, shape);
   auto index = indices.begin();
   for (int64_t i = 0; i < count; ++i) {

@@ -23,7 +23,8 @@ class TensorReader {
   void provide(const std::string& location, Bytes data) { files_[location] = std::move(data); }
 
   Tensor read(std::string_view message);
-  Tensor read_sparse(std::string_view message);
+  // The result is dense. `spare` counts down the zeros that a file may still ask for.
+  Tensor read_sparse(std::string_view message, int64_t& spare);
 
  private:
   Bytes external_data(const std::map<std::string_view, std::string_view>& entries);

@@ -111,6 +111,9 @@ Ints part_lengths(int64_t total, const Tensor& split) {
   }
   const int64_t size = split ? split.to_int() : 1;
   require(size > 0, "cannot split into parts of ", size);
+  constexpr int64_t most_parts = 1 << 20;
+  if (total / size > most_parts)
+    raise(Fault::Resource, cat("it would make a sequence of over ", most_parts, " tensors"));
   Ints lengths(total / size, size);
   if (total % size != 0) lengths.push_back(total % size);
   return lengths;

@@ -12,6 +12,18 @@ struct Postponed {};
 
 // Results up to this size are computed along with the shapes, since shapes often depend on them.
 constexpr int64_t kMostFolded = 64;
+// Far above any memory, and far enough below 2^63 for kernels to scale, pad and add sizes freely.
+constexpr int64_t kMostElements = int64_t{1} << 44;
+
+// Sizes of zero are left out, since strides and loops multiply the others all the same.
+void check_size(const Dims& shape, std::string_view what) {
+  int64_t count = 1;
+  for (const Dim& dim : shape) {
+    if (!dim.is_constant() || dim.value() <= 0) continue;
+    if (__builtin_mul_overflow(count, dim.value(), &count) || count > kMostElements)
+      raise(Fault::Resource, cat(what, " has shape ", shape, ", which spans over 2^44 elements"));
+  }
+}
 
 std::vector<const Fact*> facts_of(const Values& values) {
   std::vector<const Fact*> facts;
@@ -47,6 +59,7 @@ void Inference::check_signature() const {
   check_count(outputs_.size(), op.outputs, "outputs");
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (i < op.inputs.least || has(i)) expect(i, i == 0 ? op.types : op.types | Tensors);
+    if (has(i) && in(i).shape) check_size(*in(i).shape, "an input");
   }
 }
 
@@ -73,6 +86,7 @@ void Inference::settle(Fact& output) const {
   for (const Dim& dim : *output.shape) {
     require(!dim.is_constant() || dim.value() >= 0, "its result would have shape ", *output.shape);
   }
+  check_size(*output.shape, "its result");
   if (!output.elements || output.constant) return;
   const auto shape = output.concrete_shape();
   if (!shape || count_of(*shape) != std::ssize(*output.elements) ||
@@ -87,7 +101,8 @@ void Inference::fold() {
   const auto known = [](const Fact* fact) { return fact == nullptr || fact->constant; };
   const auto small = [](const Fact& fact) {
     const auto shape = fact.concrete_shape();
-    return shape && count_of(*shape) <= kMostFolded && is(fact.dtype, Tensors) && !fact.constant;
+    return shape && count_of(*shape) <= kMostFolded && is(fact.dtype, Tensors & ~Strings) &&
+           !fact.constant;
   };
   if (!std::ranges::all_of(inputs_, known) || !std::ranges::all_of(outputs_, small)) return;
   if (!can_evaluate(node)) return;

@@ -13,7 +13,7 @@ namespace {
 template <auto Function, class... Ts>
 void combine(Call& call) {
   dispatch<Ts...>(call.in(0).dtype, [&]<class T>() {
-    map_elements<T, T>(call.out(), Function, call.in(0), call.in(1));
+    map_elements<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
   });
 }
 

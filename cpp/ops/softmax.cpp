@@ -50,7 +50,7 @@ template <auto Function>
 Op along_axis(std::string_view name) {
   const auto kernel = [](Call& call) {
     dispatch_floats(call.in(0).dtype, [&]<class T>() {
-      map_rows<T>(call.in(0), call.out(), only(call.axis(-1)), Function);
+      map_rows<T>(call.in(0), call.out(), only(call.axis(-1)), decltype(Function){});
     });
   };
   return {

@@ -26,9 +26,12 @@ Op unary(std::string_view name, void (*kernel)(Call&), int types = Floats,
   return {.name = name, .types = types, .flags = Widens, .infer = infer, .kernel = kernel};
 }
 
+// The function is made anew: Clang 19 confuses different files' lambdas if they are referred to as
+// template arguments, and then fails to link.
 template <auto Function, int Accepted = Floats>
 Op unary(std::string_view name, void (*infer)(Inference&) = infer_same_shape) {
-  return unary(name, [](Call& call) { apply<Accepted>(call, Function); }, Accepted, infer);
+  return unary(
+      name, [](Call& call) { apply<Accepted>(call, decltype(Function){}); }, Accepted, infer);
 }
 
 void infer_test(Inference& rule) {

@@ -29,6 +29,7 @@ std::vector<Sliding<Dim>> stated_axes(const Attributes& attributes, std::span<co
   const size_t rank = input.size();
   require(kernel.size() == rank, "its kernel has ", kernel.size(),
           " spatial axes, but its input has ", rank);
+  product(kernel);  // fails if the taps cannot be counted
   const Ints strides = per_axis(attributes, "strides", rank, 1);
   const Ints dilations = per_axis(attributes, "dilations", rank, 1);
   Ints pads = per_axis(attributes, "pads", 2 * rank, 0);

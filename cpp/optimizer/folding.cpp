@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/memory.h"
+#include "base/work.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
@@ -13,8 +14,13 @@ namespace {
 
 // Folding may widen weights, but may not blow a few numbers up into a large tensor.
 constexpr int64_t kAlwaysFolded = 1 << 18, kMostGrowth = 2;
+// Nor may many nodes together, nor may one node take long.
+constexpr int64_t kSpareElements = 1 << 26, kMostCopies = 4;
+constexpr int64_t kSpareWork = 1 << 28, kWorkPerElement = 256;
 constexpr int64_t kLeastTurned = 1 << 14;
 constexpr size_t kLargestShared = 256;
+// Nodes that differ only in their attributes are compared one by one.
+constexpr size_t kMostSiblings = 256;
 
 // Products read their right operand through strides as they pack it, so a copy would be wasted.
 bool only_turns_weights(const Node& node) {
@@ -29,37 +35,69 @@ bool only_turns_weights(const Node& node) {
          });
 }
 
+int64_t given_elements(const Node& node) {
+  int64_t count = 0;
+  for (const Value* input : node.inputs) count += input != nullptr ? input->constant().count() : 0;
+  return count;
+}
+
+// Strings are left alone: a few of them may be of any length.
 bool is_worth_folding(const Node& node, const std::vector<Fact>& facts) {
-  if (only_turns_weights(node)) return false;
-  int64_t given = 0;
-  for (const Value* input : node.inputs) {
-    if (input == nullptr) continue;
-    if (!input->constant()) return false;
-    given += input->constant().count();
-  }
-  if (feeds_quantized_product(node)) return false;
+  const auto varies = [](const Value* input) { return input != nullptr && !input->constant(); };
+  if (std::ranges::any_of(node.inputs, varies)) return false;
+  if (only_turns_weights(node) || feeds_quantized_product(node)) return false;
+  const int64_t most = std::max(kAlwaysFolded, kMostGrowth * given_elements(node));
   return can_evaluate(node) && std::ranges::all_of(facts, [&](const Fact& fact) {
            const auto shape = fact.concrete_shape();
-           return shape && is(fact.dtype, Tensors) &&
-                  count_of(*shape) <= std::max(kAlwaysFolded, kMostGrowth * given);
+           return shape && is(fact.dtype, Tensors & ~Strings) && count_of(*shape) <= most;
          });
+}
+
+void gather_constants(const Graph& graph, std::unordered_map<const void*, int64_t>& counts) {
+  for (const Node& node : graph.nodes) {
+    for (const Value* input : node.inputs) {
+      if (input != nullptr && input->constant())
+        counts[input->constant().data] = input->constant().count();
+    }
+    for (const Graph* body : node.bodies()) gather_constants(*body, counts);
+  }
 }
 
 }  // namespace
 
-bool fold_constants(Graph& graph, Node& node) {
+Folder::Folder(const Graph& graph) : spare_elements_(kSpareElements) {
+  std::unordered_map<const void*, int64_t> counts;
+  gather_constants(graph, counts);
+  for (const auto& [data, count] : counts) spare_elements_ += kMostCopies * count;
+}
+
+// Leaves the node to the run if it would take too much memory or time.
+void Folder::compute(Inference& rule, std::vector<Fact>& facts) {
+  const Node& node = rule.node;
+  int64_t growth = 0;
+  for (const Fact& fact : facts) growth += product(*fact.shape).value();
+  for (const Value* input : node.inputs)
+    growth -= input != nullptr && input->uses() == 1 ? input->constant().count() : 0;
+  if (growth > spare_elements_) return;
+  try {
+    const WorkLimit limit(kSpareWork + kWorkPerElement * given_elements(node));
+    std::ranges::transform(evaluate(rule), facts.begin(), Fact::of);
+  } catch (const WorkLimit::Passed&) {
+    return;
+  }
+  spare_elements_ -= growth;
+  for (const Value* input : node.inputs) {
+    if (input != nullptr)
+      release_pages(input->constant().owner, input->constant().data, input->constant().bytes());
+  }
+}
+
+bool Folder::fold(Graph& graph, Node& node) {
   try {
     Inference rule(node);
     std::vector<Fact>& facts = rule.run();
     const auto known = [](const Fact& fact) { return static_cast<bool>(fact.constant); };
-    if (!std::ranges::all_of(facts, known) && is_worth_folding(node, facts)) {
-      const std::vector<Tensor> results = evaluate(rule);
-      std::ranges::transform(results, facts.begin(), Fact::of);
-      for (const Value* input : node.inputs) {
-        if (input != nullptr)
-          release_pages(input->constant().owner, input->constant().data, input->constant().bytes());
-      }
-    }
+    if (!std::ranges::all_of(facts, known) && is_worth_folding(node, facts)) compute(rule, facts);
     for (size_t i = 0; i < facts.size(); ++i) {
       Value* output = node.outputs[i];
       if (known(facts[i])) graph.replace_uses(output, graph.add_value("", facts[i]));
@@ -127,7 +165,7 @@ bool Repeats::merge(Graph& graph, Node& node) {
   if ((node.op->flags & Random) != 0 || node.op->enter != nullptr) return false;
   size_t hash = std::hash<std::string>()(node.type);
   for (const Value* input : node.inputs) hash = hash * 31 + std::hash<const Value*>()(input);
-  for (;; ++hash) {
+  for (size_t tried = 0; tried < kMostSiblings; ++tried, ++hash) {
     const Node& earlier = *nodes_.emplace(hash, &node).first;
     if (&earlier == &node) return false;
     if (earlier.erased || earlier.op != node.op || earlier.inputs != node.inputs ||
@@ -137,6 +175,7 @@ bool Repeats::merge(Graph& graph, Node& node) {
     Builder(graph, node).replace(earlier.outputs);
     return true;
   }
+  return false;
 }
 
 }  // namespace graphkiln

@@ -8,8 +8,20 @@
 // Rewrites that apply to any operator. Each returns whether it replaced the node.
 namespace graphkiln {
 
-// Infers the node's facts afresh, and puts constants in place of results that can be computed now.
-bool fold_constants(Graph& graph, Node& node);
+class Inference;
+
+// Infers a node's facts afresh, and puts constants in place of results that can be computed now.
+class Folder {
+ public:
+  // The constants that `graph` starts with decide how many more there may be.
+  explicit Folder(const Graph& graph);
+  bool fold(Graph& graph, Node& node);
+
+ private:
+  void compute(Inference& rule, std::vector<Fact>& facts);
+
+  int64_t spare_elements_;
+};
 
 // Puts the branch that an If always takes in its place.
 bool inline_taken_branch(Graph& graph, Node& node);

@@ -12,14 +12,12 @@ constexpr int kMostRounds = 3;
 
 const NamedPass folding{"fold-constants"}, inlining{"inline-branches"}, merging{"merge-repeats"};
 
-}  // namespace
-
-void simplify(Graph& graph) {
+void simplify_with(Folder& folder, Graph& graph) {
   bool changed = true;
   for (int round = 0; changed && round < kMostRounds; ++round) {
     Repeats repeats;
     changed = rewrite(graph, [&](Node& node) {
-      return attempt(folding.name, graph, node, [&] { return fold_constants(graph, node); }) ||
+      return attempt(folding.name, graph, node, [&] { return folder.fold(graph, node); }) ||
              attempt(inlining.name, graph, node,
                      [&] { return inline_taken_branch(graph, node); }) ||
              apply_own_rules(graph, node) || simplifications().apply(graph, node) ||
@@ -27,8 +25,15 @@ void simplify(Graph& graph) {
     });
   }
   for (const Node& node : graph.nodes) {
-    for (Graph* body : node.bodies()) simplify(*body);
+    for (Graph* body : node.bodies()) simplify_with(folder, *body);
   }
+}
+
+}  // namespace
+
+void simplify(Graph& graph) {
+  Folder folder(graph);
+  simplify_with(folder, graph);
 }
 
 }  // namespace graphkiln

@@ -110,7 +110,7 @@ class Model:
         and lists. An array of another type is converted if that loses nothing. A sequence is a
         list, a map is a dict, and an absent optional is None. The results are the caller's own.
         `out` gives arrays to write outputs to, which are then returned in their places.
-        After `timeout` seconds the run stops, between two nodes, with a `ResourceError`.
+        After `timeout` seconds the run stops with a `ResourceError`.
         """
         if timeout is not None:
             with time_limit(timeout):

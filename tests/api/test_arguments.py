@@ -41,6 +41,6 @@ def test_an_argument_of_the_wrong_kind(call, message):
 
 
 def test_an_empty_result_too_wide_for_numpy():
-    model = load("g (int64[2] shape) => (y) { y = ConstantOfShape(shape) }")
+    model = load(f"g () => (y) <float[0, {2**62}] y = {{}}> {{}}")
     with pytest.raises(graphkiln.ResourceError, match="NumPy cannot hold"):
-        model.run({"shape": np.array([0, 2**62])})
+        model.run({})

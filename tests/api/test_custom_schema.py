@@ -65,6 +65,12 @@ def test_an_error_points_at_the_place(marked, message):
     assert (line[2:], caret.index("^") - 2) == (marked.replace("^", ""), marked.index("^"))
 
 
+@pytest.mark.parametrize("default", ["1" + "0" * 400, "-" * 3000 + "1", "-" * 30000 + "1"], ids=len)
+def test_a_vast_default_is_a_schema_error(default):
+    with pytest.raises(SchemaError, match="not a default that k can have"):
+        parse(f"f(Tensor x, float k={default}) -> Tensor")
+
+
 @settings(derandomize=True, max_examples=300, database=None)
 @given(st.integers(0, 60), st.integers(0, 5), st.text("()[]!?*=,:.-> a1'\0é", max_size=4))
 def test_any_edit_parses_or_is_a_schema_error(start, length, insert):

@@ -69,7 +69,7 @@ struct Attention {
     return (key_count() + value_count() + block_rows() * (score_stride() + 1)) * sizeof(float);
   }
   int64_t flops() const {
-    return 2 * layouts[Result].count() / value_width * keys * (key_width + value_width);
+    return work_of({2, layouts[Result].count() / value_width, keys, key_width + value_width});
   }
 
   void run(const Frame& frame) const {

@@ -3,6 +3,7 @@
 #include "backends/cpu/simd/integer.h"
 #include "base/function_ref.h"
 #include "base/tensor.h"
+#include "base/work.h"
 
 // Products of unsigned bytes with constant weights, with exact 32-bit sums.
 namespace graphkiln::cpu {
@@ -34,7 +35,7 @@ class IntegerProduct {
   using Store = FunctionRef<void(const Sums&, int64_t row, int64_t column)>;
 
   size_t workspace() const;
-  int64_t operations() const { return 2 * groups_ * rows_ * columns_ * taps_ * piece_; }
+  int64_t operations() const { return work_of({2, groups_, rows_, columns_, taps_, piece_}); }
   // `scratch(thread)` is that thread's workspace.
   void run(int32_t zero, FunctionRef<const uint8_t**(int)> scratch, Locate locate,
            Store store) const;

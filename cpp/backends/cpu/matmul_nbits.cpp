@@ -134,7 +134,7 @@ bool bind(Binder& binder) {
   Launch launch{.kernel = "matmul-nbits",
                 .reads = {a, binder.input(1)},
                 .workspace = rows > kFewRows ? kSliceDepth * g.width * sizeof(float) : 0,
-                .flops = 2 * rows * g.depth * g.columns};
+                .flops = work_of({2, rows, g.depth, g.columns})};
   const Epilogue epilogue(binder, launch, shape, {}, g.columns);
   launch.run = [=](const Frame& frame) {
     const int64_t panels = g.panels();

@@ -3,6 +3,7 @@
 #include "backends/cpu/epilogue.h"
 #include "backends/cpu/simd/matrix.h"
 #include "base/function_ref.h"
+#include "base/work.h"
 
 // Matrix products: the right operand is packed into panels of columns, and the left is read in
 // place through a table of row addresses.
@@ -64,7 +65,7 @@ struct Product {
                                     const float** table)>;
 
   size_t workspace() const;
-  int64_t flops() const { return 2 * batches * groups * rows * depth * columns; }
+  int64_t flops() const { return work_of({2, batches, groups, rows, depth, columns}); }
   void run(const Frame& frame, const Epilogue& epilogue, Locate locate) const;
 };
 

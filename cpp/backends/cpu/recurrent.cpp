@@ -240,7 +240,7 @@ bool bind(Binder& binder) {
                     launch.reads[kR].dtype == DType::BFloat16,
                     launch.reads[kResetWeights].dtype == DType::BFloat16};
   launch.workspace = kTileRows * layer.row_size() * sizeof(float);
-  launch.flops = 2 * count_of(x) * layer.size;
+  launch.flops = work_of({2, count_of(x), layer.size});
   launch.run = layer;
   binder.emit(std::move(launch));
   return true;

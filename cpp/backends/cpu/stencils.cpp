@@ -8,11 +8,14 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/stencil.h"
 #include "base/thread_pool.h"
+#include "base/work.h"
 
 namespace graphkiln::cpu {
 namespace {
 
 constexpr int64_t kRunElements = 4096;
+// A wider line is cut into runs only once its result is known to fit in memory.
+constexpr int64_t kWidestKept = 1 << 20;
 
 // Output positions along an axis whose windows meet the input with the same taps.
 struct Run {
@@ -30,22 +33,28 @@ Run run_at(const WindowAxis& axis, int64_t output) {
           taps_before(axis.input + axis.pad_end)};
 }
 
+std::vector<Run> runs_of_line(const ImageWindow& window) {
+  const int64_t longest = round_up(ceil_div(kRunElements, window.channels), 8);
+  const auto taps = [](const Run& run) {
+    return std::tie(run.first_tap, run.last_tap, run.padded_taps);
+  };
+  std::vector<Run> runs;
+  for (int64_t output = 0; output < window.axes[2].output; ++output) {
+    const Run next = run_at(window.axes[2], output);
+    if (!runs.empty() && runs.back().count < longest && taps(runs.back()) == taps(next)) {
+      ++runs.back().count;
+    } else {
+      runs.push_back(next);
+    }
+  }
+  return runs;
+}
+
 class Sweep {
  public:
   Sweep(const ImageWindow& window, bool counts_padding)
       : window_(window), counts_padding_(counts_padding) {
-    const int64_t longest = round_up(ceil_div(kRunElements, window.channels), 8);
-    for (int64_t output = 0; output < window.axes[2].output; ++output) {
-      const Run next = run_at(window.axes[2], output);
-      const auto taps = [](const Run& run) {
-        return std::tie(run.first_tap, run.last_tap, run.padded_taps);
-      };
-      if (!runs_.empty() && runs_.back().count < longest && taps(runs_.back()) == taps(next)) {
-        ++runs_.back().count;
-      } else {
-        runs_.push_back(next);
-      }
-    }
+    if (window.axes[2].output <= kWidestKept) runs_ = runs_of_line(window);
   }
 
   size_t workspace() const {
@@ -54,15 +63,17 @@ class Sweep {
     return bytes;
   }
   int64_t operations() const {
-    return window_.batch * window_.output_pixels() * window_.channels * window_.taps();
+    return work_of({window_.batch, window_.output_pixels(), window_.channels, window_.taps()});
   }
 
   // Calls `apply(stencil, first output pixel)` with all but the weights and the output filled in.
   void run(const Frame& frame, FunctionRef<void(Stencil&, int64_t)> apply) const {
     const int64_t channels = window_.channels;
     const int64_t lines = window_.batch * window_.axes[0].output * window_.axes[1].output;
-    const int64_t per_task = lines >= 32 ? std::ssize(runs_) : 1;
-    const int64_t across = std::ssize(runs_) / per_task;
+    const std::vector<Run> late = runs_.empty() ? runs_of_line(window_) : std::vector<Run>();
+    const std::span<const Run> runs = runs_.empty() ? late : runs_;
+    const int64_t per_task = lines >= 32 ? std::ssize(runs) : 1;
+    const int64_t across = std::ssize(runs) / per_task;
     parallel_for(lines * across, operations() / 4, [&](int64_t task, int thread) {
       const auto& [depth, height, width] = window_.axes;
       const int64_t line = task / across;
@@ -70,7 +81,7 @@ class Sweep {
       const Run slab = run_at(depth, plane % depth.output);
       const Run band = run_at(height, line % height.output);
       auto* const taps = frame.scratch<Stencil::Tap>(thread);
-      for (const Run& run : std::span(runs_).subspan(task % across, per_task)) {
+      for (const Run& run : runs.subspan(task % across, per_task)) {
         int64_t count = 0;
         for (int64_t d = slab.first_tap; d < slab.last_tap; ++d) {
           const int64_t z = plane / depth.output * depth.input + position(depth, slab.first, d);

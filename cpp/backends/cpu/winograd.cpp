@@ -177,7 +177,7 @@ bool bind(Binder& binder) {
                           binder.attributes().integer("block_rows", 0));
   Launch launch{.kernel = "winograd",
                 .reads = {x, binder.input(1)},
-                .flops = 2 * window.batch * window.output_pixels() * count_of(weights)};
+                .flops = work_of({2, window.batch, window.output_pixels(), count_of(weights)})};
   const Epilogue epilogue(binder, launch, window.output_shape(weights[0]), order, weights[0],
                           binder.has(2) ? binder.dense_input(2) : View{});
   launch.writes.push_back(binder.temporary(DType::Float32, winograd.scratch_shape()));

@@ -1,6 +1,7 @@
 """An operator's declaration, in PyTorch's notation."""
 
 import ast
+import contextlib
 import keyword
 import numbers
 import re
@@ -61,7 +62,8 @@ class Parameter:
         if self.kind == "str" and isinstance(value, str):
             return value
         if self.kind == "float" and isinstance(value, numbers.Real):
-            return float(value)
+            with contextlib.suppress(OverflowError):
+                return float(value)
         if isinstance(value, numbers.Integral):
             if self.kind == "int" and -(2**63) <= int(value) < 2**63:
                 return int(value)
@@ -175,7 +177,8 @@ class _Parser:
         literal = self.expect(_LITERAL, "a default")
         try:
             return replace(argument, default=argument.convert(ast.literal_eval(literal)))
-        except (ValueError, SyntaxError, TypeError):
+        # The last two are how Python's parser refuses deep nesting.
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             self.fail(f"{literal} is not a default that {name} can have")
 
     def type(self) -> tuple[Parameter, int]:
