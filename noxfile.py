@@ -239,7 +239,7 @@ def test_cpp(session):
 @nox.session(name="test-onnx")
 def test_onnx(session):
     """Test operators and models against the ONNX standard."""
-    pytest(session, "tests/onnx")
+    pytest(session, "tests/onnx", "tests/fuzz")
 
 
 @nox.session(name="test-api")
@@ -274,6 +274,27 @@ def test_neon(session):
         space.run(
             "pytest", "-q", "-p", "emulation", "--runner", runner, "-k", "not narrower", *tests
         )
+
+
+def instrumented(session, task):
+    # An environment of its own: an installed Graphkiln would hide the instrumented one.
+    settings, words = resolve(session)
+    space = Environment(session, settings["PYTHON"].value, ROOT / ".nox" / "instrumented")
+    space.install(*BUILD_REQUIREMENTS, *RUN_REQUIREMENTS, *group("fuzz"))
+    obtain_googletest(session)
+    space.run("python", "tests/fuzz/campaign.py", task, *words)
+
+
+@nox.session
+def fuzz(session):
+    """Fuzz the readers and the schema parser, and run mutated models, under sanitizers."""
+    instrumented(session, "fuzz")
+
+
+@nox.session
+def sanitize(session):
+    """Run tests under AddressSanitizer, UBSan and ThreadSanitizer."""
+    instrumented(session, "sanitize")
 
 
 @nox.session

@@ -2,7 +2,7 @@
 find_package(GTest CONFIG QUIET)
 if(NOT GTest_FOUND)
   find_path(GOOGLETEST_SOURCE_DIR googletest/src/gtest-all.cc
-    PATHS ${PROJECT_SOURCE_DIR}/build/googletest/usr/src/googletest /usr/src/googletest
+    PATHS ${CMAKE_CURRENT_LIST_DIR}/../../build/googletest/usr/src/googletest /usr/src/googletest
     NO_CMAKE_FIND_ROOT_PATH)
   if(NOT GOOGLETEST_SOURCE_DIR)
     message(FATAL_ERROR "TEST=ON needs GoogleTest. Install it, or let `nox -s test-cpp` obtain it.")

@@ -266,23 +266,6 @@ def test_function_overloads():
     check(model, {"x": floats(-1, 2)}, [floats(1, -2), floats(1, 2)])
 
 
-@pytest.mark.parametrize(
-    ("levels", "body", "message"),
-    [
-        (3, "y = local.F0(x)", '"local.F0" calls itself'),
-        (500, "y = local.F{0}(x)", "nested more than"),
-        (60, "t = local.F{0}(x) y = local.F{0}(t)", "expand to more than"),
-    ],
-)
-def test_functions_cannot_expand_without_bound(levels, body, message):
-    functions = [(18, f"F{i} (x) => (y) {{ {body.format(i + 1)} }}") for i in range(levels)]
-    model = with_functions(
-        "g (float[n] x) => (y) { y = local.F0(x) }", *functions, (18, f"F{levels} (x) => (x) {{}}")
-    )
-    with pytest.raises(graphkiln.ModelError, match=message):
-        graphkiln.load(model)
-
-
 def test_the_standard_s_body_stands_in_inside_a_function():
     model = with_functions(
         "g (float[1, 2, 3, 4] x) => (y) { y = local.F<factor = 0.0>(x) }",

@@ -1,0 +1,26 @@
+# The module and the C++ tests under Clang's sanitizers. instrumented.py builds this.
+cmake_minimum_required(VERSION 3.25)
+project(graphkiln_instrumented LANGUAGES CXX)
+
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-fsanitize=${SANITIZERS} -fno-sanitize=vptr,function -gline-tables-only)
+add_compile_definitions(_GLIBCXX_ASSERTIONS)
+add_link_options(-fsanitize=${SANITIZERS} -fno-sanitize=vptr,function LINKER:--build-id)
+
+include(../../cpp/cmake/core.cmake)
+# Optimizing doubles the build time, and pays only for the fuzzers.
+if(SANITIZERS MATCHES "address")
+  target_compile_options(graphkiln_core PRIVATE -O1 -fsanitize-coverage=inline-8bit-counters,pc-table)
+else()
+  target_compile_options(graphkiln_flags INTERFACE -O0)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB binding_sources CONFIGURE_DEPENDS ${cpp}/bindings/*.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE ${binding_sources})
+target_link_libraries(_core PRIVATE graphkiln_core)
+
+enable_testing()
+add_subdirectory(../cpp tests)

@@ -1,0 +1,94 @@
+"""What `nox -s fuzz` and `nox -s sanitize` do. Results and findings go to build/fuzz/."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+
+import instrumented
+from instrumented import CORES, HERE, ROOT
+
+WORK = ROOT / "build" / "fuzz"
+SEEDS, FINDINGS = WORK / "seeds", WORK / "findings"
+TARGETS = ("onnx", "kiln", "schema")
+# Left out for their time: onnx's nine full-size networks, and reruns per instruction set.
+SLOW = "alexnet densenet inception resnet shufflenet squeezenet vgg zfnet narrower"
+QUICK = " and ".join(f"not {word}" for word in SLOW.split())
+PYTEST = (sys.executable, "-m", "pytest", "-q", "--capture=sys")  # A report must outlive a crash.
+
+
+def together(commands, environment):
+    """Runs the named commands at once, each with a log. Returns whether all succeeded."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    began, children, passed = time.monotonic(), {}, True
+    for name, words in commands.items():
+        with (WORK / f"{name}.log").open("w") as log:
+            options = {"env": environment, "cwd": ROOT, "stdout": log, "stderr": log}
+            child = subprocess.Popen([*map(str, words)], **options)
+        children[child.pid] = name, child
+        print(f"{name}: started, see {log.name}", flush=True)
+    while children:
+        pid, status, usage = os.wait4(-1, 0)
+        name, child = children.pop(pid)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        passed &= status == 0
+        wall, cpu = (time.monotonic() - began) / 60, (usage.ru_utime + usage.ru_stime) / 60
+        lines = (WORK / f"{name}.log").read_text(errors="replace").splitlines()
+        verdict = "FAILED" if status else "clean"
+        print(*lines[-40 if status else -1 :], sep="\n")
+        print(f"{name}: {verdict} after {wall:.1f} minutes, {cpu:.1f} of CPU", flush=True)
+    return passed
+
+
+def record_seeds(build):
+    if SEEDS.exists():
+        return True
+    draft = SEEDS.with_suffix(".draft")
+    words = (*PYTEST, "-p", "seeds", f"--seeds={draft}", "-k", QUICK, "tests/onnx")
+    return together({"seeds": words}, build.python) and draft.rename(SEEDS)
+
+
+def fuzz(options):
+    build, commands = instrumented.address(), {}
+    for name in TARGETS:
+        commands[name] = (sys.executable, HERE / "targets.py", name, WORK, options.minutes)
+    numbers = options.first, options.mutants
+    commands["mutants"] = (sys.executable, HERE / "mutants.py", SEEDS, FINDINGS, *numbers)
+    chosen = {name: commands[name] for name in options.only or commands}
+    return record_seeds(build) and together(chosen, build.python)
+
+
+def sanitize(options):
+    suites = {
+        "address": (instrumented.address, "tests/onnx"),
+        "thread": (instrumented.thread, "tests/api/test_faults.py", "tests/api/test_sessions.py"),
+    }
+    passed = True
+    for name in options.only or suites:
+        make, *tests = suites[name]
+        build = make()
+        ctest = ("ctest", "--test-dir", build.folder, "--output-on-failure", f"-j{CORES}")
+        passed &= together({f"{name}-cpp": (*ctest, "--no-tests=error")}, build.native)
+        passed &= together({f"{name}-python": (*PYTEST, "-k", QUICK, *tests)}, build.python)
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    tasks = parser.add_subparsers(required=True)
+    task = tasks.add_parser("fuzz")
+    task.add_argument("--only", nargs="+", choices=[*TARGETS, "mutants"])
+    task.add_argument("--minutes", type=float, default=15, help="for each libFuzzer target")
+    task.add_argument("--mutants", type=int, default=20_000)
+    task.add_argument("--first", type=int, default=0, help="the number of the first mutant")
+    task.set_defaults(run=fuzz)
+    task = tasks.add_parser("sanitize")
+    task.add_argument("--only", nargs="+", choices=["address", "thread"])
+    task.set_defaults(run=sanitize)
+    options = parser.parse_args()
+    return not options.run(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
