@@ -40,8 +40,8 @@ class Panel {
   int add_rows(Left left, T* sums, int64_t pitch) const {
     for (int64_t column = 0; column < width_; column += kLanes) {
       std::array<std::array<T, kLanes>, Rows> block{};
-      const T* right = values_.data() + column;
-      for (int64_t k = 0; k < depth_; ++k, right += pitch_) {
+      for (int64_t k = 0; k < depth_; ++k) {
+        const T* right = values_.data() + k * pitch_ + column;
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
           const T factor = left.data[r * left.row_step + k * left.depth_step];
