@@ -55,7 +55,7 @@ def test_integer_matmul(a, columns, zeros, left, right):
     assert INTEGER in check(model, feeds, [expected])
 
 
-@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+@pytest.mark.parametrize("weight", [-128, -65, -64, -33, -32, 32, 33, 64, 65, 127])
 def test_sums_do_not_saturate(weight):
     x, w = np.full((7, 40), 255, np.uint8), np.full((40, 20), weight, np.int8)
     expected = np.full((7, 20), 40 * 255 * weight, np.int32)

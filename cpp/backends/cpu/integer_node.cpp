@@ -43,7 +43,7 @@ void check_packing(Inference& rule, const Shape& weights, int64_t columns) {
   const int64_t words = ceil_div(piece, kWordBytes);
   expect_constant(rule, kPanels, DType::Int8,
                   {groups, taps, words, round_up(columns / groups, lanes), kWordBytes});
-  expect_constant(rule, kSaturates, DType::UInt8, {groups, panels, taps, words});
+  expect_constant(rule, kReaches, DType::UInt8, {groups, panels, taps, words});
   expect_constant(rule, kTable, DType::Int32, {IntegerWeights::kRows, columns + lanes});
 }
 
@@ -165,7 +165,7 @@ bool bind(Binder& binder) {
   const Rows rows = node.is_conv() ? image_rows(binder, weights, node.is_depthwise())
                                    : matrix_rows(binder, weights);
   const IntegerProduct product(
-      {binder.in(kPanels).constant, binder.in(kTable).constant, binder.in(kSaturates).constant,
+      {binder.in(kPanels).constant, binder.in(kTable).constant, binder.in(kReaches).constant,
        attributes.flag("centred"), node.is_depthwise()},
       count_of(rows.shape) / columns, columns, rows.piece);
   Launch launch{
@@ -261,7 +261,7 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
   inputs[kPanels] = b.constant(packed.panels);
   inputs[kZero] = zero;
   inputs[kTable] = b.constant(packed.table);
-  inputs[kSaturates] = b.constant(packed.saturates);
+  inputs[kReaches] = b.constant(packed.reaches);
 }
 
 bool IntegerNode::is_depthwise() const {

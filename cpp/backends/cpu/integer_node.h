@@ -10,17 +10,7 @@ namespace graphkiln::cpu {
 struct IntegerNode {
   static constexpr std::string_view kType = "graphkiln.IntegerProduct";
   // Scales and biases have one number, or one for each column.
-  enum Input : uint8_t {
-    kX,
-    kPanels,
-    kZero,
-    kTable,
-    kSaturates,
-    kScales,
-    kBias,
-    kResidual,
-    kInputs
-  };
+  enum Input : uint8_t { kX, kPanels, kZero, kTable, kReaches, kScales, kBias, kResidual, kInputs };
 
   Values inputs;
   Attributes attributes;

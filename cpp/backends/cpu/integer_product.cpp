@@ -20,16 +20,25 @@ const IntegerRoutines& integer() { return routines<IntegerRoutines>(); }
 
 // Spreads one piece of a column over words that lie `stride` bytes apart. Returns its sum.
 uint32_t pack_piece(const uint8_t* from, int64_t count, int flip, int8_t* to, int64_t stride,
-                    uint8_t* saturates) {
+                    uint8_t* reaches) {
   uint32_t sum = 0;
+  std::array<int, 2> earlier_up{}, earlier_down{};
   for (int64_t k = 0; k < count; k += kWordBytes, to += stride) {
     std::array<int8_t, kWordBytes> word{};
     for (int64_t i = 0; i < std::min(kWordBytes, count - k); ++i) {
       word[i] = static_cast<int8_t>(from[k + i] ^ flip);
       sum += word[i];
     }
-    const int pair = std::max(std::abs(word[0] + word[1]), std::abs(word[2] + word[3]));
-    *saturates++ |= pair > kLargestPair ? 1 : 0;
+    uint8_t* const reach = reaches + k / kWordBytes;
+    for (size_t pair = 0; pair < 2; ++pair) {
+      const int up = std::max<int>(word[2 * pair], 0) + std::max<int>(word[2 * pair + 1], 0);
+      const int down = up - word[2 * pair] - word[2 * pair + 1];
+      if (std::max(up, down) > kLargestPair) *reach = kNotAtAll;
+      if (k > 0 && std::max(up + earlier_up[pair], down + earlier_down[pair]) > kLargestPair)
+        reach[-1] = std::max<uint8_t>(reach[-1], kInPairs);
+      earlier_up[pair] = up;
+      earlier_down[pair] = down;
+    }
     std::memcpy(to, word.data(), kWordBytes);
   }
   return sum;
@@ -53,7 +62,7 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros, bo
   const int64_t table_stride = groups * columns + integer().lanes;
   const Tensor table = Tensor::zeros(DType::Int32, {IntegerWeights::kRows, table_stride});
   const int64_t across = ceil_div(columns, panel);
-  const Tensor saturates = Tensor::zeros(DType::UInt8, {groups, across, taps, words});
+  const Tensor reaches = Tensor::zeros(DType::UInt8, {groups, across, taps, words});
   parallel_for(groups * across, weights.count(), [&](int64_t task, int) {
     const int64_t group = task / across;
     const int64_t first = task % across * panel;
@@ -69,7 +78,7 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros, bo
         int8_t* const to = start + tap * words * stride + c * kWordBytes;
         sum += pack_piece(static_cast<const uint8_t*>(weights.data) + (column * taps + tap) * piece,
                           piece, flip, to, stride,
-                          saturates.as<uint8_t>() + (task * taps + tap) * words);
+                          reaches.as<uint8_t>() + (task * taps + tap) * words);
         if (!depthwise) continue;
         const auto centred = static_cast<int32_t>(*to - zero);
         std::memcpy(to, &centred, sizeof centred);
@@ -80,8 +89,7 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros, bo
           static_cast<int32_t>(sum - zero * taps * piece);
     }
   });
-  return {panels, table, saturates, std::ranges::count(zeros, flip) == std::ssize(zeros),
-          depthwise};
+  return {panels, table, reaches, std::ranges::count(zeros, flip) == std::ssize(zeros), depthwise};
 }
 
 // What one task computes, within one group.
@@ -100,7 +108,7 @@ IntegerProduct::IntegerProduct(IntegerWeights weights, int64_t rows, int64_t col
   if (weights_.centred || weights_.depthwise) return;
   const int64_t stride = integer().lanes * kWordBytes;
   ones_ = Tensor::zeros(DType::Int8, {taps_, words_, stride});
-  never_saturates_ = Tensor::zeros(DType::UInt8, {taps_, words_});
+  reaches_of_ones_ = Tensor::zeros(DType::UInt8, {taps_, words_});
   for (int64_t tap = 0; tap < taps_; ++tap) {
     for (int64_t k = 0; k < piece; ++k)
       ones_.as<int8_t>()[(tap * words_ + k / kWordBytes) * stride + k % kWordBytes] = 1;
@@ -119,7 +127,7 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
   IntegerTile tile{.a = table, .a_stride = share.rows, .taps = taps_, .words = words_};
   if (ones_) {
     tile.b = ones_.as<int8_t>();
-    tile.saturates = never_saturates_.as<uint8_t>();
+    tile.reaches = reaches_of_ones_.as<uint8_t>();
     tile.prefetch = static_cast<const char*>(ones_.data);
     tile.rows = share.rows;
     tile.vectors = 1;
@@ -145,9 +153,8 @@ void IntegerProduct::run_share(const Share& share, const uint8_t* const* table, 
         tiles > 1 ? std::min<int64_t>(ceil_div(width * kWordBytes, tiles), kAlignment) : 0;
     const int64_t left = share.group * columns_ + column;
     const int32_t* const entries = weights_.table.as<int32_t>() + left;
-    const int64_t panel =
-        share.group * weights_.saturates.shape[1] + column / routine.panel_columns;
-    tile.saturates = weights_.saturates.as<uint8_t>() + panel * taps_ * words_;
+    const int64_t panel = share.group * weights_.reaches.shape[1] + column / routine.panel_columns;
+    tile.reaches = weights_.reaches.as<uint8_t>() + panel * taps_ * words_;
     for (int64_t row = 0; row < share.rows; row += kBandRows) {
       tile.a = table + row;
       tile.rows = std::min(kBandRows, share.rows - row);

@@ -13,9 +13,9 @@ struct IntegerWeights {
   enum Row : uint8_t { kOffsets, kColumnSums, kZeros, kRows };
 
   Tensor panels, table;
-  Tensor saturates;  // by group, panel, tap and word, as in `IntegerTile`
-  bool centred;      // all zero points are zero
-  bool depthwise;    // each column reads only its own byte of a piece
+  Tensor reaches;  // by group, panel, tap and word, as in `IntegerTile`
+  bool centred;    // all zero points are zero
+  bool depthwise;  // each column reads only its own byte of a piece
 };
 
 // Packs 8-bit weights of shape (groups, columns, taps, piece), with one zero point or one for each
@@ -46,8 +46,8 @@ class IntegerProduct {
 
   IntegerWeights weights_;
   int64_t groups_, rows_, columns_, taps_, words_, piece_;
-  Tensor ones_;             // a panel that sums the rows, if the weights' zero points need that
-  Tensor never_saturates_;  // goes with `ones_`
+  Tensor ones_;  // a panel that sums the rows, if the weights' zero points need that
+  Tensor reaches_of_ones_;
 };
 
 }  // namespace graphkiln::cpu

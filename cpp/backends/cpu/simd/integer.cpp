@@ -44,12 +44,15 @@ struct Widened {
 // Saturates on a pair of weights beyond `kLargestPair`.
 struct Paired {
   static constexpr int kParts = 1;
-  GRAPHKILN_INLINE static void add(WordVec& sum, WordVec a, WordVec b, int) {
+  GRAPHKILN_INLINE static ShortVec pairs(WordVec a, WordVec b) {
 #ifdef __AVX512F__
-    sum += pair_sums(ShortVec(_mm512_maddubs_epi16(__m512i(a), __m512i(b))), ShortVec{} + 1);
+    return ShortVec(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
 #else
-    sum += pair_sums(ShortVec(_mm256_maddubs_epi16(__m256i(a), __m256i(b))), ShortVec{} + 1);
+    return ShortVec(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 #endif
+  }
+  GRAPHKILN_INLINE static void add(WordVec& sum, WordVec a, WordVec b, int) {
+    sum += pair_sums(pairs(a, b), ShortVec{} + 1);
   }
 };
 #else
@@ -116,12 +119,35 @@ GRAPHKILN_INLINE void add_word(WordVec (&sums)[Rows][Vectors], const uint8_t* (&
   }
 }
 
+// Two words with one widening between them.
+template <class Dot, int Rows, int Vectors>
+GRAPHKILN_INLINE void add_two_words(WordVec (&sums)[Rows][Vectors], const uint8_t* (&a)[Rows],
+                                    int64_t k, const int8_t*& b) {
+  GRAPHKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    asm volatile("" : "+r"(b));  // no registers are left for the weights
+    const WordVec first = WordVec{} + load_as<uint32_t>(a[r] + k);
+    const WordVec second = WordVec{} + load_as<uint32_t>(a[r] + k + kWordBytes);
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const auto pairs = [&](WordVec x, int index) __attribute__((always_inline)) {
+        return UnsignedShortVec(Dot::pairs(x, load_as<WordVec>(b + index * sizeof(WordVec))));
+      };
+      sums[r][v] +=
+          pair_sums(ShortVec(pairs(first, v) + pairs(second, Vectors + v)), ShortVec{} + 1);
+#ifdef __x86_64__
+      asm volatile("" : "+v"(sums[r][v]));
+#endif
+    }
+  }
+}
+
 // `Safe` takes the words that would saturate `Dot`.
 template <class Dot, class Safe, int Rows, int Vectors>
 [[gnu::noinline]] void multiply_rows(const IntegerTile& tile, int64_t first, const char* ahead) {
   WordVec sums[Rows][Vectors] = {};
   const int8_t* b = tile.b;
-  const uint8_t* saturates = tile.saturates;
+  const uint8_t* reach = tile.reaches;
   const int64_t bytes = tile.words * kWordBytes;
   const int64_t prefetch_step = tile.prefetch_step;
   int64_t tap = 0;
@@ -131,16 +157,25 @@ template <class Dot, class Safe, int Rows, int Vectors>
     for (int r = 0; r < Rows; ++r)
       a[r] = tile.a[tap * tile.a_stride + least(first + r, tile.rows - 1)] + bytes;
     int64_t k = -bytes;
-    do {
+    const auto step = [&]() __attribute__((always_inline)) {
       __builtin_prefetch(ahead, 0, 2);
       ahead += prefetch_step;
-      if (std::is_same_v<Dot, Safe> || *saturates++ == 0) {
+      b += Vectors * sizeof(WordVec);
+      k += kWordBytes;
+      ++reach;
+    };
+    do {
+      if constexpr (std::is_same_v<Dot, Safe>) {
+        add_word<Dot>(sums, a, k, b);
+      } else if (*reach == kWithNextWord && k < -kWordBytes) {
+        add_two_words<Dot>(sums, a, k, b);
+        step();
+      } else if (*reach != kNotAtAll) {
         add_word<Dot>(sums, a, k, b);
       } else {
         add_word<Safe>(sums, a, k, b);
       }
-      b += Vectors * sizeof(WordVec);
-      k += kWordBytes;
+      step();
     } while (k < 0);
   } while (++tap < tile.taps);
 

@@ -11,14 +11,16 @@ constexpr int64_t kWordBytes = 4;
 constexpr int64_t kSumStride = 64;
 // Two weights whose sum is within this cannot saturate a 16-bit sum of their products.
 constexpr int kLargestPair = 128;
+// How far a word's products can be summed in 16 bits, in all columns of a panel.
+enum Reach : uint8_t { kWithNextWord, kInPairs, kNotAtAll };
 
 // Rows of unsigned bytes times one panel of signed bytes. As in a `Tile`, rows come in pieces.
 struct IntegerTile {
   const uint8_t* const* a;  // piece t of row r is a[t * a_stride + r]
   int64_t a_stride;
-  int64_t taps, words;       // the number of pieces, and the length of each
-  const int8_t* b;           // for each word of a row, one word per column
-  const uint8_t* saturates;  // for each word of a row, whether a pair is beyond `kLargestPair`
+  int64_t taps, words;     // the number of pieces, and the length of each
+  const int8_t* b;         // for each word of a row, one word per column
+  const uint8_t* reaches;  // for each word of a row
   int64_t rows, vectors;
   int32_t* sums;          // with room for an even number of rows
   const char* prefetch;   // what to bring into the cache meanwhile
