@@ -51,6 +51,9 @@ def record_seeds(build):
 
 def fuzz(options):
     build, commands = instrumented.address(), {}
+    if options.replay:
+        words = (sys.executable, HERE / "targets.py", *options.replay)
+        return together({"replay": words}, build.python)
     for name in TARGETS:
         commands[name] = (sys.executable, HERE / "targets.py", name, WORK, options.minutes)
     numbers = options.first, options.mutants
@@ -82,6 +85,7 @@ def main():
     task.add_argument("--minutes", type=float, default=15, help="for each libFuzzer target")
     task.add_argument("--mutants", type=int, default=20_000)
     task.add_argument("--first", type=int, default=0, help="the number of the first mutant")
+    task.add_argument("--replay", nargs=2, metavar=("TARGET", "FILE"), help="try one finding")
     task.set_defaults(run=fuzz)
     task = tasks.add_parser("sanitize")
     task.add_argument("--only", nargs="+", choices=["address", "thread"])

@@ -176,5 +176,9 @@ if __name__ == "__main__":
     name, path, *minutes = sys.argv[1:]
     if minutes:
         fuzz(name, Path(path), float(*minutes))
+    elif name == "schema":
+        Schema.attempt(Path(path).read_bytes())
     else:
-        TARGETS[name].attempt(Path(path).read_bytes())
+        for optimize in (False, True):
+            trials.cap_time()
+            trials.exercise(Path(path).read_bytes(), optimize)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import normal, parse, single
+from harness import check, normal, parse, single
 from onnx import helper, numpy_helper
 from trials import capped
 
@@ -134,6 +134,19 @@ def test_models_just_inside_the_limits_run():
 def test_a_run_is_refused(text, x, error, message):
     with pytest.raises(error, match=message):
         graphkiln.load(one(text, "float[] x")).run({"x": x})
+
+
+@pytest.mark.parametrize("window", ["MaxPool<kernel_shape = [3]>(v)", "Conv<group = 2>(v, w)"])
+@capped
+def test_a_vast_line_is_refused_before_it_is_planned(window):
+    text = f"v = Expand(x, s) y = {window}"
+    model = graphkiln.load(one(text, s=[1, 2, 2**40], w=normal(2, 1, 3)), memory_limit=2**24)
+    with pytest.raises(ResourceError, match="memory_limit"):
+        model.run({"x": normal(1)})
+
+
+def test_a_line_that_is_planned_late_is_right():
+    check(*single("AveragePool", normal(1, 1, 2**20 + 9), kernel_shape=[3], pads=[1, 1]))
 
 
 def doubling(step, start, times=43):
