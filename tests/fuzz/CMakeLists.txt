@@ -14,6 +14,9 @@ if(SANITIZERS MATCHES "address")
   target_compile_options(graphkiln_core PRIVATE -O1 -fsanitize-coverage=inline-8bit-counters,pc-table)
 else()
   target_compile_options(graphkiln_flags INTERFACE -O0)
+  # Unoptimized, it meets the fault of Clang 19 that ops/unary.cpp describes.
+  set_source_files_properties(${cpp}/ops/reductions.cpp PROPERTIES
+    COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
