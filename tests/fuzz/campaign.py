@@ -14,7 +14,8 @@ SEEDS, FINDINGS = WORK / "seeds", WORK / "findings"
 TARGETS = ("onnx", "kiln", "schema")
 # Left out for their time: onnx's nine full-size networks, and reruns per instruction set.
 SLOW = "alexnet densenet inception resnet shufflenet squeezenet vgg zfnet narrower"
-QUICK = " and ".join(f"not {word}" for word in SLOW.split())
+# ThreadSanitizer's own thread polls, so that no process is ever idle.
+QUICK = " and ".join(f"not {word}" for word in (*SLOW.split(), "an_idle_model"))
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--capture=sys")  # A report must outlive a crash.
 
 
