@@ -63,7 +63,8 @@ def _choices(kernel: Stage) -> list[str]:
         return ["block_rows"] if kernel.operator == "MatMul" else []
     if given["group"] == filters[0] > filters[1] == 1:
         return []
-    is_dense = given["strides"][-2:] == (1, 1) and given["group"] == 1
+    strides = given["strides"]
+    is_dense = isinstance(strides, tuple) and strides[-2:] == (1, 1) and given["group"] == 1
     return ["winograd_tile"] * (is_dense and filters[-2:] == (3, 3)) + ["block_rows"]
 
 
