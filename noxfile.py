@@ -170,10 +170,18 @@ def cpp_files():
     return sorted(path for f in folders for glob in ("*.h", "*.cpp") for path in f.rglob(glob))
 
 
-def pytest(session, *folders):
+def pytest(session, *folders, alongside=()):
+    """The folders `alongside` get a second process, unless words after -- are given."""
     space = built(session, *group("test"))
+    run = functools.partial(space.run, "python", "-m", "pytest", "-q")
+    if alongside and not space.words:
+        with ThreadPoolExecutor(1) as pool:
+            report = pool.submit(run, *alongside, "-pno:cacheprovider", silent=True)
+            run(*folders)
+        print(report.result())
+        return
     is_narrowed = any(Path(word.partition("::")[0]).parts[:1] == ("tests",) for word in space.words)
-    space.run("python", "-m", "pytest", "-q", *(() if is_narrowed else folders), *space.words)
+    run(*(() if is_narrowed else (*folders, *alongside)), *space.words)
 
 
 @nox.session
@@ -245,8 +253,8 @@ def test_onnx(session):
 @nox.session(name="test-api")
 def test_api(session):
     """Test the Python API, the command, the search, MPI jobs, devices and the toolchain."""
-    areas = ("api", "search", "distributed", "devices", "toolchain")
-    pytest(session, *(f"tests/{area}" for area in areas))
+    areas = ("api", "search", "distributed", "devices")
+    pytest(session, *(f"tests/{area}" for area in areas), alongside=["tests/toolchain"])
 
 
 @nox.session(name="test-infini")
