@@ -22,9 +22,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 include(cpp/cmake/core.cmake)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS cpp/bindings/*.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
-target_link_libraries(_core PRIVATE graphkiln_core)
+include(cpp/cmake/bindings.cmake)
 install(TARGETS _core LIBRARY DESTINATION graphkiln)
 include(cpp/cmake/module.cmake)
 

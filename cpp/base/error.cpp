@@ -18,6 +18,20 @@ void append(std::string& text, const std::vector<int64_t>& shape) {
   text += shape.size() == 1 ? ",)" : ")";
 }
 
+void append_integer(std::string& text, uint64_t bits, bool is_signed) {
+  text += is_signed ? std::to_string(static_cast<int64_t>(bits)) : std::to_string(bits);
+}
+
+Printable::Printable(const char* literal)
+    : part(literal),
+      print([](std::string& text, const void* x) { text += static_cast<const char*>(x); }) {}
+
+std::string printed(std::initializer_list<Printable> parts) {
+  std::string text;
+  for (const auto& [part, print] : parts) print(text, part);
+  return text;
+}
+
 std::string quote(std::string_view name) {
   constexpr size_t longest = 200;
   constexpr std::string_view hex = "0123456789abcdef";
@@ -37,5 +51,7 @@ std::string quote(std::string_view name) {
 }
 
 void raise(Fault fault, const std::string& message) { throw Error(fault, message); }
+
+void raise(Fault fault, std::initializer_list<Printable> parts) { raise(fault, printed(parts)); }
 
 }  // namespace graphkiln

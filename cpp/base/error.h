@@ -2,9 +2,11 @@
 
 #include <concepts>
 #include <cstdint>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -26,26 +28,40 @@ class Error : public std::runtime_error {
 void append(std::string& text, std::string_view part);
 void append(std::string& text, double part);
 void append(std::string& text, const std::vector<int64_t>& shape);
-void append(std::string& text, std::integral auto part) { text += std::to_string(part); }
-
-std::string cat(const auto&... parts) {
-  std::string text;
-  (append(text, parts), ...);
-  return text;
+void append_integer(std::string& text, uint64_t bits, bool is_signed);
+template <std::integral T>
+void append(std::string& text, T part) {
+  append_integer(text, static_cast<uint64_t>(part), std::is_signed_v<T>);
 }
+
+// Refers to anything printable. Hundreds of messages share the code that joins such parts.
+struct Printable {
+  Printable(const char* literal);
+  template <class T>
+  Printable(const T& part)
+      : part(&part),
+        print([](std::string& text, const void* x) { append(text, *static_cast<const T*>(x)); }) {}
+
+  const void* part;
+  void (*print)(std::string& text, const void* part);
+};
+
+std::string printed(std::initializer_list<Printable> parts);
+std::string cat(const auto&... parts) { return printed({parts...}); }
 
 // A name from a model, in quotes and with anything that a terminal would obey escaped.
 std::string quote(std::string_view name);
 
 [[noreturn]] void raise(Fault fault, const std::string& message);
+[[noreturn, gnu::cold]] void raise(Fault fault, std::initializer_list<Printable> parts);
 
 // Operators say only what is wrong. Their caller adds the node, and blames the inputs in a run.
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const auto&... parts) {
-  raise(Fault::Model, cat(parts...));
+  raise(Fault::Model, {parts...});
 }
 
 [[noreturn, gnu::cold, gnu::noinline]] void unsupported(const auto&... parts) {
-  raise(Fault::Unsupported, cat(parts...));
+  raise(Fault::Unsupported, {parts...});
 }
 
 void require(bool condition, const auto&... parts) {

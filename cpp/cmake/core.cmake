@@ -20,7 +20,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(graphkiln_core OBJECT ${core_sources})
 target_link_libraries(graphkiln_core PUBLIC graphkiln_flags Threads::Threads ${CMAKE_DL_LIBS})
 # Parsing these again for each source would take a third of the build.
-target_precompile_headers(graphkiln_core PRIVATE
-  <algorithm> <array> <bit> <cmath> <functional> <list> <map> <memory> <numeric> <optional>
-  <ranges> <set> <span> <stdexcept> <string> <unordered_map> <variant> <vector>)
+set(common_headers <array> <bit> <cmath> <functional> <map> <mutex> <numeric> <ranges> <set>
+  <unordered_map> <graph/graph.h>)
+target_precompile_headers(graphkiln_core PRIVATE ${common_headers})
 include(${cpp}/backends/cpu/simd/variants.cmake)

@@ -21,9 +21,8 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-file(GLOB binding_sources CONFIGURE_DEPENDS ${cpp}/bindings/*.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE ${binding_sources})
-target_link_libraries(_core PRIVATE graphkiln_core)
+set(module_options NOMINSIZE)
+include(${cpp}/cmake/bindings.cmake)
 
 enable_testing()
 add_subdirectory(../cpp tests)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import instrumented
 from instrumented import CORES, HERE, ROOT
@@ -19,27 +20,28 @@ QUICK = " and ".join(f"not {word}" for word in (*SLOW.split(), "an_idle_model"))
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--capture=sys")  # A report must outlive a crash.
 
 
-def together(commands, environment):
-    """Runs the named commands at once, each with a log. Returns whether all succeeded."""
+def logged(name, words, environment):
+    """Runs a command, and shows the end of its log. Returns whether it succeeded."""
     WORK.mkdir(parents=True, exist_ok=True)
-    began, children, passed = time.monotonic(), {}, True
-    for name, words in commands.items():
-        with (WORK / f"{name}.log").open("w") as log:
-            options = {"env": environment, "cwd": ROOT, "stdout": log, "stderr": log}
-            child = subprocess.Popen([*map(str, words)], **options)
-        children[child.pid] = name, child
-        print(f"{name}: started, see {log.name}", flush=True)
-    while children:
-        pid, status, usage = os.wait4(-1, 0)
-        name, child = children.pop(pid)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        passed &= status == 0
-        wall, cpu = (time.monotonic() - began) / 60, (usage.ru_utime + usage.ru_stime) / 60
-        lines = (WORK / f"{name}.log").read_text(errors="replace").splitlines()
-        verdict = "FAILED" if status else "clean"
-        print(*lines[-40 if status else -1 :], sep="\n")
-        print(f"{name}: {verdict} after {wall:.1f} minutes, {cpu:.1f} of CPU", flush=True)
-    return passed
+    path, began = WORK / f"{name}.log", time.monotonic()
+    print(f"{name}: started, see {path}", flush=True)
+    with path.open("w") as log:
+        options = {"env": environment, "cwd": ROOT, "stdout": log, "stderr": log}
+        child = subprocess.Popen([*map(str, words)], **options)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    wall, cpu = (time.monotonic() - began) / 60, (usage.ru_utime + usage.ru_stime) / 60
+    lines = path.read_text(errors="replace").splitlines()[-40 if status else -1 :]
+    verdict = f"{'FAILED' if status else 'clean'} after {wall:.1f} minutes, {cpu:.1f} of CPU"
+    print(*lines, f"{name}: {verdict}", sep="\n", flush=True)
+    return status == 0
+
+
+def together(commands, environment):
+    """Runs the named commands, each with a core to itself. Returns whether all succeeded."""
+    with ThreadPoolExecutor(CORES) as pool:
+        runs = [pool.submit(logged, *command, environment) for command in commands.items()]
+    return all(run.result() for run in runs)
 
 
 def record_seeds(build):
@@ -47,14 +49,14 @@ def record_seeds(build):
         return True
     draft = SEEDS.with_suffix(".draft")
     words = (*PYTEST, "-p", "seeds", f"--seeds={draft}", "-k", QUICK, "tests/onnx")
-    return together({"seeds": words}, build.python) and draft.rename(SEEDS)
+    return logged("seeds", words, build.python) and draft.rename(SEEDS)
 
 
 def fuzz(options):
     build, commands = instrumented.address(), {}
     if options.replay:
         words = (sys.executable, HERE / "targets.py", *options.replay)
-        return together({"replay": words}, build.python)
+        return logged("replay", words, build.python)
     for name in TARGETS:
         commands[name] = (sys.executable, HERE / "targets.py", name, WORK, options.minutes)
     numbers = options.first, options.mutants
@@ -73,8 +75,8 @@ def sanitize(options):
         make, *tests = suites[name]
         build = make()
         ctest = ("ctest", "--test-dir", build.folder, "--output-on-failure", f"-j{CORES}")
-        passed &= together({f"{name}-cpp": (*ctest, "--no-tests=error")}, build.native)
-        passed &= together({f"{name}-python": (*PYTEST, "-k", QUICK, *tests)}, build.python)
+        passed &= logged(f"{name}-cpp", (*ctest, "--no-tests=error"), build.native)
+        passed &= logged(f"{name}-python", (*PYTEST, "-k", QUICK, *tests), build.python)
     return passed
 
 
