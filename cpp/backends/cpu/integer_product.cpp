@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "backends/cpu/packed_once.h"
 #include "backends/cpu/simd/matrix.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
@@ -56,9 +57,7 @@ IntegerWeights pack_integer_weights(const Tensor& weights, const Ints& zeros, bo
   const int64_t panel = integer().panel_columns;
   const int flip = weights.dtype == DType::UInt8 ? kSignBit : 0;
 
-  Tensor panels{DType::Int8, {groups, taps, words, padded, kWordBytes}};
-  panels.owner = allocate_weights(panels.bytes());
-  panels.data = panels.owner.get();
+  const Tensor panels = empty_weights(DType::Int8, {groups, taps, words, padded, kWordBytes});
   const int64_t table_stride = groups * columns + integer().lanes;
   const Tensor table = Tensor::zeros(DType::Int32, {IntegerWeights::kRows, table_stride});
   const int64_t across = ceil_div(columns, panel);

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/packed_once.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/codes.h"
 #include "backends/cpu/simd/levels.h"
@@ -92,9 +93,7 @@ Value* lower(Builder& b, const Match& m) {
   if (g.depth * g.bits % 32 != 0) return nullptr;
   if (g.real_zeros) zeros = converted(zeros, DType::Float32);
   const Tensor scales = converted(m["scales"]->constant(), DType::Float32);
-  Tensor packed{DType::UInt8, {g.panels(), g.panel_bytes()}};
-  packed.owner = allocate_weights(packed.bytes());
-  packed.data = packed.owner.get();
+  const Tensor packed = empty_weights(DType::UInt8, {g.panels(), g.panel_bytes()});
   parallel_for(g.panels(), weights.count(), [&](int64_t panel, int) {
     for (int64_t block = 0; block < g.blocks(); ++block) {
       pack_block(

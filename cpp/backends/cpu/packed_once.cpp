@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/memory.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -10,6 +11,13 @@ namespace {
 thread_local PackingScope* innermost = nullptr;
 
 }  // namespace
+
+Tensor empty_weights(DType dtype, Shape shape) {
+  Tensor weights{dtype, std::move(shape)};
+  weights.owner = allocate_weights(weights.bytes());
+  weights.data = weights.owner.get();
+  return weights;
+}
 
 PackingScope::PackingScope() : outer_(std::exchange(innermost, this)) {}
 PackingScope::~PackingScope() { innermost = outer_; }

@@ -8,6 +8,9 @@
 
 namespace graphkiln::cpu {
 
+// Room for packed weights.
+Tensor empty_weights(DType dtype, Shape shape);
+
 // While it lives, the calling thread packs each weight once, however many nodes and bodies read it.
 class PackingScope {
  public:

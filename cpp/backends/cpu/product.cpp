@@ -136,9 +136,7 @@ Tensor pack_weights(const Tensor& weights, const Layout& layout, int64_t taps) {
   const std::string form = cat("panels", layout.shape, layout.strides, layout.offset, " ", taps);
   return PackingScope::once(weights, form, [&] {
     const bool half = weights.count() > kResidentWeights && fits_bfloat16(weights);
-    Tensor packed{half ? DType::BFloat16 : DType::Float32, packed_shape(layout)};
-    packed.owner = allocate_weights(packed.bytes());
-    packed.data = packed.owner.get();
+    Tensor packed = empty_weights(half ? DType::BFloat16 : DType::Float32, packed_shape(layout));
     pack(weights.as<float>(), layout, taps, half, packed.data);
     release_pages(weights.owner, weights.data, weights.bytes());
     return packed;

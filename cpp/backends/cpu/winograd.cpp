@@ -215,9 +215,7 @@ Tensor transform_filters(const Tensor& weights, int64_t tile) {
   const int64_t channels = weights.count() / filters / 9;
   const int64_t positions = std::ssize(transform) / 9;
   const int64_t matrix = Panels::count(channels, filters);
-  Tensor result{DType::Float32, {positions, matrix}};
-  result.owner = allocate_weights(result.bytes());
-  result.data = result.owner.get();
+  Tensor result = empty_weights(DType::Float32, {positions, matrix});
   // A packed panel is nine matrices, one per tap, and each position's is a mix of them.
   const int64_t width = routines<MatrixRoutines>().panel_columns;
   parallel_for(ceil_div(filters, width), result.count(), [&](int64_t panel, int) {
