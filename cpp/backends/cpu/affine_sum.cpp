@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/cpu/charged.h"
 #include "backends/cpu/epilogue.h"
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels.h"
@@ -85,21 +86,27 @@ class Nest {
       }
     }
     if (taken < extents_.size()) extents_[taken] = 1;
+    line_length_ = best.length;
     return best;
   }
 
   // Calls `visit(offset in x, offset in y)`.
   void for_each_point(FunctionRef<void(int64_t, int64_t)> visit) const {
     Ints point(extents_.size());
-    do {
-      const int64_t from = reads_.offset(point);
-      if (const int64_t to = writes_.offset(point); from >= 0 && to >= 0) visit(from, to);
-    } while (graphkiln::advance(point, extents_));
+    const int64_t work = line_length_ + std::ssize(reads_.matrix) + std::ssize(writes_.matrix);
+    const ThreadLimit in_order(1);  // a parallel loop only so that it can be stopped
+    parallel_ranges(count_of(extents_), work, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i, graphkiln::advance(point, extents_)) {
+        const int64_t from = reads_.offset(point);
+        if (const int64_t to = writes_.offset(point); from >= 0 && to >= 0) visit(from, to);
+      }
+    });
   }
 
  private:
   Ints extents_;
   IndexMap reads_, writes_;
+  int64_t line_length_ = 1;
 };
 
 void infer(Inference& rule) {
@@ -145,8 +152,8 @@ struct RowSums {
   };
 
   int64_t columns;
-  std::vector<Span> spans;
-  std::vector<Stencil::Tap> taps;
+  ChargedVector<Span> spans;
+  ChargedVector<Stencil::Tap> taps;
 
   RowSums(const Nest& whole, int64_t count) {
     Nest nest = whole;
@@ -161,10 +168,10 @@ struct RowSums {
       columns = 1;
     }
     // A counting sort of the points by row.
-    Ints ends(count / columns + 1);
+    ChargedVector<int64_t> ends(count / columns + 1);
     nest.for_each_point([&](int64_t, int64_t to) { ++ends[to / columns + 1]; });
     std::partial_sum(ends.begin(), ends.end(), ends.begin());
-    Ints terms(ends.back());
+    ChargedVector<int64_t> terms(ends.back());
     nest.for_each_point([&](int64_t from, int64_t to) { terms[ends[to / columns]++] = from; });
     for (int64_t row = 0, begin = 0; row < count / columns; begin = ends[row++])
       append(row, std::span(terms).subspan(begin, ends[row] - begin));

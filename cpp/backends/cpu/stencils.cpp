@@ -4,10 +4,12 @@
 
 #include <algorithm>
 
+#include "backends/cpu/charged.h"
 #include "backends/cpu/epilogue.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/stencil.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 
 namespace graphkiln::cpu {
@@ -16,6 +18,8 @@ namespace {
 constexpr int64_t kRunElements = 4096;
 // A wider line is cut into runs only once its result is known to fit in memory.
 constexpr int64_t kWidestKept = 1 << 20;
+// A timeout is noticed only between tasks, and this often while a line is cut.
+constexpr int64_t kMostTaskWork = 1 << 26, kOutputsPerLook = 1 << 16;
 
 // Output positions along an axis whose windows meet the input with the same taps.
 struct Run {
@@ -33,13 +37,14 @@ Run run_at(const WindowAxis& axis, int64_t output) {
           taps_before(axis.input + axis.pad_end)};
 }
 
-std::vector<Run> runs_of_line(const ImageWindow& window) {
+ChargedVector<Run> runs_of_line(const ImageWindow& window) {
   const int64_t longest = round_up(ceil_div(kRunElements, window.channels), 8);
   const auto taps = [](const Run& run) {
     return std::tie(run.first_tap, run.last_tap, run.padded_taps);
   };
-  std::vector<Run> runs;
+  ChargedVector<Run> runs;
   for (int64_t output = 0; output < window.axes[2].output; ++output) {
+    if (output % kOutputsPerLook == kOutputsPerLook - 1) Watch::check();
     const Run next = run_at(window.axes[2], output);
     if (!runs.empty() && runs.back().count < longest && taps(runs.back()) == taps(next)) {
       ++runs.back().count;
@@ -70,9 +75,10 @@ class Sweep {
   void run(const Frame& frame, FunctionRef<void(Stencil&, int64_t)> apply) const {
     const int64_t channels = window_.channels;
     const int64_t lines = window_.batch * window_.axes[0].output * window_.axes[1].output;
-    const std::vector<Run> late = runs_.empty() ? runs_of_line(window_) : std::vector<Run>();
+    const ChargedVector<Run> late = runs_.empty() ? runs_of_line(window_) : ChargedVector<Run>();
     const std::span<const Run> runs = runs_.empty() ? late : runs_;
-    const int64_t per_task = lines >= 32 ? std::ssize(runs) : 1;
+    const bool whole_lines = lines >= 32 && operations() <= work_of({lines, kMostTaskWork});
+    const int64_t per_task = whole_lines ? std::ssize(runs) : 1;
     const int64_t across = std::ssize(runs) / per_task;
     parallel_for(lines * across, operations() / 4, [&](int64_t task, int thread) {
       const auto& [depth, height, width] = window_.axes;
@@ -112,7 +118,7 @@ class Sweep {
  private:
   ImageWindow window_;
   bool counts_padding_;
-  std::vector<Run> runs_;
+  ChargedVector<Run> runs_;
 };
 
 template <StencilRoutines::Apply StencilRoutines::* routine>
