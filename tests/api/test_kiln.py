@@ -256,8 +256,13 @@ def test_weights_cannot_come_from_other_files(contents, tmp_path):
         graphkiln.load(tmp_path / "m.kiln")
 
 
-def attribute(node, name):
-    return next(attribute for attribute in node.attribute if attribute.name == name)
+def with_attribute(data, kind, name, value):
+    """Sets an attribute of the plan's first fused node of this kind."""
+    plan = onnx.ModelProto.FromString(section(data, "plan"))
+    node = next(n for n in plan.graph.node if (n.domain, n.op_type) == ("graphkiln", kind))
+    target = next((a for a in node.attribute if a.name == name), None) or node.attribute.add()
+    target.CopyFrom(onnx.helper.make_attribute(name, value))
+    return forged(data, plan=plan.SerializeToString())
 
 
 @pytest.mark.parametrize(
@@ -278,11 +283,8 @@ def attribute(node, name):
     ],
 )
 def test_a_forged_plan_is_refused_on_opening(contents, kind, name, value, message):
-    plan = onnx.ModelProto.FromString(section(contents, "plan"))
-    node = next(n for n in plan.graph.node if (n.domain, n.op_type) == ("graphkiln", kind))
-    attribute(node, name).CopyFrom(onnx.helper.make_attribute(name, value))
     with pytest.raises(graphkiln.ModelError, match=message):
-        graphkiln.load(forged(contents, plan=plan.SerializeToString()))
+        graphkiln.load(with_attribute(contents, kind, name, value))
 
 
 def mutate(graph, choose):
@@ -338,6 +340,24 @@ def decoder():
         sin=normal(6, 1, 16),
         axes=[1, 2],
     )
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "name", "value", "message"),
+    [
+        (network, "Conv", "ceil_mode", 1, "cannot have a ceil_mode"),
+        (quantized, "IntegerProduct", "ceil_mode", 1, "cannot have a ceil_mode"),
+        (quantized, "IntegerProduct", "levels", [np.nan, 0.0, 1.0], "operands do not give"),
+        (quantized, "IntegerProduct", "residual_levels", [1e20, 0.0, 1.0], "operands do not give"),
+        (decoder, "PackedGather", "packed_from", [1, 2**63 - 1], "cannot pack weights"),
+        (decoder, "MatMul", "packed_from", [1, 2**63 - 1], "cannot pack weights"),
+    ],
+)
+def test_forged_attributes_that_would_overrun(tmp_path, source, kind, name, value, message):
+    graphkiln.load(source()).save(tmp_path / "m.kiln")
+    data = (tmp_path / "m.kiln").read_bytes()
+    with pytest.raises(graphkiln.ModelError, match=message):
+        graphkiln.load(with_attribute(data, kind, name, value))
 
 
 def test_no_forged_plan_crashes(tmp_path):

@@ -63,7 +63,10 @@ struct Attention {
   }
   // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
   int64_t score_stride() const { return (ceil_div(keys, 16) | 1) * 16; }
-  int64_t key_count() const { return packs_keys ? Panels::count(key_width, keys) : 0; }
+  int64_t key_count() const {
+    // A mask may broadcast the keys beyond what any one operand holds.
+    return packs_keys ? work_of({key_width, Panels::count(1, keys)}) : 0;
+  }
   int64_t value_count() const { return packs_values ? Panels::count(keys, value_width) : 0; }
   size_t workspace() const {
     return (key_count() + value_count() + block_rows() * (score_stride() + 1)) * sizeof(float);

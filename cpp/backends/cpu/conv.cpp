@@ -13,9 +13,6 @@
 namespace graphkiln::cpu {
 namespace {
 
-// With fewer channels, a tap is too short a piece of a row.
-constexpr int64_t kFewChannels = 16;
-
 int64_t taps_of(const Shape& weights) { return count_of(std::span(weights).subspan(2)); }
 
 // Dense weights as one matrix per group, of depth by output channels.
@@ -103,6 +100,7 @@ bool bind(Binder& binder) {
 }
 
 void infer(Inference& rule) {
+  expect_whole_windows(rule.attributes);
   infer_head(rule, "Conv");
   require(rule.rank(0) <= 5, "it has more than three spatial axes");
   if (!rule.attributes.has("packed_from")) return;

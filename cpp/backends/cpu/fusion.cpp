@@ -122,6 +122,14 @@ void check_formula(Inference& rule, size_t head_inputs) {
   for (size_t i = head_inputs; i < rule.input_count(); ++i) expect_float(rule, i);
 }
 
+Shape packed_from(const Inference& rule) {
+  constexpr int64_t kMostElements = int64_t{1} << 44;  // so that padding overflows no size
+  Shape shape = rule.attributes.ints("packed_from");
+  const int64_t count = count_of(shape);
+  require(count > 0 && count <= kMostElements, "it cannot pack weights of shape ", shape);
+  return shape;
+}
+
 void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape) {
   const Tensor& packed = rule.in(input).constant;
   require(packed.dtype == dtype && packed.shape == shape && packed.count() > 0,
@@ -142,9 +150,7 @@ void infer_head(Inference& rule, std::string_view type, size_t count) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (rule.has(i) && (i != 1 || !rule.attributes.has("packed_from"))) expect_float(rule, i);
   }
-  require(count_of(rule.attributes.ints("packed_from")) > 0, "it packs empty weights");
-  const Fact unpacked{.dtype = DType::Float32,
-                      .shape = to_dims(rule.attributes.ints("packed_from"))};
+  const Fact unpacked{.dtype = DType::Float32, .shape = to_dims(packed_from(rule))};
   if (rule.attributes.has("packed_from")) inputs[1] = &unpacked;
   Inference plain(rule.node, inputs);
   op.infer(plain);

@@ -24,6 +24,8 @@ void expect_type(Inference& rule, size_t input, DType dtype);
 inline void expect_float(Inference& rule, size_t input) {
   expect_type(rule, input, DType::Float32);
 }
+// The attribute "packed_from", checked to be a shape that weights can have.
+Shape packed_from(const Inference& rule);
 // Checks that an input is a constant of this type and shape.
 void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape);
 // The same for a head's input 1, in float32 or bfloat16.

@@ -33,7 +33,6 @@ bool should_widen(const Node& node) {
   };
   if (!std::ranges::all_of(node.inputs, is_tensor) || !std::ranges::all_of(node.outputs, is_tensor))
     return false;
-  if (node.attributes.has(kReserved)) return false;
   if (std::ranges::count(kCostly, node.type) > 0) return is_half(node.inputs[0]);
   const bool standard = node.type.find('.') == std::string::npos;
   return standard && std::ranges::count(kTypeBound, node.type) == 0 && node.bodies().empty() &&
@@ -47,6 +46,7 @@ class Widener {
   bool run() {
     for (auto next = graph_.nodes.begin(); next != graph_.nodes.end();) {
       Node& node = *next++;
+      if (node.attributes.has(kReserved)) continue;
       if (should_widen(node)) {
         widen(node, next != graph_.nodes.end() ? &*next : nullptr);
       } else if (node.type == "Cast" && is_float(node.output()) && wide_.contains(node.inputs[0])) {

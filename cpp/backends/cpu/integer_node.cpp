@@ -16,16 +16,13 @@ namespace {
 using enum IntegerNode::Input;
 using Reals = std::vector<float>;
 
-// With fewer channels, a tap is too short a piece of a row.
-constexpr int64_t kFewChannels = 16;
-
 Reals encoded(const Levels& levels) {
   return {static_cast<float>(levels.zero), levels.low, levels.high};
 }
 
 Levels levels_in(const Attributes& attributes, std::string_view name) {
   const auto& numbers = attributes.get<Reals>(name);
-  return {static_cast<int32_t>(numbers.at(0)), numbers.at(1), numbers.at(2)};
+  return {static_cast<int32_t>(numbers[0]), numbers[1], numbers[2]};
 }
 
 void check_packing(Inference& rule, const Shape& weights, int64_t columns) {
@@ -51,11 +48,15 @@ void check_operands(Inference& rule, DType result, int64_t columns) {
   const auto holds_three = [&](std::string_view name) {
     return rule.attributes.get<Reals>(name).size() == 3;
   };
+  const auto holds_levels = [&](std::string_view name) {
+    const auto& numbers = rule.attributes.get<Reals>(name);
+    return holds_three(name) && numbers[0] >= 0 && numbers[0] <= UINT8_MAX;
+  };
   const bool adds = rule.has(kResidual);
   require(result == DType::Float32 || !rule.attributes.has("formula"), "its formula has no reals");
   require(result == DType::UInt8
-              ? rule.has(kBias) && holds_three("levels") &&
-                    (!adds || (holds_three("residual_factors") && holds_three("residual_levels")))
+              ? rule.has(kBias) && holds_levels("levels") &&
+                    (!adds || (holds_three("residual_factors") && holds_levels("residual_levels")))
               : !adds && (result == DType::Float32 || result == DType::Int32),
           "its operands do not give ", result);
   for (const auto input : {kX, kZero, kScales, kBias, kResidual}) {
@@ -71,6 +72,7 @@ void check_operands(Inference& rule, DType result, int64_t columns) {
 void infer(Inference& rule) {
   const auto& weights = rule.attributes.get<Ints>("packed_from");
   require(weights.size() >= 2 && weights.size() <= 5, "its weights have shape ", weights);
+  expect_whole_windows(rule.attributes);
   const IntegerNode node(rule.node);
   rule.set_type(0, dtype_from_onnx(rule.attributes.get<int64_t>("to")));
   check_operands(rule, rule.out().dtype, node.columns());
@@ -235,7 +237,8 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
   int64_t groups = 1;
   int64_t piece = weights.shape[0];
   if (conv != nullptr) {
-    for (const char* name : {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}) {
+    for (const char* name :
+         {"auto_pad", "ceil_mode", "dilations", "group", "kernel_shape", "pads", "strides"}) {
       if (const Attribute* value = conv->find(name)) attributes.set(name, *value);
     }
     order = channels_last(weights.rank());

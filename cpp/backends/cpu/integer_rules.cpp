@@ -130,6 +130,8 @@ Value* convolve_as_floats(Builder& b, const Match& m) {
       count_of(std::span(shape).subspan(1)) > kExactFloatDepth || !m.is_closed()) {
     return nullptr;
   }
+  // Only a run could tell one zero point from one for each filter.
+  if (m["w_zero"] != nullptr && !m["w_zero"]->fact.concrete_shape()) return nullptr;
   const auto centred = [&](Value* values, Value* zero) {
     const Tensor one = Tensor::scalar(1.0F);
     Value* ones = b.constant(is_single(zero) ? one : one.gathered({{shape[0]}, {0}}));
@@ -240,7 +242,7 @@ std::optional<Quantization> quantization_of(const Node& node) {
   Quantization result{node.inputs[0], affine->scale, {affine->zero}};
   const Node* clip = result.real->producer;
   if (clip == nullptr || (clip->type != "Relu" && clip->type != "Clip")) return result;
-  if (result.real->uses() != 1) return std::nullopt;
+  if (result.real->uses() != 1 || clip->attributes.has(kReserved)) return std::nullopt;
   std::array<float, 2> bounds{clip->type == "Relu" ? 0 : -INFINITY, INFINITY};
   for (size_t side = 0; side < 2; ++side) {
     const Value* bound = clip->input(side + 1);

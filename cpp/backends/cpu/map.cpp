@@ -50,6 +50,16 @@ Value* lower_clip(Builder& b, const Match& m) {
   return clip(b, m["x"], m["low"], m["high"]);
 }
 
+// A formula would let the slope widen the input, which PRelu refuses.
+Value* lower_prelu(Builder& b, const Match& m) {
+  const Dims& slope = Builder::shape(m["slope"]);
+  const Dims x = m["x"]->fact.shape.value_or(Dims{});
+  const auto fits = [](const Dim& size, const Dim& full) { return size == 1 || size == full; };
+  if (slope.size() > x.size() || !std::equal(slope.rbegin(), slope.rend(), x.rbegin(), fits))
+    return nullptr;
+  return map(b, Opcode::PRelu, b.node.inputs);
+}
+
 Value* lower_hard_sigmoid(Builder& b, const Match& m) {
   Value* line =
       map(b, Opcode::MulAdd, {m["x"], attribute(b, "alpha", 0.2F), attribute(b, "beta", 0.5F)});
@@ -71,7 +81,7 @@ const Lowerings lowerings{
         {"div", {"Div(a, b)"}, direct<Opcode::Div>},
         {"min", {"Min(a, b)"}, direct<Opcode::Min>},
         {"max", {"Max(a, b)"}, direct<Opcode::Max>},
-        {"prelu", {"PRelu(x, slope)"}, direct<Opcode::PRelu>},
+        {"prelu", {"PRelu(x, slope)"}, lower_prelu},
         {"neg", {"Neg(x)"}, direct<Opcode::Neg>},
         {"abs", {"Abs(x)"}, direct<Opcode::Abs>},
         {"sqrt", {"Sqrt(x)"}, direct<Opcode::Sqrt>},

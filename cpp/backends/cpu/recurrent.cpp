@@ -2,6 +2,7 @@
 // ahead of the node, which then takes that in place of its input.
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 #include "backends/cpu/fusion.h"
@@ -9,6 +10,7 @@
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/gates.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
 #include "ops/operands.h"
@@ -73,6 +75,7 @@ Value* lower(Builder& b, const Match& m) {
   inputs[kResetWeights] = direct < width ? packed_columns(direct, size) : nullptr;
   inputs[kBias] = direct < width ? b.constant(Tensor::of(reset_bias)) : nullptr;
   Attributes attributes = b.attributes;
+  attributes.erase("formula");  // not to be taken from a model
   attributes.set("hidden_size", size);
   b.replace(b.op("graphkiln." + b.node.type, inputs, attributes, b.node.outputs.size()));
   return b.results()[0];
@@ -109,6 +112,7 @@ void infer(Inference& rule) {
 }
 
 struct Layer {
+  static constexpr int64_t kStepsPerLook = 32;  // for a timeout
   enum Operand : uint8_t { kSequence = kCell + 1, kLastHidden, kLastCell };
 
   Recurrence form;
@@ -149,7 +153,7 @@ struct Layer {
 
   // Takes up to a tile's rows of sequences through time together, sharing each read of the weights.
   void run(const Frame& frame, int64_t direction, int64_t first, std::span<const int64_t> lengths,
-           float* hidden) const {
+           float* hidden, const std::atomic<bool>& stopped) const {
     const auto& gates = routines<GateRoutines>();
     const int64_t rows = std::ssize(lengths);
     const int64_t direct = direct_gates(form) * size;
@@ -165,6 +169,10 @@ struct Layer {
         std::fill_n(frame.at(kSequence) + output_at(t, direction, first + r), size, 0.0F);
     }
     for (int64_t i = 0; i < std::ranges::max(lengths); ++i) {
+      if (i % kStepsPerLook == kStepsPerLook - 1) {
+        Watch::check();
+        if (stopped) return;
+      }
       const auto for_live_rows = [&](FunctionRef<void(const float*, int64_t)> body, bool emits) {
         for (int64_t r = 0; r < rows; ++r) {
           if (i >= lengths[r]) continue;
@@ -214,12 +222,18 @@ struct Layer {
     const Tensor given{length_type, {batch}, frame.operands[kLengths], nullptr};
     const Ints lengths = given ? sequence_lengths(given, steps) : Ints(batch, steps);
     const int64_t blocks = ceil_div(batch, kTileRows);
+    std::atomic<bool> stopped = false;  // only the calling thread has a watch
     parallel_for(
         form.directions * blocks, steps * blocks * size * width(), [&](int64_t task, int thread) {
           const int64_t first = task % blocks * kTileRows;
-          run(frame, task / blocks, first,
-              std::span(lengths).subspan(first, std::min<int64_t>(kTileRows, batch - first)),
-              frame.scratch(thread));
+          try {
+            run(frame, task / blocks, first,
+                std::span(lengths).subspan(first, std::min<int64_t>(kTileRows, batch - first)),
+                frame.scratch(thread), stopped);
+          } catch (...) {
+            stopped = true;
+            throw;
+          }
         });
   }
 };

@@ -35,7 +35,7 @@ Value* lower(Builder& b, const Match& m) {
 
 void infer(Inference& rule) {
   rule.set_type(0, DType::Float32);
-  const Shape& matrix = rule.attributes.get<Ints>("packed_from");
+  const Shape matrix = packed_from(rule);
   require(matrix.size() == 2, "it packs no matrix");
   expect_packed(rule, packed_shape(Layout::dense(matrix)));
   Dims shape = rule.shape(0);

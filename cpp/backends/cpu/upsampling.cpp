@@ -5,18 +5,17 @@
 #include "backends/cpu/kernels.h"
 #include "base/copy.h"
 #include "ops/builder.h"
+#include "ops/spelling.h"
 
 namespace graphkiln::cpu {
 namespace {
+
+using spelling::transpose;
 
 Ints inverse(const Ints& permutation) {
   Ints result(permutation.size());
   for (int64_t i = 0; i < std::ssize(permutation); ++i) result[permutation[i]] = i;
   return result;
-}
-
-Value* transpose(Builder& b, Value* x, const Ints& order) {
-  return b.op("Transpose", {x}, {{"perm", order}});
 }
 
 // The portable kernel moves whole pixels at a time once the channels are its last axis.
@@ -105,7 +104,10 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
   Ints ends{INT64_MAX, INT64_MAX};
   for (size_t i = 0; i < spatial; ++i) {
     const int64_t kernel = weights.shape[i + 2];
-    if (strides[i] > kernel || crops[i] < 0 || crops[spatial + i] < 0) return nullptr;
+    // A Slice would not refuse to crop more than a short input gives.
+    const bool may_overcrop = !Builder::shape(m["x"])[i + 2].is_constant() &&
+                              crops[i] + crops[spatial + i] > kernel + extra[i];
+    if (strides[i] > kernel || may_overcrop) return nullptr;
     window[i] = ceil_div(kernel, strides[i]);
     const int64_t surplus = window[i] * strides[i] - kernel - extra[i] + crops[spatial + i];
     const int64_t added = ceil_div(std::max<int64_t>(-surplus, 0), strides[i]);
