@@ -36,9 +36,9 @@ void top_k(Call& call) {
   const size_t axis = call.axis(-1);
   const bool largest = call.attributes.flag("largest", true);
   const Tensor& output = call.out();
-  const Rows positions = Rows::writing(
-      call.output_count() > 1 ? call.out(1) : Tensor::empty(DType::Int64, output.shape),
-      only(axis));
+  const Tensor indices =
+      call.output_count() > 1 ? call.out(1) : Tensor::empty(DType::Int64, output.shape);
+  const Rows positions = Rows::writing(indices, only(axis));
   dispatch_numbers(output.dtype, [&]<class T>() {
     map_rows<T>(call.in(0), output, only(axis), [&](auto x, auto y, int64_t row) {
       const Ints order = leading(std::ssize(x), std::ssize(y), [&](int64_t a, int64_t b) {

@@ -72,6 +72,11 @@ def test_top_k_breaks_ties_by_position(k, largest):
     check(*single("TopK", x, np.int64([k]), axis=1, largest=largest, outputs=2))
 
 
+def test_top_k_without_indices():
+    x = normal(300, 200)
+    gives(np.sort(x, 0)[:-101:-1], "TopK", x, np.int64([100]), axis=0)
+
+
 def test_top_k_of_nan_and_in_opset_9():
     x = np.float32([1, np.nan, np.inf, np.nan])
     gives([x[[1, 3, 2]], np.int64([1, 3, 2])], "TopK", x, k=3, opset=9)
