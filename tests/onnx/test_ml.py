@@ -97,6 +97,25 @@ def stump(**changes):
     return ml("TreeEnsemble", np.array([[1 + 1e-12], [1 + 2e-12]]), **attributes | changes)
 
 
+def test_a_root_need_not_have_the_lowest_number():
+    model, feeds = ml(
+        "TreeEnsembleRegressor",
+        np.float32([[0], [2]]),
+        n_targets=1,
+        nodes_nodeids=[2, 0, 1],
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"],
+        nodes_values=[1.0, 0, 0],
+        nodes_falsenodeids=[1, 0, 0],
+        **{f"nodes_{name}": [0] * 3 for name in ("treeids", "featureids", "truenodeids")},
+        target_treeids=[0, 0],
+        target_nodeids=[0, 1],
+        target_ids=[0, 0],
+        target_weights=[10.0, 20.0],
+    )
+    assert reference(model, feeds)[0].tolist() == [[10], [20]]
+    check(model, feeds)
+
+
 def test_trees_keep_float64():
     check(*stump(), [np.array([[1e-50], [2]])], tolerance=0)
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <map>
 
 #include "ops/ml/forest.h"
 #include "ops/ml/predictor.h"
@@ -64,8 +65,8 @@ Trees read_numbered_trees(const Attributes& attributes, const std::string& prefi
   };
 
   Trees trees{read_nodes(table, "nodes_values")};
+  std::vector<bool> is_child(table.rows);
   for (size_t i = 0; i < table.rows; ++i) {
-    if (i == 0 || index[i][0] != index[i - 1][0]) trees.roots.push_back(index[i][2]);
     Trees::Node& node = trees.nodes[i];
     const auto* name = std::ranges::find(kTestNames, modes[i]);
     node.test = static_cast<Test>(name - kTestNames.begin());
@@ -74,7 +75,14 @@ Trees read_numbered_trees(const Attributes& attributes, const std::string& prefi
     if (node.test == Test::Leaf) continue;
     node.if_true = find(tree_ids[i], node.if_true);
     node.if_false = find(tree_ids[i], node.if_false);
+    is_child[node.if_true] = is_child[node.if_false] = true;
   }
+  // A root need not have the lowest number.
+  std::map<int64_t, int64_t> roots;
+  for (size_t i = 0; i < table.rows; ++i) {
+    if (!is_child[i]) roots.try_emplace(tree_ids[i], i);
+  }
+  for (const auto& [tree, root] : roots) trees.roots.push_back(root);
   const Ints targets = attributes.ints(prefix + "ids");
   const Table votes{attributes, targets.size()};
   const Ints voting_trees = votes.ints(prefix + "treeids");
