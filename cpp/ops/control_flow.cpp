@@ -7,6 +7,7 @@
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/iteration.h"
+#include "ops/scratch.h"
 
 namespace graphkiln {
 namespace {
@@ -182,8 +183,10 @@ struct Iterations {
 
   void take(std::span<Tensor> results) {
     std::ranges::move(results.first(state.size()), state.begin());
-    for (size_t i = 0; i < collected.size(); ++i)
+    for (size_t i = 0; i < collected.size(); ++i) {
+      expect_scratch({std::ssize(collected), std::ssize(collected[i]), kTensorOverhead});
       collected[i].push_back(std::move(results[state.size() + i]));
+    }
   }
 
   void finish(Call& call, const auto& stack_of) const {

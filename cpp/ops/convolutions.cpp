@@ -3,13 +3,17 @@
 #include <cmath>
 
 #include "base/thread_pool.h"
+#include "base/work.h"
 #include "ops/call.h"
 #include "ops/choice.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
+#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/panel.h"
 #include "ops/sampler.h"
+#include "ops/scalar_math.h"
+#include "ops/scratch.h"
 #include "ops/sweep.h"
 
 namespace graphkiln {
@@ -48,9 +52,10 @@ std::vector<Sliding<Dim>> infer_forward(Inference& rule, size_t bias) {
 }
 
 // `unfold(panel, image, tile)` fills one row per channel and tap, for one group of one batch item.
+// It reads `reads` inputs for each element.
 template <class T>
 void convolve(Call& call, size_t bias_input, const ConvGeometry& conv, const Sweep& sweep,
-              FunctionRef<void(Panel<T>&, int64_t, const Sweep::Tile&)> unfold) {
+              int64_t reads, FunctionRef<void(Panel<T>&, int64_t, const Sweep::Tile&)> unfold) {
   const T* weights = call.in(1).as<T>();
   const T* bias = call.has(bias_input) ? call.in(bias_input).as<T>() : nullptr;
   T* y = call.out().as<T>();
@@ -71,7 +76,7 @@ void convolve(Call& call, size_t bias_input, const ConvGeometry& conv, const Swe
     panel.multiply_add({weights + filter * depth, depth, 1}, rows, sums, sweep.outputs);
   };
   sweep.for_each_tile(conv.batch * conv.groups * blocks, kTileWidth,
-                      kTileWidth * depth * conv.filters / blocks, body);
+                      work_of({conv.channels, reads}), ceil_div(conv.filters, blocks), body);
 }
 
 void conv(Call& call) {
@@ -87,7 +92,7 @@ void conv(Call& call) {
         }
       }
     };
-    convolve<T>(call, 2, conv, sweep, unfold);
+    convolve<T>(call, 2, conv, sweep, 1, unfold);
   });
 }
 
@@ -133,6 +138,8 @@ void deform_conv(Call& call) {
   const ConvGeometry conv = conv_geometry(call.attributes, call.in(0).shape, call.in(1).shape);
   const Sweep sweep(conv.axes);
   const int64_t sharing = call.in(0).shape[1] / call.attributes.integer("offset_group", 1);
+  const int64_t reads = taps_per_point(std::span(call.in(0).shape).subspan(2));
+  expect_scratch({sweep.taps, reads, 8, 16});  // of the narrowest tile
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
     const auto unfold = [&](Panel<T>& panel, int64_t image, const Sweep::Tile& tile) {
       const int64_t width = tile.end - tile.begin;
@@ -146,7 +153,7 @@ void deform_conv(Call& call) {
         }
       }
     };
-    convolve<T>(call, 3, conv, sweep, unfold);
+    convolve<T>(call, 3, conv, sweep, reads, unfold);
   });
 }
 
@@ -155,7 +162,10 @@ template <class T>
 void fold(const Sweep& sweep, const Sweep::Tile& tile, const T* columns, int64_t pitch, T* plane) {
   for (const auto& [tap, output, input, count] : tile.runs) {
     const T* row = columns + tap * pitch + (output - tile.begin);
-    for (int64_t i = 0; i < count; ++i) plane[input + i * sweep.step] += row[i];
+    for (int64_t i = 0; i < count; ++i) {
+      T& sum = plane[input + i * sweep.step];
+      sum = plus(sum, row[i]);
+    }
   }
 }
 
@@ -182,8 +192,11 @@ void spread(Call& call, const ConvGeometry& conv, const Sweep& sweep, int64_t im
     const T bias = call.has(2) ? call.in(2).as<T>()[group * conv.filters + first + f] : 0;
     std::fill_n(y + f * sweep.inputs, sweep.inputs, bias);
   }
-  for (int64_t begin = 0; begin < sweep.outputs; begin += kTileWidth) {
-    const int64_t width = std::min(kTileWidth, sweep.outputs - begin);
+  if (conv.channels == 0) return;
+  const int64_t most = items_at_once(kTileWidth, count * sweep.taps);
+  for (int64_t begin = 0; begin < sweep.outputs; begin += most) {
+    const int64_t width = std::min(most, sweep.outputs - begin);
+    watch_before(width * count * sweep.taps * conv.channels);
     Panel<T> panel(conv.channels, width);
     for (int64_t c = 0; c < conv.channels; ++c)
       std::copy_n(x + c * sweep.outputs + begin, width, panel.row(c));
@@ -203,9 +216,9 @@ void conv_transpose(Call& call) {
   for (WindowAxis& axis : conv.axes) std::swap(axis.input, axis.output);
   const Sweep sweep(conv.axes);
   const int64_t blocks = ceil_div(conv.filters, kFilters);
-  const int64_t work = call.in(0).count() * sweep.taps * conv.filters;
+  const int64_t work = work_of({call.in(0).count(), sweep.taps, conv.filters});
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    parallel_for(conv.batch * conv.groups * blocks, work, [&](int64_t task, int) {
+    parallel_long_for(conv.batch * conv.groups * blocks, work, [&](int64_t task, int) {
       const int64_t first = task % blocks * kFilters;
       spread<T>(call, conv, sweep, task / blocks, first, std::min(kFilters, conv.filters - first));
     });
@@ -279,13 +292,14 @@ void causal_conv(Call& call) {
         const T bias = call.has(2) ? call.in(2).as<T>()[row % channels] : 0;
         T* y = call.out().as<T>() + row * length;
         for (int64_t t = 0; t < length; ++t) {
+          watch_before(taps);
           T sum = bias;
           for (int64_t k = 0; k < taps; ++k) sum += weights[k] * samples[t + k * dilation];
           y[t] = silu ? sum / (1 + std::exp(-sum)) : sum;
         }
       }
     };
-    parallel_ranges(call.in(0).shape[0] * channels, length * taps + history, body);
+    parallel_long_ranges(call.in(0).shape[0] * channels, work_of({length, taps}) + history, body);
   });
 }
 

@@ -1,4 +1,6 @@
 #include "ops/fourier.h"
+#include "ops/long_tasks.h"
+#include "ops/scratch.h"
 
 #include <bit>
 #include <numbers>
@@ -31,6 +33,8 @@ Fourier::Fourier(int64_t length) : length_(length) {
   for (int64_t factor = 2; factor <= kLargestFactor; ++factor) {
     for (; rest % factor == 0; rest /= factor) factors_.push_back(factor);
   }
+  // Roots, a signal and its next pass. A convolution adds a filter, and is up to 4 times as long.
+  expect_scratch({length, rest == 1 ? 3 : 16, sizeof(Complex)});
   if (rest == 1) {
     roots_.resize(length);
     for (int64_t k = 0; k < length; ++k) roots_[k] = root_of_unity(k, length);
@@ -57,6 +61,7 @@ Fourier::Signal Fourier::by_factors(Signal signal) const {
   Signal next(length_);
   int64_t stride = 1;
   for (const int64_t factor : factors_) {
+    watch_before(length_);
     const int64_t part = length_ / factor;
     for (int64_t start = 0; start < part; start += stride) {
       for (int64_t k = 0; k < factor; ++k) {

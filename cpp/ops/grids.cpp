@@ -2,10 +2,12 @@
 
 #include "base/convert.h"
 #include "base/thread_pool.h"
+#include "base/work.h"
 #include "ops/call.h"
 #include "ops/choice.h"
 #include "ops/operands.h"
 #include "ops/sampler.h"
+#include "ops/scratch.h"
 
 namespace graphkiln {
 namespace {
@@ -70,15 +72,16 @@ void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const T
 
 template <class T>
 void interpolate(const Sampling& how, const Tensor& x, const T* grid, const Tensor& y) {
-  constexpr int64_t kPoints = 256;
   const auto plane = std::span(x.shape).subspan(2);
   const AxisSplit from(x.shape, 1);
   const int64_t points = AxisSplit(y.shape, 1).inner;
-  const int64_t blocks = ceil_div(points, kPoints);
-  parallel_for(from.outer * blocks, y.count() * 8, [&](int64_t task, int) {
+  const int64_t taps = taps_per_point(plane, how.mode == Mode::Cubic);
+  const int64_t most = items_at_once(256, taps);
+  const int64_t blocks = ceil_div(points, most);
+  parallel_for(from.outer * blocks, work_of({y.count(), taps + 4}), [&](int64_t task, int) {
     const int64_t item = task / blocks;
-    const int64_t first = task % blocks * kPoints;
-    const int64_t count = std::min(kPoints, points - first);
+    const int64_t first = task % blocks * most;
+    const int64_t count = std::min(most, points - first);
     Sampler<T> sampler(plane, how.beyond, how.mode == Mode::Cubic);
     for (int64_t point = first; point < first + count; ++point) {
       const T* last = grid + (item * points + point + 1) * std::ssize(plane) - 1;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/convert.h"
+#include "base/work.h"
 #include "ops/call.h"
 
 namespace graphkiln {
@@ -12,6 +13,7 @@ struct Postponed {};
 
 // Results up to this size are computed along with the shapes, since shapes often depend on them.
 constexpr int64_t kMostFolded = 64;
+constexpr int64_t kMostFoldedWork = 1 << 28;
 // Far above any memory, and far enough below 2^63 for kernels to scale, pad and add sizes freely.
 constexpr int64_t kMostElements = int64_t{1} << 44;
 
@@ -106,7 +108,13 @@ void Inference::fold() {
   };
   if (!std::ranges::all_of(inputs_, known) || !std::ranges::all_of(outputs_, small)) return;
   if (!can_evaluate(node)) return;
-  std::vector<Tensor> results = evaluate(*this);
+  std::vector<Tensor> results;
+  try {
+    const WorkLimit limit(kMostFoldedWork);
+    results = evaluate(*this);
+  } catch (const WorkLimit::Passed&) {
+    return;
+  }
   for (size_t i = 0; i < results.size(); ++i) outputs_[i] = Fact::of(std::move(results[i]));
 }
 

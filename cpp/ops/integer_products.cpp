@@ -187,7 +187,7 @@ void conv_integer(Call& call) {
                   call.out().as<int32_t>() + image * conv.filters * sweep.outputs + tile.begin,
                   sweep.outputs);
   };
-  sweep.for_each_tile(conv.batch * conv.groups, kTile, kTile * depth * conv.filters, body);
+  sweep.for_each_tile(conv.batch * conv.groups, kTile, conv.channels, conv.filters, body);
 }
 
 const Operators registered{

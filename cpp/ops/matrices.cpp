@@ -8,10 +8,12 @@
 #include "base/convert.h"
 #include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/work.h"
 #include "ops/broadcast.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/long_tasks.h"
 #include "ops/panel.h"
 #include "ops/scalar_math.h"
 
@@ -111,6 +113,7 @@ void grouped_matmul(Call& call) {
   }
   for (const auto& [group, places] : places_by_group) {
     const int64_t count = std::ssize(places);
+    watch_before(work_of({count, depth, width}));
     const Tensor rows = Tensor::empty(dtype, {count, depth});
     const Tensor products = Tensor::empty(dtype, {count, width});
     for (int64_t i = 0; i < count; ++i)
@@ -176,6 +179,7 @@ void infer_det(Inference& rule) {
 double determinant(double* matrix, int64_t n) {
   double result = 1;
   for (int64_t k = 0; k < n && result != 0; ++k) {
+    watch_before(n * n);
     double* top = matrix + k * n;
     double* pivot = top;
     for (double* row = top + n; row < matrix + n * n; row += n) {
@@ -195,7 +199,7 @@ void det(Call& call) {
   const int64_t n = call.in(0).shape.back();
   std::vector<double> matrices = call.in(0).to_doubles();
   const Tensor results = Tensor::empty(DType::Float64, call.out().shape);
-  parallel_for(results.count(), call.in(0).count() * n, [&](int64_t i, int) {
+  parallel_long_for(results.count(), work_of({call.in(0).count(), n}), [&](int64_t i, int) {
     results.as<double>()[i] = determinant(matrices.data() + i * n * n, n);
   });
   convert(results, call.out());

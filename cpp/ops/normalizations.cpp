@@ -4,10 +4,12 @@
 #include <numeric>
 
 #include "base/convert.h"
+#include "base/work.h"
 #include "ops/broadcast.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/long_tasks.h"
 #include "ops/rows.h"
 
 namespace graphkiln {
@@ -235,16 +237,25 @@ void lrn(Call& call) {
   const double alpha = call.attributes.real("alpha", 1e-4F) / static_cast<double>(size);
   const float beta = call.attributes.real("beta", 0.75F);
   const float bias = call.attributes.real("bias", 1);
+  const int64_t channels = call.in(0).shape[1];
+  const int64_t work = std::min(size, channels) + 8;
+  const Rows from = Rows::reading(call.in(0), only(1));
+  const Rows to = Rows::writing(call.out(), only(1));
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    map_rows<T>(call.in(0), call.out(), only(1), [&](auto x, auto y, int64_t) {
-      for (int64_t channel = 0; channel < std::ssize(x); ++channel) {
-        const auto first = x.begin() + std::max<int64_t>(channel - (size - 1) / 2, 0);
-        const auto end = x.begin() + std::min<int64_t>(channel + size / 2 + 1, std::ssize(x));
-        const double squares = std::inner_product(first, end, first, 0.0);
-        y[channel] = x[channel] / std::pow(static_cast<T>(bias + alpha * squares), T{beta});
-      }
-    });
+    parallel_long_for(
+        call.out().count() / channels, work_of({call.out().count(), work}), [&](int64_t row, int) {
+          const std::span<T> x = from.row<T>(row);
+          const std::span<T> y = to.row<T>(row);
+          for (int64_t channel = 0; channel < channels; ++channel) {
+            watch_before(work);
+            const auto first = x.begin() + std::max<int64_t>(channel - (size - 1) / 2, 0);
+            const auto end = x.begin() + std::min<int64_t>(channel + size / 2 + 1, channels);
+            const double squares = std::inner_product(first, end, first, 0.0);
+            y[channel] = x[channel] / std::pow(static_cast<T>(bias + alpha * squares), T{beta});
+          }
+        });
   });
+  to.store();
 }
 
 const Operators registered{

@@ -38,8 +38,7 @@ void fold_windows(Call& call, const Sweep& sweep, T start, auto add, auto finish
     }
     for (int64_t i = tile.begin; i < tile.end; ++i) y[i] = finish(y[i], i);
   };
-  sweep.for_each_tile(shape[0] * shape[1], kTileWidth,
-                      checked_multiply(std::min(kTileWidth, sweep.outputs), sweep.taps), body);
+  sweep.for_each_tile(shape[0] * shape[1], kTileWidth, 1, 1, body);
 }
 
 int64_t column_major(int64_t position, const std::vector<WindowAxis>& axes) {
@@ -67,7 +66,7 @@ void locate_maxima(Call& call, const Sweep& sweep) {
       }
     }
   };
-  sweep.for_each_tile(shape[0] * shape[1], kTileWidth, std::min(kTileWidth, sweep.outputs), body);
+  sweep.for_each_tile(shape[0] * shape[1], kTileWidth, 1, 1, body);
 }
 
 void max_pool(Call& call) {

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "base/thread_pool.h"
 #include "ops/call.h"
 #include "ops/indexing.h"
+#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/panel.h"
 #include "ops/recurrence.h"
@@ -96,12 +96,18 @@ class Direction {
     std::vector<T> gates(length * width_);
     for (int64_t t = 0; t < length; ++t) std::copy_n(biases_.data(), width_, &gates[t * width_]);
     const T* x = call_.in(kX).as<T>() + item * shape[2] * (batch_first ? steps : 1);
-    input_weights_.multiply_add({x, shape[2] * (batch_first ? 1 : batch), 1}, length, gates.data(),
-                                width_);
+    const int64_t pitch = shape[2] * (batch_first ? 1 : batch);
+    constexpr int64_t kSteps = 16;
+    for (int64_t t = 0; t < length; t += kSteps) {
+      watch_before(shape[2] * width_);
+      input_weights_.multiply_add({x + t * pitch, pitch, 1}, std::min(kSteps, length - t),
+                                  &gates[t * width_], width_);
+    }
 
     State state{slice_or_zeros(kHidden, slot, hidden_), slice_or_zeros(kCell, slot, hidden_)};
     for (int64_t i = 0; i < length; ++i) {
       const int64_t t = layer_.runs_backwards(direction_) ? length - 1 - i : i;
+      watch_before(hidden_ * width_);
       step(&gates[t * width_], state);
       emit(t, state.hidden);
     }
@@ -199,7 +205,7 @@ void recurrent(Call& call) {
   dispatch_floats(call.in(kX).dtype, [&]<class T>() {
     std::vector<Direction<T>> directions;
     for (int64_t d = 0; d < layer.directions; ++d) directions.emplace_back(call, layer, d);
-    parallel_for(layer.directions * batch, work, [&](int64_t task, int) {
+    parallel_long_for(layer.directions * batch, work, [&](int64_t task, int) {
       directions[task / batch].run(task % batch, lengths[task % batch]);
     });
   });

@@ -5,10 +5,13 @@
 #include <limits>
 
 #include "base/thread_pool.h"
+#include "base/work.h"
 #include "ops/call.h"
 #include "ops/choice.h"
+#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/sampler.h"
+#include "ops/scratch.h"
 
 namespace graphkiln {
 namespace {
@@ -81,6 +84,7 @@ std::vector<Samples<T>> aligned_bins(const Alignment& how, T from, T to, int64_t
           " is out of range");
   std::vector<Samples<T>> bins(count, {{}, samples});
   for (int64_t bin = 0; bin < count; ++bin) {
+    watch_before(static_cast<int64_t>(samples));
     auto& taps = bins[bin].taps;
     bool outside = false;
     for (int64_t i = 0; i < static_cast<int64_t>(samples); ++i) {
@@ -105,6 +109,7 @@ std::vector<Samples<T>> aligned_bins(const Alignment& how, T from, T to, int64_t
 template <class T>
 T pool_samples(const T* plane, const Samples<T>& rows, const Samples<T>& columns, bool maximum) {
   if (rows.taps.empty() || columns.taps.empty()) return 0;
+  watch_before(std::ssize(rows.taps) * std::ssize(columns.taps));
   T total = maximum ? -std::numeric_limits<T>::infinity() : 0;
   for (const auto& [row, row_weight] : rows.taps) {
     for (const auto& [column, column_weight] : columns.taps) {
@@ -124,13 +129,25 @@ void infer_roi_align(Inference& rule) {
   expect_shape(rule, 2, {rule.shape(1)[0]});
 }
 
+// A bound on the samples of any region, along an axis of `bins` bins.
+int64_t most_samples(const Alignment& how, const Tensor& boxes, int64_t bins) {
+  if (how.samples > 0) return bins * how.samples;
+  double reach = 0;
+  for (const double corner : boxes.to_doubles())
+    reach = std::max(reach, std::abs(corner * how.scale));
+  return bins + 2 * static_cast<int64_t>(bounded(reach));
+}
+
 void roi_align(Call& call) {
   const Alignment how(call.attributes);
   const Shape& x = call.in(0).shape;
   const Shape& y = call.out().shape;
   const Ints items = call.in(2).to_ints();
+  if (how.samples > 0) expect_scratch({y[2] + y[3], how.samples, 32});
+  const int64_t work = work_of(
+      {y[0], y[1], 4, most_samples(how, call.in(1), y[2]), most_samples(how, call.in(1), y[3])});
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    parallel_for(y[0], call.out().count() * 16, [&](int64_t region, int) {
+    parallel_long_for(y[0], work, [&](int64_t region, int) {
       const T* box = call.in(1).as<T>() + region * 4;
       pool_bins<T>(call, region, items[region], aligned_bins(how, box[1], box[3], y[2], x[2], x[3]),
                    aligned_bins(how, box[0], box[2], y[3], x[3], 1),
@@ -172,7 +189,7 @@ void max_roi_pool(Call& call) {
       }
       return most;
     };
-    parallel_for(y[0], call.out().count() * 16, [&](int64_t region, int) {
+    parallel_for(y[0], work_of({y[0], y[1], x[2] + y[2], x[3] + y[3]}), [&](int64_t region, int) {
       const T* box = call.in(1).as<T>() + region * 5;
       const auto corner = [&](int i) { return static_cast<float>(box[i]) * scale; };
       pool_bins<T>(call, region, static_cast<int64_t>(bounded(box[0])),
@@ -229,6 +246,7 @@ struct Suppression {
     Ints kept;
     std::vector<Box> kept_boxes;
     for (; !candidates.empty() && std::ssize(kept) < most; candidates.pop_back()) {
+      watch_before(std::ssize(kept));
       std::ranges::pop_heap(candidates, worse);
       const Box box(boxes + candidates.back() * 4, centred);
       if (std::ranges::any_of(kept_boxes, [&](const Box& b) { return b.overlaps(box, overlap); }))
@@ -259,7 +277,9 @@ void non_max_suppression(Call& call) {
   const int64_t classes = scores.shape[1];
   const int64_t boxes = scores.shape[2];
   std::vector<Ints> kept(boxes > 0 ? scores.shape[0] * classes : 0);
-  parallel_for(std::ssize(kept), scores.count() * 4, [&](int64_t i, int) {
+  const int64_t work =
+      work_of({scores.count(), 4 + std::clamp<int64_t>(suppression.most, 0, boxes)});
+  parallel_long_for(std::ssize(kept), work, [&](int64_t i, int) {
     kept[i] = suppression.keep(call.in(0).as<float>() + i / classes * boxes * 4,
                                scores.span<float>().subspan(i * boxes, boxes));
   });

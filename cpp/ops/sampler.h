@@ -47,6 +47,13 @@ inline int64_t resolved(int64_t index, int64_t size, Beyond beyond) {
   }
 }
 
+// The most elements that a `Sampler` reads for one point.
+inline int64_t taps_per_point(std::span<const int64_t> shape, bool cubic = false) {
+  int64_t taps = 1;
+  for (const int64_t size : shape) taps *= std::min<int64_t>(size, cubic ? 4 : 2);
+  return taps;
+}
+
 // Interpolates planes of any rank at a list of points, whose weights are found once for all planes.
 template <class T>
 class Sampler {

@@ -7,6 +7,7 @@
 #include "ops/call.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
+#include "ops/scratch.h"
 
 namespace graphkiln {
 namespace {
@@ -99,6 +100,7 @@ bool precedes(const T& a, const T& b) {
 
 // Orders the slices of `x` by their elements.
 std::function<bool(int64_t, int64_t)> slice_order(const Tensor& x, AxisSplit split) {
+  if (split.inner == 0) split.outer = 0;  // which may be vast
   std::function<bool(int64_t, int64_t)> order;
   dispatch<float, double, int64_t, uint64_t, bool, std::string>(x.dtype, [&]<class T>() {
     order = [split, data = x.as<T>()](int64_t a, int64_t b) {
@@ -118,6 +120,7 @@ std::function<bool(int64_t, int64_t)> slice_order(const Tensor& x, AxisSplit spl
 
 void unique(Call& call) {
   const AxisSplit split = selection_axis(call);
+  expect_scratch({split.length, 3, sizeof(int64_t)});
   const Tensor keys = converted(call.in(0), widened(call.in(0).dtype));
   const auto less = slice_order(keys, split);
   Ints sorted = first_integers(split.length);

@@ -1,6 +1,8 @@
 #include "ops/sweep.h"
 
 #include "base/thread_pool.h"
+#include "base/work.h"
+#include "ops/scratch.h"
 
 namespace graphkiln {
 
@@ -10,6 +12,7 @@ Sweep::Sweep(std::vector<WindowAxis> window) : axes(std::move(window)), step(axe
     outputs = checked_multiply(outputs, axis.output);
     taps = checked_multiply(taps, axis.kernel);
   }
+  expect_scratch({std::min(taps, inputs), sizeof(Run)});  // of one output
 }
 
 // `row` holds the outputs to cover, and the tap and input reached on the axes before `axis`.
@@ -46,8 +49,14 @@ Sweep::Tile Sweep::tile(int64_t begin, int64_t end) const {
   return tile;
 }
 
-void Sweep::for_each_tile(int64_t planes, int64_t width, int64_t work,
+void Sweep::for_each_tile(int64_t planes, int64_t width, int64_t reads, int64_t uses,
                           FunctionRef<void(int64_t, const Tile&)> body) const {
+  const int64_t depth = work_of({taps, std::max<int64_t>(reads, 1)});
+  // Panels are padded to a register, so only the runs shrink with fewer outputs than fill one.
+  width = items_at_once(std::max<int64_t>(items_at_once(width, depth), 8), taps);
+  // At worst, each tap of each output is a run. All planes share those.
+  const int64_t finding = work_of({taps, 16}) / std::max<int64_t>(planes, 1);
+  const int64_t work = work_of({std::min(width, outputs), work_of({depth, uses}) + finding});
   parallel_ranges(ceil_div(outputs, width) * planes, work, [&](int64_t begin, int64_t end) {
     Tile current{-1, -1};
     for (int64_t task = begin; task < end; ++task) {

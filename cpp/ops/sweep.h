@@ -25,8 +25,9 @@ class Sweep {
   explicit Sweep(std::vector<WindowAxis> window);
 
   Tile tile(int64_t begin, int64_t end) const;
-  // Calls `body(plane, tile)` in parallel, on tiles of `width` outputs that cost `work` each.
-  void for_each_tile(int64_t planes, int64_t width, int64_t work,
+  // Calls `body(plane, tile)` in parallel, on tiles of at most `width` outputs. Each output holds
+  // `reads` values per tap, and spends `uses` operations on each value.
+  void for_each_tile(int64_t planes, int64_t width, int64_t reads, int64_t uses,
                      FunctionRef<void(int64_t, const Tile&)> body) const;
 
   std::vector<WindowAxis> axes;

@@ -7,6 +7,7 @@
 #include "base/copy.h"
 #include "ops/lookup.h"
 #include "ops/ml/predictor.h"
+#include "ops/scratch.h"
 
 namespace graphkiln::ml {
 namespace {
@@ -121,8 +122,10 @@ void infer_zip_map(Inference& rule) {
 void zip_map(Call& call) {
   const Tensor keys = prepared<Labels>(call.node)->keys;
   const Tensor values = call.in(0).retained();
-  std::vector<Tensor> maps(values.rank() == 2 ? values.shape[0] : 1);
-  for (int64_t i = 0; i < std::ssize(maps); ++i) {
+  const int64_t rows = values.rank() == 2 ? values.shape[0] : 1;
+  expect_scratch({rows, kTensorOverhead});
+  std::vector<Tensor> maps(rows);
+  for (int64_t i = 0; i < rows; ++i) {
     const Tensor row{values.dtype, keys.shape, values.at(i * keys.count()), values.owner};
     maps[i] = Tensor::container(DType::Map, {keys, row});
   }

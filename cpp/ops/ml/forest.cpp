@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "ops/long_tasks.h"
+
 namespace graphkiln::ml {
 namespace {
 
@@ -11,8 +13,8 @@ using Test = Trees::Test;
 
 constexpr int kLanes = 8;
 
-// Branches may join, but a walk must end.
-void check_links(const Trees& trees) {
+// Branches may join, but a walk must end. Returns the most tests and votes on one.
+int64_t check_links(const Trees& trees) {
   const int64_t count = std::ssize(trees.nodes);
   const auto check = [&](int64_t node) {
     require(node >= 0 && node < count, "a tree leads to a node that does not exist");
@@ -27,16 +29,23 @@ void check_links(const Trees& trees) {
     ++parents[check(node.if_false)];
   }
   Ints freed;
+  Ints depths(count);
+  int64_t longest = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (parents[i] == 0) freed.push_back(i);
   }
   for (size_t i = 0; i < freed.size(); ++i) {
     const Trees::Node& node = trees.nodes[freed[i]];
+    const int64_t depth = depths[freed[i]];
+    longest = std::max(longest, depth + std::ssize(node.votes));
+    if (node.test == Test::Leaf) continue;
     for (const int64_t child : {node.if_true, node.if_false}) {
-      if (node.test != Test::Leaf && --parents[child] == 0) freed.push_back(child);
+      depths[child] = std::max(depths[child], depth + 1);
+      if (--parents[child] == 0) freed.push_back(child);
     }
   }
   require(std::ssize(freed) == count, "a tree has a cycle");
+  return longest;
 }
 
 // A node's test as `sign * x <= threshold`, or as membership of a set. Both must fail on NaN, so
@@ -75,8 +84,7 @@ bool holds(std::span<const double> members, double value) {
 }  // namespace
 
 Forest::Forest(const Trees& trees, int64_t targets, Aggregate aggregate)
-    : targets_(targets), aggregate_(aggregate) {
-  check_links(trees);
+    : targets_(targets), longest_walk_(check_links(trees)), aggregate_(aggregate) {
   std::map<std::pair<int64_t, double>, uint32_t> column_of;
   // What each node looks like wherever it is placed, and which node each step is.
   std::vector<Step> forms(trees.nodes.size(), {NAN, 0, 0});
@@ -124,6 +132,7 @@ void Forest::walk(std::span<const double> values, int64_t rows, double* scores) 
   int64_t tree = 0;
   int64_t row = 0;
   while (tree < size()) {
+    watch_before(longest_walk_);
     std::array<uint32_t, kLanes> at{};
     std::array<const double*, kLanes> inputs{};
     std::array<double*, kLanes> outputs{};

@@ -41,6 +41,8 @@ class Forest {
   // How many features a row needs.
   int64_t features() const { return features_; }
   int64_t size() const { return std::ssize(roots_); }
+  // The most tests and votes that one row meets in one tree.
+  int64_t longest_walk() const { return longest_walk_; }
   // Takes float64 rows, and fills one score per row and target.
   void predict(const Tensor& rows, double* scores) const;
 
@@ -62,7 +64,7 @@ class Forest {
   template <bool with_sets>
   void walk(std::span<const double> values, int64_t rows, double* scores) const;
 
-  int64_t targets_, features_ = 0;
+  int64_t targets_, features_ = 0, longest_walk_;
   Aggregate aggregate_;
   std::vector<Column> columns_{{0, 0}};  // leaves read the first, which no feature fills
   std::vector<uint32_t> roots_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "ops/long_tasks.h"
 #include "ops/ml/predictor.h"
 
 namespace graphkiln::ml {
@@ -49,6 +50,7 @@ class RowPredictor : public Predictor {
  private:
   void predict(const Tensor& rows, double* scores, int64_t* classes) const final {
     for (int64_t i = 0; i < rows.shape[0]; ++i) {
+      watch_before(work);
       const int64_t chosen =
           predict_row(rows.as<double>() + i * features, std::span(scores + i * width, width));
       if (labels) classes[i] = chosen;
@@ -205,6 +207,7 @@ class SvmClassifier : public Machine {
             "its vectors_per_class, rho and coefficients do not fit ", classes_, " classes");
     require(slopes_.size() == offsets_.size() && (slopes_.empty() || std::ssize(slopes_) == pairs),
             "prob_a and prob_b need ", pairs, " numbers each");
+    work += pairs * (slopes_.empty() ? 10 : 100);
     if (slopes_.empty() && classes_ > 2) width = pairs;
   }
 

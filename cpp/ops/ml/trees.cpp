@@ -143,7 +143,7 @@ class Ensemble : public Predictor {
     require(base.size() <= 1 || std::ssize(base) == width, "it needs ", width, " base_values");
     features = forest.features();
     allows_more_features = true;
-    work = forest.size() * work_per_tree;
+    work = forest.size() * std::max(work_per_tree, forest.longest_walk());
   }
 
   void predict(const Tensor& rows, double* scores, int64_t*) const override {
