@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Paths, and writing a file whole or not at all."""
 
 import contextlib
 import os
@@ -12,6 +12,11 @@ def checked_path(path: object) -> str:
     if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
         raise InputError(f"{path!r} is not a path")
     return os.fsdecode(path)
+
+
+def cache_folder(name: str) -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "graphkiln", name)
 
 
 def write_through(file: BinaryIO) -> None:

@@ -58,7 +58,7 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
         return STRING, [_utf8(item) for item in array.flat], array.shape
     if array.dtype.name not in _NAMES:
         raise TypeError(f"ONNX has no type {array.dtype}")
-    code = _NAMES.index(array.dtype.name)
+    code = type_code(array.dtype)
     if code >= _FIRST_ML_DTYPE:
         array = array.view(f"u{array.itemsize}")
     return code, np.array(array, array.dtype.name, order="C"), array.shape
@@ -74,7 +74,7 @@ def destination(name: str, array: object) -> tuple[NDArray[np.uint8], int, tuple
         problem = "must be writable, aligned and C-contiguous"
     else:
         raw = np.asarray(array).reshape(-1).view(np.uint8)
-        return raw, _NAMES.index(array.dtype.name), array.shape
+        return raw, type_code(array.dtype), array.shape
     raise InputError(f"the array for output {name} {problem}")
 
 

@@ -58,7 +58,7 @@ def load(
     opened = _open_device(device, fallback)
     with _core.MemoryLimit(int(memory_limit or 0)), opened_source(source) as contents:
         recipe = recipe.reading(contents, check_weights)._replace(memory_limit=memory_limit)
-        return Model(recipe.compile(opened), device, opened, recipe)
+        return Model(recipe, device, opened)
 
 
 def check_options(threads: int | None, fallback: str | None) -> None:
@@ -108,8 +108,7 @@ def from_graph(
     """Like `load`, for a graph built or edited in Python. The graph stays the caller's."""
     recipe = Recipe.checked(threads or 0, optimize, (), (), disable)
     recipe = recipe._replace(imported=graph.copy().copy)
-    opened = _open_device(device, fallback)
-    return Model(recipe.compile(opened), device, opened, recipe)
+    return Model(recipe, device, _open_device(device, fallback))
 
 
 def _open_device(device: str, fallback: str | None) -> _core.Device | None:

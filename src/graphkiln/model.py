@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from graphkiln import _core, _values
+from graphkiln import _core, _guards, _values
 from graphkiln._inputs import conformed
-from graphkiln._lockstep import enclosed
 from graphkiln._names import check_known, in_order, quoted, several
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError
@@ -54,20 +53,18 @@ def _spec(code: int, item: int, shape: Shape | None, optional: bool) -> ValueSpe
     return ValueSpec(dtype, shape, kind, optional)
 
 
-def time_limit(seconds: object) -> _core.TimeLimit:
-    if not (isinstance(seconds, int | float | np.integer | np.floating) and 0 < seconds < 2**63):
-        raise InputError(f"timeout must be a number of seconds, not {seconds!r}")
-    return _core.TimeLimit(float(seconds))
-
-
 class Model:
     """A model ready to run, from `graphkiln.load`. Any number of threads may run it at once."""
 
     def __init__(
-        self, core: _core.Model, device: str, opened: _core.Device | None, recipe: Recipe
+        self,
+        recipe: Recipe,
+        device: str = "cpu",
+        opened: _core.Device | None = None,
+        core: _core.Model | None = None,
     ) -> None:
         self._recipe = recipe
-        self._core = core
+        self._core = core = core or recipe.compile(opened)
         self._device = device
         self._opened = opened
         self._inputs = {name: _spec(*rest) for name, *rest in core.inputs()}
@@ -96,7 +93,6 @@ class Model:
         nodes = self._opened.placements() if self._opened else []
         return [Placement(node, "cpu" if why else self._device, why) for node, why in nodes]
 
-    @enclosed
     def run(
         self,
         feeds: Mapping[str, Any],
@@ -112,9 +108,14 @@ class Model:
         `out` gives arrays to write outputs to, which are then returned in their places.
         After `timeout` seconds the run stops with a `ResourceError`.
         """
-        if timeout is not None:
-            with time_limit(timeout):
-                return self.run(feeds, outputs, out)
+        if timeout is None and _guards.lockstep is None:
+            return self._run(feeds, outputs, out)
+        with _guards.in_step(self), _guards.time_limit(timeout):
+            return self._run(feeds, outputs, out)
+
+    def _run(
+        self, feeds: Mapping[str, Any], outputs: Iterable[str] | None, out: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
         values = self._ordered(feeds)
         if outputs is None and out is None:
             return dict(zip(self._output_names, self._core.run(values)))  # noqa: B905 (faster)

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln import _core
-from graphkiln._lockstep import enclosed
+from graphkiln import _core, _guards
 from graphkiln._names import check_known, quoted
 from graphkiln.errors import InputError
-from graphkiln.model import Model, ValueSpec, time_limit
+from graphkiln.model import Model, ValueSpec
 
 
 def _holds(spec: ValueSpec) -> str:
@@ -48,7 +47,6 @@ class Session:
         self._model = model
         self._started = False
 
-    @enclosed
     def run(self, feeds: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """Runs the model, keeps the outputs that are state, and returns the others.
 
@@ -56,9 +54,12 @@ class Session:
         empty along an axis that grows. A run that fails leaves the state as it was, but for
         what a custom operator has written in place. `timeout` is as for `Model.run`.
         """
-        if timeout is not None:
-            with time_limit(timeout):
-                return self.run(feeds)
+        if timeout is None and _guards.lockstep is None:
+            return self._run(feeds)
+        with _guards.in_step(self._model), _guards.time_limit(timeout):
+            return self._run(feeds)
+
+    def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         values = self._model._ordered(feeds)
         if not self._started:
             fed = dict(zip(self._inputs, values, strict=True))

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphkiln._files import replacing
+from graphkiln._files import cache_folder, replacing
 from graphkiln.devices.plugin import ONNX_TYPES, Plugin
 from graphkiln.errors import ResourceError
 
@@ -35,8 +35,7 @@ def _record_for(request: dict[str, Any], plugin: Plugin) -> Path:
     states = [(s.st_size, s.st_mtime_ns, s.st_ino) for s in map(os.stat, files)]
     versions = [str(getattr(sys.modules.get(name), "__version__", "")) for name in plugin.modules]
     digest = hashlib.sha256(json.dumps([request, states, versions]).encode()).hexdigest()[:32]
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "graphkiln", "trials", f"{digest}.json")
+    return Path(cache_folder("trials"), f"{digest}.json")
 
 
 def _run_trials(request: dict[str, Any]) -> list[Finding]:

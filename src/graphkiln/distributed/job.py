@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from graphkiln import _core, _lockstep, errors
+from graphkiln import _core, _guards, errors
 from graphkiln.distributed.graphs import collectives_of
 from graphkiln.errors import Error, InputError, ResourceError
 from graphkiln.model import Model
@@ -56,7 +56,7 @@ class Job:
         self._depth = 0  # of `together` blocks
         self._collectives = weakref.WeakKeyDictionary[Model, set[str]]()
         if self.size > 1:
-            _lockstep.enclosure = self._running
+            _guards.lockstep = self._running
             atexit.register(self._leave)
             self._report_uncaught, sys.excepthook = sys.excepthook, self._end_on_uncaught
 

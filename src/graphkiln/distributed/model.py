@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln import _values
-from graphkiln._names import check_known, in_order, quoted
+from graphkiln._names import check_known, in_order, quoted, several
 from graphkiln.distributed.job import Job
 from graphkiln.distributed.plan import Cut, Plan
 from graphkiln.errors import InputError, UnsupportedError
@@ -103,9 +103,8 @@ class DistributedModel(abc.ABC):
         outputs: Iterable[str] | None,
     ) -> list[Results]:
         with self._job.together("the end of a run"):
-            batches = list(batches)
-            names = [outputs] if isinstance(outputs, str) else outputs
-            names = list(self._plan.outputs if names is None else names)
+            batches = list(several(batches, Mapping))
+            names = list(several(self._plan.outputs if outputs is None else outputs))
             check_known("output", names, self._plan.outputs)
             lines = [f"{len(batches)} run(s) of {self._name} for {names}"]
             self._job.agree("\n".join(itertools.chain(lines, *map(self._describe, batches))))

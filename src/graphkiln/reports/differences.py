@@ -99,7 +99,7 @@ def _first_node(
                 lower=False,
                 planners=model._recipe.planners,
             )
-            probe = Model(core, "cpu", None, model._recipe)
+            probe = Model(model._recipe, core=core)
         else:
             probe = from_graph(exposed, model._device, threads, optimize=False, fallback="cpu")
         actual, expected = probe.run(feeds), reference(names, feeds)
@@ -119,7 +119,7 @@ def _responsible_rule(model: Model, agrees: Callable[[Model], bool]) -> str | No
         trial = recipe._replace(disabled=(*recipe.disabled, *rules[count:]))
         try:
             opened = None if device == "cpu" else open_device(device, fallback=True)
-            return not agrees(Model(trial.compile(opened), device, opened, trial))
+            return not agrees(Model(trial, device, opened))
         except Error:
             return True
 

@@ -39,8 +39,7 @@ def steps_of(model: Model, feeds: Mapping[str, Any]) -> list[Step]:
 def flops(model: Model, feeds: Mapping[str, Any]) -> int:
     """The operations of one run. Only the CPU's tuned kernels count theirs."""
     if model._device != "cpu" or not model._recipe.optimize:
-        recipe = model._recipe._replace(optimize=True)
-        model = Model(recipe.compile(None), "cpu", None, recipe)
+        model = Model(model._recipe._replace(optimize=True))
     return sum(step.flops for step in steps_of(model, feeds))
 
 

@@ -4,12 +4,11 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import platform
 from pathlib import Path
 
 from graphkiln._core import instruction_set
-from graphkiln._files import replacing
+from graphkiln._files import cache_folder, replacing
 from graphkiln.errors import ResourceError
 
 VERSION = 1
@@ -32,8 +31,7 @@ def this_device() -> str:
 
 class TuningCache:
     def __init__(self, device: str, threads: int, folder: Path | None = None) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._folder = folder or Path(home, "graphkiln", "tuning")
+        self._folder = folder or Path(cache_folder("tuning"))
         self._key = {"version": VERSION, "device": device, "threads": threads}
 
     def _path(self, problem: str) -> Path:

@@ -163,8 +163,7 @@ class Search:
         holder, proposals, trials = self._best
         graph = self._graph.copy()
         _apply(graph, proposals + added)
-        recipe = self._recipe._replace(imported=graph.copy)
-        model = Model(recipe.compile(None), "cpu", None, recipe)
+        model = Model(self._recipe._replace(imported=graph.copy))
         error = accuracy.error(model.run(self._feeds), self._expected)
         race = self._race(holder, model)
         is_kept = race.is_won and error <= contest.TOLERANCE

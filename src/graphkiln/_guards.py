@@ -1,0 +1,27 @@
+"""What may enclose a run: a time limit, and the MPI job once this process has joined one."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphkiln import _core
+from graphkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from graphkiln.model import Model
+
+lockstep: "Callable[[Model], AbstractContextManager[None]] | None" = None
+
+
+def in_step(model: "Model") -> AbstractContextManager[None]:
+    return nullcontext() if lockstep is None else lockstep(model)
+
+
+def time_limit(seconds: object) -> AbstractContextManager[None]:
+    if seconds is None:
+        return nullcontext()
+    if not (isinstance(seconds, int | float | np.integer | np.floating) and 0 < seconds < 2**63):
+        raise InputError(f"timeout must be a number of seconds, not {seconds!r}")
+    return _core.TimeLimit(float(seconds))
