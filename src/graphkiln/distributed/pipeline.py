@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from graphkiln._core import Graph, Node, Value
-from graphkiln._graphs import all_nodes, bodies
+from graphkiln._graphs import bodies
 from graphkiln.distributed.graphs import (
     count,
     fixed_values,
@@ -31,7 +31,7 @@ def _work(node: Node) -> int:
     """An estimate, in multiply-adds. Most operators fuse into a product, and count for little."""
     if not _is_product(node):
         return sum(count(value.shape, _FREE_SIZE) for value in node.outputs)
-    work = sum(_work(inner) for body in bodies(node) for inner in all_nodes(body))
+    work = sum(_work(inner) for body in bodies(node) for inner in body.nodes)
     work += _TOUCHED * sum(size_in_bytes(x, _FREE_SIZE) for x in (*operands(node), *node.outputs))
     if node.type.startswith("MatMul"):
         depth = (node.inputs[0].shape or ())[-1:]
