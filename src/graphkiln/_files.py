@@ -3,15 +3,27 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from graphkiln.errors import InputError, ResourceError
 
+# What comes of reading a JSON file that is absent, malformed or of another structure.
+DAMAGED_JSON = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
-def checked_path(path: object) -> str:
-    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InputError(f"{path!r} is not a path")
-    return os.fsdecode(path)
+
+def checked_path(path: Any) -> str:
+    with contextlib.suppress(TypeError, UnicodeError):
+        if b"\0" not in os.fsencode(path):
+            return os.fsdecode(path)
+    raise InputError(f"{path!r} is not a path")
+
+
+def check_destination(path: str) -> None:
+    """Finds the usual reasons why a write would fail, ahead of the work that leads to it."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ResourceError(f'cannot write "{path}": it is not a regular file')
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise ResourceError(f'cannot write "{path}": there is no folder "{folder}"')
 
 
 def cache_folder(name: str) -> str:
@@ -32,8 +44,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     Whoever has the old file open or mapped goes on seeing the old contents.
     """
     path = checked_path(path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ResourceError(f'cannot write "{path}": it is not a regular file')
+    check_destination(path)
     # A link is replaced, not followed: in a model cache it leads to a file that others share.
     draft = os.path.join(os.path.dirname(path), f".graphkiln-{os.urandom(6).hex()}")
     try:

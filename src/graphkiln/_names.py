@@ -21,7 +21,11 @@ def name_of(function: object) -> str:
 
 def several(given: Any, single: type = str) -> tuple[Any, ...]:
     """The items of an argument that takes a list, for which one item alone may stand."""
-    return (given,) if isinstance(given, single) or not isinstance(given, Iterable) else (*given,)
+    try:
+        items = iter((given,) if isinstance(given, single) else given)
+    except TypeError:
+        return (given,)
+    return tuple(items)
 
 
 def check_known(role: str, names: Iterable[object], known: Mapping[str, Any]) -> None:

@@ -25,10 +25,12 @@ OWN_KERNELS: dict[str, OwnKernels] = {}
 
 def _check_rule(rule: Rule) -> None:
     """Refuses a pattern that could never match, since nothing else would tell."""
+    if not callable(rule.replace) or not all(isinstance(text, str) for text in rule.patterns):
+        raise InputError(f'rule "{rule.name}" must be a function, with patterns that are strings')
     known = {kind for kind, _, form in _core.operators() if form != "composite"}
     for text in rule.patterns:
         try:
-            _core.Graph().simplify((), [(rule.name, str(text), rule.replace)])
+            _core.Graph().simplify((), [(rule.name, text, rule.replace)])
         except ModelError as error:
             raise InputError(f'rule "{rule.name}": {error} in {text!r}') from None
         for kind in re.findall(r"([^ (),:?*]+)[ *]*\(", text):

@@ -48,6 +48,8 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        if not isinstance(model, onnx.ModelProto):
+            raise InputError(f"the backend API takes a ModelProto, not {type(model).__name__}")
         if not cls.supports_device(device):
             raise UnsupportedError(f'the backend API runs on "CPU", not on {device!r}')
         loaded = load(model, **{key: kwargs[key] for key in _LOAD_OPTIONS if key in kwargs})

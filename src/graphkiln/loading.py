@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from graphkiln import _core
+from graphkiln._files import checked_path
 from graphkiln._recipe import Recipe
 from graphkiln.errors import InputError, ModelError
 from graphkiln.model import Model
@@ -76,7 +77,7 @@ def opened_source(source: Source) -> Iterator[_core.Source]:
 
         source = hub.download(source)
     if isinstance(source, str | os.PathLike):
-        path = os.fsdecode(source)
+        path = checked_path(source)
         folder = os.path.dirname(path) or "."
         name, contents = repr(path), _core.Source.open(os.fsencode(path), os.fsencode(folder))
     else:

@@ -5,6 +5,8 @@ import onnx.parser
 import pytest
 
 import graphkiln
+from graphkiln import backend, distributed, rewriting, search
+from graphkiln.compat import onnxruntime as ort
 
 
 def load(text, **options):
@@ -33,6 +35,19 @@ def test_arrays_in_any_layout(x):
         (lambda m: m.to_onnx("a\0b"), "is not a path"),
         (lambda m: graphkiln.load(b"", passes=None), "must be a function"),
         (lambda m: graphkiln.load(b"", memory_limit=float("nan")), "must be a number of bytes"),
+        (lambda m: graphkiln.load("\ud800"), "is not a path"),
+        (lambda m: m.run({"x": 1}, outputs=np.array(0)), 'no output "0"'),
+        (lambda m: graphkiln.load(b"", rules=rewriting.rule(3)(print)), "that are strings"),
+        (lambda m: graphkiln.load(b"", rules=rewriting.rule("Neg(x)")(3)), "must be a function"),
+        (lambda m: search.search("m.onnx", {}), "a model from graphkiln.load"),
+        (lambda m: search.tune(m, {}, progress=True), "progress must be"),
+        (lambda m: distributed.shard(b"", None, 2), "None is not a path"),
+        (lambda m: distributed.shard(b"", "set", True), "ranks must be"),
+        (lambda m: backend.prepare("m.onnx"), "takes a ModelProto"),
+        (lambda m: ort.InferenceSession(None), "not NoneType"),
+        (lambda m: ort.InferenceSession(b"", ["CPUExecutionProvider"]), "must be SessionOptions"),
+        (lambda m: ort.InferenceSession(m.to_onnx()).run(None, [1]), "must be a dict"),
+        (lambda m: ort.InferenceSession(m.to_onnx()).run("out", {"x": 1}), 'no output "out"'),
     ],
 )
 def test_an_argument_of_the_wrong_kind(call, message):

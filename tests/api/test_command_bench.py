@@ -94,3 +94,12 @@ def test_measures_take_the_worst_output():
     assert accuracy.error([same, [{"k": 3.0}], None], [same, [{"k": 2.0}], None]) == 0.5
     assert accuracy.cosine([same, turned], [same, same]) == pytest.approx(0.5**0.5)
     assert accuracy.error([same], [same, same]) == math.inf
+
+
+def test_the_error_counts_imaginary_parts():
+    assert accuracy.error(np.complex64([4 + 2j]), np.complex64([4 + 1j])) == 0.25
+
+
+@pytest.mark.parametrize("name", ["bench", "verify"])
+def test_a_tolerance_is_a_number(command, name):
+    assert command(name, "model.onnx", "--tolerance", "nan").status == 2

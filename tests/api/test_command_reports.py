@@ -170,3 +170,29 @@ def test_verify_checks_the_weights_of_a_kiln_file(command):
     Path("m.kiln").write_bytes(data)
     outcome = command("verify", "m.kiln")
     assert outcome.status == 1 and "checksum" in outcome.err
+
+
+def test_inspect_describes_a_refused_model_whose_names_are_not_utf8(command):
+    text = "g (float[QQ] xQQ) => (y) { t = Neg(xQQ)  y = OpQQ(t) }"
+    Path("m.onnx").write_bytes(parse(text).SerializeToString().replace(b"QQ", b"\xe9n"))
+    report = json.loads(command("inspect", "m.onnx", "--json").out)
+    assert report["inputs"] == [{"name": r"x\xe9n", "type": "float", "shape": [r"\xe9n"]}]
+    assert report["before"]["operators"] == {"Neg": 1, r"Op\xe9n": 1}
+
+
+def test_branches_nested_deeper_than_protobuf_reads(command):
+    proto = parse("g (bool c, float[2] x) => (y0) {}")
+    graph = proto.graph
+    for depth in range(40):
+        node = graph.node.add(op_type="If", input=["c"], output=[f"y{depth}"])
+        graph, other = (
+            node.attribute.add(name=name, type="GRAPH").g for name in ("then_branch", "else_branch")
+        )
+        graph.output.add(name=f"y{depth + 1}")
+        other.node.add(op_type="Abs", input=["x"], output=[other.output.add(name="z").name])
+    graph.node.add(op_type="Neg", input=["x"], output=["y40"])
+    Path("m.onnx").write_bytes(proto.SerializeToString())
+    status, _, err = command("inspect", "m.onnx")
+    assert status == 1 and "the onnx package cannot read" in err
+    # The estimate of a stage's work visits each node once.
+    assert command("shard", "m.onnx", "-n", 2, "--parallel", "pipeline", "-o", "set").status == 0

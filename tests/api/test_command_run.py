@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import onnx
 import pytest
 from harness import normal, parse
 
+import graphkiln
 from graphkiln.cli import COMMANDS, arrays
 
 X, Y = normal(2, 3), normal(2, 3, seed=1)
@@ -104,6 +106,13 @@ def test_sequences_and_maps_are_saved_as_tensors(tmp_path):
     np.testing.assert_array_equal(saved["s.1"], Y)
 
 
+@pytest.mark.parametrize("name", ["s.0", "a\0b", "caf\udce9"])
+def test_a_name_that_the_file_would_lose_is_refused(tmp_path, name):
+    with pytest.raises(graphkiln.Error, match="under the name"):
+        arrays.write(tmp_path / "o.npz", {"s": [X], name: Y})
+    assert os.listdir(tmp_path) == []
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -115,6 +124,7 @@ def test_sequences_and_maps_are_saved_as_tensors(tmp_path):
         (["-i", "cut.npy"], "not a valid .npy file"),
         (["-i", "cut.npz"], "not a valid .npz file"),
         (["-i", "cut.pb"], "not a valid .pb file"),
+        (["-i", "notes.npz"], '"x" is not an array'),
         (["-i", "pickled.npy"], "not a valid .npy file"),
         (["-i", "wide.npy"], '"x" has shape (2, 4)'),
         (["-i", "text.npy"], '"x"'),
@@ -130,6 +140,8 @@ def test_bad_arguments_are_explained(command, model, words, message):
     for name in ("x.npy", "both.npz", "y.pb"):
         Path("cut").with_suffix(Path(name).suffix).write_bytes(Path(name).read_bytes()[:-9])
     np.save("pickled.npy", np.array([{}]))
+    with zipfile.ZipFile("notes.npz", "w") as archive:
+        archive.writestr("x", "1, 2, 3")
     np.save("wide.npy", normal(2, 4))
     np.save("text.npy", np.full((2, 3), "a"))
     before = set(os.listdir())
@@ -161,6 +173,22 @@ def test_names_cannot_drive_the_terminal(command):
     _, out, err = command("run", "model.onnx")
     assert r"[red]y\x07" in out and r"x\x1b[2J" in err
     assert "\x1b" not in command("run", "model.onnx", "--shape", "z=1").err
+
+
+def test_a_name_that_the_terminal_cannot_show_is_spelt_out(command):
+    Path("model.onnx").write_bytes(
+        parse("g (float x) => (yyy) { yyy = Neg(x) }")
+        .SerializeToString()
+        .replace(b"yyy", "窯".encode())
+    )
+    words = [sys.executable, "-m", "graphkiln", "run", "model.onnx"]
+    shown = subprocess.check_output(words, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert rb"\u7aaf" in shown
+
+
+def test_a_search_does_not_start_without_a_place_for_its_result(command, model):
+    status, out, err = command("compile", model, "--search", "-o", "no/m.kiln")
+    assert (status, out) == (1, "") and 'there is no folder "no"' in err
 
 
 def test_progress_shows_on_a_terminal_only(command, model):

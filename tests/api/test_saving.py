@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from harness import normal, parse
 
 import graphkiln
 from graphkiln import cli
+from graphkiln.custom import __main__ as glue_command
 from graphkiln.export import standard
 from graphkiln.reports import timing
 from graphkiln.search.cache import TuningCache
@@ -39,6 +41,12 @@ COMMANDS = {
 def save(kind, version):
     if kind == "tuning":
         return TuningCache("cpu", 1, Path("out")).put("product", {"block_rows": 12 << version})
+    if kind == "header":
+        with mock.patch("sys.argv", ["", "--glue", f"{version}.txt", "out/glue.h"]):
+            try:
+                return glue_command.main()
+            except SystemExit:
+                return 1
     return cli.main(COMMANDS[kind].format(f"{version}.onnx").split())
 
 
@@ -58,6 +66,7 @@ def kind(request, tmp_path, monkeypatch):
     for version in (0, 1):
         text = "g (float[4, 64] x) => (y) { y = MatMul(x, w) }"
         onnx.save(parse(text, w=normal(64, 64 << version)), f"{version}.onnx")
+        Path(f"{version}.txt").write_text(f"f{version}(Tensor x) -> Tensor")
     os.mkdir("out")
     assert not save(request.param, 0)
     if request.param == "shards":  # A set never replaces another.
@@ -85,7 +94,7 @@ def limit_files(size, kill):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
-@pytest.mark.parametrize("kind", [*COMMANDS, "tuning"], indirect=True)
+@pytest.mark.parametrize("kind", [*COMMANDS, "tuning", "header"], indirect=True)
 def test_a_save_that_is_cut_short_changes_nothing(kind):
     earlier, names = contents(), os.listdir("out")
     sizes = (0, max(map(len, earlier.values())) // 2)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 
 import networks
 import numpy as np
@@ -82,6 +83,17 @@ def changed_leading_sizes():
         assert_same(model.run(feeds), graphkiln.load(source).run(feeds))
 
 
+def files_of_another_set():
+    rank, source = distributed.init_comm(), networks.mlp()[0]
+    for strategy in ("tensor", "pipeline"):
+        folder = Path(f"{strategy}-{rank}")
+        distributed.shard(source, folder, distributed.job.joined().size, strategy)
+        manifest = folder / "shards.json"
+        manifest.write_text(manifest.read_text().replace('"y"', '"scores"'))
+        with pytest.raises(graphkiln.ModelError, match='lack the output "scores"'):
+            distributed.load(folder)
+
+
 def one_rank_has_a_bad_input():
     """The error comes before the exchange or after it, and the next run pairs up rightly."""
     rank = distributed.init_comm()
@@ -91,7 +103,7 @@ def one_rank_has_a_bad_input():
         for change, message in [({"x": [1, 2]}, "has shape"), ({"d": [0]}, "zero")]:
             with pytest.raises(graphkiln.InputError, match=message):
                 run({"x": [9], "d": [1]} | (change if rank == 1 else {}))
-            assert run({"x": [-rank], "d": [1]})["y"] == 0
+            assert run({"x": [-rank], "d": [1]}, timeout=None if rank else 600)["y"] == 0
 
 
 def differing_lists():
@@ -156,6 +168,8 @@ def bad_inputs():
                 model.run_many([good, good | change, good])
             with pytest.raises(graphkiln.InputError, match=r"out of step|typo"):
                 model.run(good | change if model.rank == 1 else good)
+        with pytest.raises(graphkiln.InputError, match='no output "0"'):
+            model.run(good, outputs=0)
         assert_same(model.run(good), expected)
     with pytest.raises(graphkiln.ModelError, match="absent"):
         distributed.load("absent.onnx" if model.rank == 1 else source)
@@ -176,7 +190,7 @@ def one_share_fails():
 def healthy():
     for scenario in (agreement, parallel_branches, regrouped_rows, sessions, random_draws):
         scenario()
-    for scenario in (bad_inputs, differing_lists, one_share_fails):
+    for scenario in (bad_inputs, differing_lists, one_share_fails, files_of_another_set):
         scenario()
     changed_leading_sizes()
     one_rank_has_a_bad_input()

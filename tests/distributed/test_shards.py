@@ -66,6 +66,7 @@ def test_a_share_does_not_run_outside_a_job():
     [
         ({"format": 2}, graphkiln.UnsupportedError),
         ({"ranks": 3}, graphkiln.ModelError),
+        ({"ranks": "2", "cut_inputs": {}, "cut_outputs": {}}, graphkiln.ModelError),
         ({"strategy": "data"}, graphkiln.ModelError),
         ({"inputs": []}, graphkiln.ModelError),
         (

@@ -32,6 +32,8 @@ def _finite_pairs(actual: Any, expected: Any) -> Iterator[tuple[NDArray[Any], ND
         if a.tolist() != b.tolist():
             raise _MismatchError
         return
+    if "c" in (a.dtype.kind, b.dtype.kind):
+        a, b = np.stack([a.real, a.imag]), np.stack([b.real, b.imag])
     a, b = a.astype(np.float64).ravel(), b.astype(np.float64).ravel()
     finite = np.isfinite(a) & np.isfinite(b)
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):

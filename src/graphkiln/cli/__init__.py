@@ -8,6 +8,7 @@ A subcommand is a line in COMMANDS and a module of that name with `add_arguments
 import argparse
 import importlib
 import importlib.metadata
+import io
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 def main(words: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status: 1 for a failure, 2 for wrong usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parse(sys.argv[1:] if words is None else words)
         status: int = arguments.main(arguments)

@@ -1,5 +1,6 @@
 """Reads and writes the array files that the command line names."""
 
+import re
 import types
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,9 +12,13 @@ from numpy.typing import NDArray
 
 from graphkiln import _core
 from graphkiln._files import replacing
+from graphkiln._names import quoted
 from graphkiln.errors import Error, InputError
 
 Array = NDArray[Any]
+
+# zipfile cuts a name at a zero, and refuses bytes that are not UTF-8.
+_UNFIT_FOR_ZIP = re.compile(r"[\0\ud800-\udfff]")
 
 
 def read(path: Path) -> dict[str, Array]:
@@ -27,7 +32,11 @@ def read(path: Path) -> dict[str, Array]:
         with path.open("rb") as file:
             if path.suffix == ".npy":
                 return {"": np.lib.format.read_array(file)}
-            return dict(np.lib.npyio.NpzFile(file))
+            members = dict(np.lib.npyio.NpzFile(file))
+        for name, member in members.items():
+            if not isinstance(member, np.ndarray):
+                raise ValueError(f"{quoted(name)} is not an array")
+        return members
     except OSError as error:
         raise InputError(f'cannot read "{path}": {error.strerror or error}') from error
     except Exception as error:  # NumPy and zipfile raise many kinds for a damaged file.
@@ -48,8 +57,12 @@ def flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
 
 def write(path: Path, values: Mapping[str, Any]) -> None:
     """Writes an .npz file, or an .npy file of one tensor, whole or not at all."""
-    # Strings would be pickled as objects, which np.load refuses.
-    tensors = {name: a.astype(str) if a.dtype == object else a for name, a in flatten(values)}
+    tensors: dict[str, Array] = {}
+    for name, array in flatten(values):
+        if name in tensors or (path.suffix == ".npz" and _UNFIT_FOR_ZIP.search(name)):
+            raise Error(f'"{path}" cannot hold an output under the name {quoted(name)}')
+        # Strings would be pickled as objects, which np.load refuses.
+        tensors[name] = array.astype(str) if array.dtype == object else array
     if path.suffix == ".npy" and len(tensors) != 1:
         raise Error(f'"{path}" can hold one tensor, not {len(tensors)}: use .npz, or --select one')
     with replacing(path) as file:

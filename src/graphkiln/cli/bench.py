@@ -36,7 +36,7 @@ def add_method_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--tolerance",
-        type=float,
+        type=loading.tolerance,
         default=Method.tolerance,
         help="the largest error that counts as right (default: %(default)s)",
     )

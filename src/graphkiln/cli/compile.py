@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from graphkiln import InputError, Model
+from graphkiln._files import check_destination
 from graphkiln._names import printable
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, progress
@@ -45,10 +46,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError("a budget and sample inputs go with --search or --tune")
     if not searches and arguments.json:
         raise InputError("only --search and --tune have a report for --json")
+    output = arguments.output or Path(f"{Path(arguments.model).stem}.kiln")
+    check_destination(str(output))  # A search takes minutes.
     model = loading.load_model(arguments)
     if searches:
         model = _improved(model, arguments)
-    output = arguments.output or Path(f"{Path(arguments.model).stem}.kiln")
     with progress(f"Writing {output}"):
         model.save(output)
     note(f"Saved {output} ({output.stat().st_size / 1e6:,.1f} MB)")

@@ -15,6 +15,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def tolerance(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a tolerance')
+    return float(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")

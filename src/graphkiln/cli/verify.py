@@ -13,12 +13,6 @@ from graphkiln.loading import opened_source
 from graphkiln.reports import differences
 
 
-def _tolerance(text: str) -> float:
-    if not 0 <= float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f'"{text}" is not a tolerance')
-    return float(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_arguments(parser)
     feeds.add_arguments(parser)
@@ -29,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="unoptimized (the default), onnxruntime, or a device",
     )
     parser.add_argument(
-        "--tolerance", type=_tolerance, default=2e-4, help="the largest error (default: 2e-4)"
+        "--tolerance",
+        type=loading.tolerance,
+        default=2e-4,
+        help="the largest error (default: 2e-4)",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 

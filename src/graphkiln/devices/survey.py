@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphkiln._files import cache_folder, replacing
+from graphkiln._files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln.devices.plugin import ONNX_TYPES, Plugin
 from graphkiln.errors import ResourceError
 
@@ -80,7 +80,7 @@ def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
         record = _record_for(request, plugin)
     except OSError as error:
         raise ResourceError(f"cannot read {error.filename}: {error.strerror}") from error
-    with contextlib.suppress(OSError, ValueError, TypeError):
+    with contextlib.suppress(*DAMAGED_JSON):
         return [Finding(*row) for row in json.loads(record.read_text())]
     findings = _run_trials(request)
     _check_addition(findings)

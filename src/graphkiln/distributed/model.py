@@ -12,7 +12,7 @@ from graphkiln import _values
 from graphkiln._names import check_known, in_order, quoted, several
 from graphkiln.distributed.job import Job
 from graphkiln.distributed.plan import Cut, Plan
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.model import Model, Placement, ValueSpec
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -42,6 +42,13 @@ class DistributedModel(abc.ABC):
         self._job, self._plan, self._local = job, plan, local
         self._name = f"model {next(_serial_numbers)}"
         job.agree("\n".join([self._name, *(f"{k} {v}" for k, v in plan._asdict().items())]))
+        shares = job.objects.allgather(set(local.outputs))
+        made = set.intersection(*shares) if plan.strategy == "tensor" else set.union(*shares)
+        if absent := [name for name in plan.outputs if name not in made]:
+            raise ModelError(
+                f"the ranks' files lack the output {quoted(absent[0])}, which the manifest lists: "
+                "they are not of one shard set"
+            )
 
     @property
     def rank(self) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from graphkiln._core import Graph
+from graphkiln._files import DAMAGED_JSON, checked_path, replacing
 from graphkiln._recipe import Recipe
 from graphkiln.distributed import pipeline, tensor
 from graphkiln.distributed.graphs import outline, size_in_bytes
@@ -31,6 +32,11 @@ class Load(NamedTuple):
 def check_strategy(strategy: object) -> None:
     if strategy not in get_args(Strategy):
         raise InputError(f'strategy must be "tensor" or "pipeline", not {strategy!r}')
+
+
+def _check_ranks(ranks: object) -> None:
+    if type(ranks) is not int or ranks < 1:
+        raise InputError(f"ranks must be a positive whole number, not {ranks!r}")
 
 
 def share(source: Source, strategy: Strategy, rank: int, ranks: int) -> tuple[Graph, Plan]:
@@ -64,9 +70,8 @@ def shard(
 ) -> list[Load]:
     """Writes a shard set into a new folder, one rank at a time. It needs no MPI."""
     check_strategy(strategy)
-    if not isinstance(ranks, int) or ranks < 1:
-        raise InputError(f"ranks must be a positive whole number, not {ranks!r}")
-    folder = Path(folder)
+    _check_ranks(ranks)
+    folder = Path(checked_path(folder))
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f'cannot write "{folder}": it exists, and is not an empty folder')
@@ -86,14 +91,20 @@ def _write_share(source: Source, strategy: Strategy, rank: int, ranks: int, fold
     graph.simplify()
     load = _load_of(graph, plan)
     standard.export(graph, {}, rank_file(folder, rank))
+    if rank == 0:
+        _write_plan(plan, folder)
+    return load
+
+
+def _write_plan(plan: Plan, folder: Path) -> None:
     fields = {
         key: {name: entry._asdict() for name, entry in value.items()}
         if isinstance(value, dict)
         else value
         for key, value in plan._asdict().items()
     }
-    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **fields}, indent=1) + "\n")
-    return load
+    with replacing(folder / MANIFEST) as file:
+        file.write(json.dumps({"format": FORMAT, **fields}, indent=1).encode() + b"\n")
 
 
 def _port(entry: dict[str, Any]) -> Port:
@@ -124,7 +135,7 @@ def read_plan(folder: str | os.PathLike[str]) -> Plan:
                 f'"{path}" has format {fields["format"]!r}, and this Graphkiln reads {FORMAT}'
             )
         check_strategy(fields["strategy"])
-        ranks = fields["ranks"]
+        _check_ranks(ranks := fields["ranks"])
         inputs, outputs = (
             {name: _port(entry) for name, entry in fields[key].items()}
             for key in ("inputs", "outputs")
@@ -134,5 +145,5 @@ def read_plan(folder: str | os.PathLike[str]) -> Plan:
             for key, whole in (("cut_inputs", inputs), ("cut_outputs", outputs))
         )
         return Plan(fields["strategy"], ranks, inputs, outputs, *cuts)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, InputError) as error:
+    except (*DAMAGED_JSON, InputError) as error:
         raise ModelError(f'cannot read "{path}": {type(error).__name__}: {error}') from None

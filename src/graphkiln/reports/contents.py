@@ -10,6 +10,7 @@ import onnx
 from graphkiln import ValueSpec, _kiln
 from graphkiln._core import Graph, Source, Value
 from graphkiln._graphs import all_nodes
+from graphkiln.errors import UnsupportedError
 from graphkiln.export.writer import weights
 from graphkiln.memory import MemoryPlan
 
@@ -20,8 +21,16 @@ def message(source: Source) -> onnx.ModelProto:
     """The model in a file that the engine has read, without its external weights."""
     if _kiln.is_kiln(source):
         source = _kiln.KilnFile(source).graph()
-    model: onnx.ModelProto = onnx.ModelProto.FromString(source.read(0, source.size).data)
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(source.read(0, source.size).data)
+    except Exception as error:  # Protobuf's own, as for graphs nested deeper than it allows.
+        raise UnsupportedError(f"the onnx package cannot read this model: {error}") from None
     return model
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives a string that is not UTF-8 as bytes."""
+    return field.decode(errors="backslashreplace") if isinstance(field, bytes) else field
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -42,7 +51,7 @@ def file_census(model: onnx.ModelProto) -> dict[str, Any]:
     nodes = [node for graph in graphs for node in graph.node]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
     tensors += (a.t for node in nodes for a in node.attribute if a.HasField("t"))
-    return _census([node.op_type for node in nodes], (math.prod(t.dims) for t in tensors))
+    return _census([_text(node.op_type) for node in nodes], (math.prod(t.dims) for t in tensors))
 
 
 def graph_census(graph: Graph) -> dict[str, Any]:
@@ -69,12 +78,12 @@ def declared(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
     def row(value: onnx.ValueInfoProto) -> dict[str, Any]:
         tensor, types = value.type.tensor_type, onnx.TensorProto.DataType
         sizes = [
-            d.dim_value if d.HasField("dim_value") else d.dim_param or None
+            d.dim_value if d.HasField("dim_value") else _text(d.dim_param) or None
             for d in tensor.shape.dim
         ]
         kind = types.Name(tensor.elem_type).lower() if tensor.elem_type in types.values() else "any"
         shape = sizes if tensor.HasField("shape") else None
-        return {"name": value.name, "type": kind, "shape": shape}
+        return {"name": _text(value.name), "type": kind, "shape": shape}
 
     return [row(value) for value in values]
 

@@ -8,7 +8,7 @@ import platform
 from pathlib import Path
 
 from graphkiln._core import instruction_set
-from graphkiln._files import cache_folder, replacing
+from graphkiln._files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln.errors import ResourceError
 
 VERSION = 1
@@ -40,7 +40,7 @@ class TuningCache:
 
     def get(self, problem: str) -> dict[str, int] | None:
         """None if there is no entry, or none that can be trusted."""
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        with contextlib.suppress(*DAMAGED_JSON):
             entry = json.loads(self._path(problem).read_bytes())
             settings: dict[str, int] = entry.pop("settings")
             known = all(type(v) is int and v in CHOICES[name] for name, v in settings.items())

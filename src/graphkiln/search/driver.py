@@ -63,6 +63,10 @@ class Search:
     def __init__(
         self, model: Model, feeds: Mapping[str, Any], budget: float, show: Callable[[str], None]
     ) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"the search takes a model from graphkiln.load, not {model!r:.80}")
+        if not callable(show):
+            raise InputError(f"progress must be a function that takes a line, not {show!r}")
         if model._opened is not None or not model._recipe.optimize:
             raise UnsupportedError('the search needs a model that is optimized for "cpu"')
         if not isinstance(budget, int | float) or not budget > 0:

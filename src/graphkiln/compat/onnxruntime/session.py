@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphkiln import ValueSpec, _values, load
-from graphkiln._names import quoted
+from graphkiln._names import quoted, several
 from graphkiln.compat.onnxruntime.options import (
     CPU,
     ProviderOptions,
@@ -68,9 +68,13 @@ class InferenceSession:
             raise UnsupportedError(f"InferenceSession has no option {', '.join(unknown)}")
         check_providers(providers, provider_options)
         options = self._options = sess_options or SessionOptions()
+        if not isinstance(options, SessionOptions):
+            raise InputError(f"sess_options must be SessionOptions, not {type(options).__name__}")
         if options.enable_profiling:
             raise UnsupportedError("for a profile, run: graphkiln profile MODEL --trace FILE")
-        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
         self._sizes = dict(options._sizes)
         self._model = load(
             path_or_bytes,
@@ -185,6 +189,9 @@ class InferenceSession:
     ) -> list[Any]:
         if options is not None and options.terminate:
             raise Error("the run was not started, because RunOptions.terminate is set")
+        if not isinstance(feeds, dict) and not isinstance(feeds, Mapping):
+            raise InputError(f"inputs must be a dict by name, not {type(feeds).__name__}")
+        names = None if names is None else several(names)
         feeds = {name: v._value if type(v) is OrtValue else v for name, v in feeds.items()}
         if self._sizes:
             self._check_overrides(feeds)
