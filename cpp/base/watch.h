@@ -4,8 +4,8 @@
 
 namespace graphkiln {
 
-// While it lives, runs on this thread call `look` between steps and within long parallel loops,
-// every `seconds` at most. It stops a run by throwing. Watches nest.
+// While it lives, loads and runs on this thread call `look` between nodes and within long loops,
+// every `seconds` at most. It stops them by throwing. Watches nest.
 class Watch {
  public:
   Watch(double seconds, std::function<void()> look);

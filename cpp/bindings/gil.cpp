@@ -15,6 +15,7 @@ namespace {
 namespace nb = nanobind;
 
 constexpr int kMostMillisecondsAtExit = 5000;
+constexpr double kSecondsBetweenSignals = 0.1;
 
 std::atomic<bool> is_closed = false;
 std::atomic<int> threads_inside = 0;  // of a Locked
@@ -34,6 +35,13 @@ void close_if_exiting(void*) noexcept {
     usleep(1000);
 }
 
+void handle_signals() {
+  // Python runs its handlers on the main thread only.
+  if (gettid() != getpid()) return;
+  const Locked locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace
 
 Unlocked::Unlocked() : state_(PyEval_SaveThread()) { is_unlocked = true; }
@@ -46,6 +54,8 @@ Unlocked::~Unlocked() {
   }
   is_unlocked = false;
 }
+
+Interruptible::Interruptible() : signals_(kSecondsBetweenSignals, handle_signals) {}
 
 Locked::Locked() : was_unlocked_(std::exchange(is_unlocked, false)) {
   if (depth++ == 0) {

@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "base/watch.h"
+
 namespace graphkiln {
 
 // Releases the GIL while it lives.
@@ -14,6 +16,16 @@ class Unlocked {
 
  private:
   PyThreadState* state_;
+};
+
+// The same for a load or run, which Python's signal handlers may end by raising.
+class Interruptible {
+ public:
+  Interruptible();
+
+ private:
+  Unlocked unlocked_;
+  Watch signals_;
 };
 
 // Holds the GIL while it lives, for running Python code. The interpreter's exit waits for it, and a

@@ -310,7 +310,7 @@ auto simplify_graph(const GraphHandle& self, const std::vector<std::string>& dis
   };
   const ThreadLimit limit(threads > 0 ? threads : available_cores());
   const Scoped busy(rules.empty() ? document.away : document.rewriting, true);
-  std::optional<Unlocked> unlocked;
+  std::optional<Interruptible> unlocked;
   if (rules.empty()) unlocked.emplace();
   simplify(graph);
   return steering.applied;

@@ -56,7 +56,7 @@ Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHa
                                    : std::make_shared<const Backend>();
   backend = with_own_kernels(std::move(backend), planners);
   Imported taken = graph.take();
-  const Unlocked unlocked;
+  const Interruptible unlocked;
   if (threads <= 0) threads = available_cores();
   const ThreadLimit limit(threads);
   const Steering steering({disabled.begin(), disabled.end()});

@@ -5,7 +5,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include "base/watch.h"
 #include "bindings/arrays.h"
@@ -36,21 +35,13 @@ TensorList tensors_of(const nb::list& values, const std::vector<ValueInfo>& info
   return tensors;
 }
 
-void handle_signals() {
-  // Python runs its handlers on the main thread only.
-  if (gettid() != getpid()) return;
-  const Locked locked;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 // Calls `compute` on the values as the model's inputs, without the GIL.
 nb::list call(const Model& model, const nb::list& values,
               FunctionRef<TensorList(TensorList)> compute) {
   nb::list keep;
   TensorList tensors = tensors_of(values, model.signature().inputs, "input", keep);
   {
-    const Unlocked unlocked;
-    const Watch signals(0.1, handle_signals);
+    const Interruptible unlocked;
     tensors = compute(std::move(tensors));
   }
   nb::list results;

@@ -46,7 +46,7 @@ class Source {
   }
 
   GraphHandle graph() {
-    const Unlocked unlocked;
+    const Interruptible unlocked;
     const std::scoped_lock lock(mutex_);
     const FunctionSource functions = dialect_ == Dialect::Standard ? standard_function : nullptr;
     return GraphHandle::of(import_onnx(message_.view, tensors_, functions, dialect_));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/flat_map.h"
+#include "base/watch.h"
 #include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/upgrade.h"
@@ -168,6 +169,7 @@ class Importer {
     const auto leave = [](size_t* depth) { --*depth; };
     const std::unique_ptr<size_t, decltype(leave)> level(&++depth_);
     for (const NodeProto& node : proto.nodes) {
+      Watch::check();
       Values results = add_node(node, scope);
       results.resize(node.outputs.size(), &lost_);
       for (size_t i = 0; i < results.size(); ++i) {

@@ -1,5 +1,6 @@
 #include "optimizer/rule.h"
 
+#include "base/watch.h"
 #include "optimizer/steering.h"
 
 namespace graphkiln {
@@ -42,6 +43,7 @@ RuleSet& simplifications() {
 bool rewrite(Graph& graph, FunctionRef<bool(Node&)> visit) {
   bool changed = false;
   for (auto next = graph.nodes.begin(); next != graph.nodes.end();) {
+    Watch::check();
     Node& node = *next;
     const auto previous = next == graph.nodes.begin() ? graph.nodes.end() : std::prev(next);
     const bool replaced = !node.erased && visit(node);

@@ -1,5 +1,7 @@
 """Past each limit of docs/limits.md comes a clear refusal, in little memory and time."""
 
+import signal
+
 import numpy as np
 import pytest
 from harness import check, normal, parse, single
@@ -111,6 +113,17 @@ def test_a_load_is_refused(name):
 
 
 @capped
+def test_a_signal_handler_stops_a_load():
+    # Left alone, the import would go on to refuse the model.
+    model = functions(60, TWICE).SerializeToString()
+    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        graphkiln.load(model)
+    assert stopped.value.__context__ is None
+
+
+@capped
 def test_models_just_inside_the_limits_run():
     x = normal(1)
     for model, expected in [
@@ -166,6 +179,13 @@ def test_folding_stops_doubling_a_constant():
 @capped
 def test_folding_leaves_strings_alone():
     assert left_to_run(doubling("StringConcat", np.array(["a"], object))) == ["StringConcat"] * 43
+
+
+@capped
+def test_a_run_stops_doubling_a_string():
+    model = doubling("StringConcat", np.array(["a"], object))
+    with pytest.raises(ResourceError, match=r'StringConcat "v24".*memory_limit'):
+        graphkiln.load(model, memory_limit=10**7).run({"x": normal(1)})
 
 
 @capped

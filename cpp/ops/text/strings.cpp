@@ -2,7 +2,9 @@
 
 #include <unordered_set>
 
+#include "base/budget.h"
 #include "base/thread_pool.h"
+#include "base/work.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/prepared.h"
@@ -73,6 +75,15 @@ void normalize(Call& call) {
 
 void concat(Call& call) {
   const Tensor& result = call.out();
+  // Text is not charged to the budget, so this alone keeps a loop from doubling it without end.
+  if (const auto& budget = Budget::current()) {
+    int64_t bytes = 0;
+    for (const Tensor& input : {call.in(0), call.in(1)}) {
+      for (const std::string& part : input.span<std::string>())
+        bytes = checked_add(bytes, work_of({std::ssize(part), result.count() / input.count()}));
+    }
+    budget->expect_room(bytes);
+  }
   for (size_t input = 0; input < 2; ++input) {
     const Layout layout = call.in(input).layout().broadcast(result.shape);
     const auto* parts = call.in(input).as<std::string>();
