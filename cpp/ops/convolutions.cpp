@@ -41,6 +41,7 @@ int64_t check_weights(Inference& rule, size_t bias) {
 }
 
 std::vector<Sliding<Dim>> infer_forward(Inference& rule, size_t bias) {
+  require(!rule.attributes.flag("ceil_mode"), "it cannot have a ceil_mode");
   const int64_t groups = check_weights(rule, bias);
   const std::span<const Dim> input = rule.shape(0);
   const std::span<const Dim> weights = rule.shape(1);

@@ -145,6 +145,7 @@ void matmul_integer(Call& call) {
 }
 
 void infer_conv_integer(Inference& rule) {
+  require(!rule.attributes.flag("ceil_mode"), "it cannot have a ceil_mode");
   check_types(rule);
   const Dims& x = image_shape(rule);
   const Dims& w = rule.shape(1, x.size());

@@ -220,8 +220,10 @@ void infer_split(Inference& rule) {
 
 bool view_split(Inference& rule, size_t output, Layout& layout) {
   const size_t axis = rule.axis(0);
-  for (size_t i = 0; i < output; ++i)
-    layout.offset += shape_of(rule, i)[axis] * layout.strides[axis];
+  for (size_t i = 0; i < output; ++i) {
+    if (const auto& shape = rule.out(i).shape)
+      layout.offset += (*shape)[axis].value() * layout.strides[axis];
+  }
   layout.shape = shape_of(rule, output);
   return true;
 }

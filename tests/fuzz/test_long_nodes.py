@@ -55,10 +55,31 @@ def aligned(bins, **attributes):
     return single("RoiAlign", ones(1, 1, 2, 2), box, [0], output_height=bins, **attributes)
 
 
+def recurrence(**options):
+    return single("RNN", ones(2**15, 1, 1), ones(1, 1024, 1), ones(1, 1024, 1024), **options)
+
+
+PORTABLE = ("RNN", "Conv")
 LONG = {
     "NonMaxSuppression": suppression,
     "Det": lambda: single("Det", np.eye(2048, dtype="f"), constant=[0]),
-    "RNN": lambda: single("RNN", ones(2**15, 1, 1), ones(1, 1024, 1), ones(1, 1024, 1024)),
+    "RNN": recurrence,
+    "tuned RNN": lambda: recurrence(constant=[1, 2]),
+    "RegexFullMatch": lambda: single(
+        "RegexFullMatch", np.array(["a" * 2**20], object), pattern="(a*){1000}" * 8
+    ),
+    "TfIdfVectorizer": lambda: single(
+        "TfIdfVectorizer",
+        np.ones(2**17, np.int64),
+        mode="TF",
+        min_gram_length=2,
+        max_gram_length=2,
+        max_skip_count=2**17,
+        pool_int64s=[1, 1],
+        ngram_counts=[0, 0],
+        ngram_indexes=[0],
+        constant=[0],
+    ),
     "LRN": lambda: single("LRN", ones(1, 2**18), size=2**18),
     "ConvTranspose": lambda: single("ConvTranspose", ones(1, 1, 2**18), ones(1, 1, 2**17)),
     "CausalConvWithState": lambda: single(
@@ -86,7 +107,7 @@ LONG = {
 def test_a_timeout_stops_it(name):
     """Those with constant operands must not be computed at load either."""
     model, feeds = LONG[name]()
-    loaded = graphkiln.load(model, optimize=name not in ("RNN", "Conv"), threads=2)
+    loaded = graphkiln.load(model, optimize=name not in PORTABLE, threads=2)
     with pytest.raises(ResourceError, match="the run passed its timeout"):
         loaded.run(feeds, timeout=0.15)
 

@@ -40,9 +40,9 @@ def test_a_transposed_conv_cannot_crop_more_than_it_has():
         ("ConvInteger", codes(np.uint8, 2, 2, 6), codes(np.int8, 3, 2, 3)),
     ],
 )
-def test_a_window_past_the_padding_reads_zeros(op_type, x, w):
-    expected = run(*single(op_type, x, w, strides=[2], pads=[0, 1]), optimize=False)
-    check(*single(op_type, x, w, constant=[1], strides=[2], ceil_mode=1), expected)
+def test_no_window_of_a_convolution_passes_the_padding(op_type, x, w):
+    with pytest.raises(graphkiln.ModelError, match="cannot have a ceil_mode"):
+        run(*single(op_type, x, w, constant=[1], strides=[2], ceil_mode=1))
 
 
 @pytest.mark.parametrize("count", [1, 4])

@@ -100,7 +100,6 @@ bool bind(Binder& binder) {
 }
 
 void infer(Inference& rule) {
-  expect_whole_windows(rule.attributes);
   infer_head(rule, "Conv");
   require(rule.rank(0) <= 5, "it has more than three spatial axes");
   if (!rule.attributes.has("packed_from")) return;

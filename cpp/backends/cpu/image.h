@@ -24,11 +24,6 @@ struct ImageWindow {
 // With fewer channels, a tap is too short a piece of a row, and is joined with its neighbours.
 constexpr int64_t kFewChannels = 16;
 
-// Joined taps are read without bounds, so no window may pass the padding.
-inline void expect_whole_windows(const Attributes& conv) {
-  require(!conv.flag("ceil_mode"), "it cannot have a ceil_mode");
-}
-
 inline bool is_depthwise(const Shape& weights, int64_t groups) {
   return groups > 1 && weights[0] == groups && weights[1] == 1;
 }

@@ -72,7 +72,6 @@ void check_operands(Inference& rule, DType result, int64_t columns) {
 void infer(Inference& rule) {
   const auto& weights = rule.attributes.get<Ints>("packed_from");
   require(weights.size() >= 2 && weights.size() <= 5, "its weights have shape ", weights);
-  expect_whole_windows(rule.attributes);
   const IntegerNode node(rule.node);
   rule.set_type(0, dtype_from_onnx(rule.attributes.get<int64_t>("to")));
   check_operands(rule, rule.out().dtype, node.columns());
@@ -237,8 +236,7 @@ IntegerNode::IntegerNode(Builder& b, Value* x, Value* zero, const Tensor& weight
   int64_t groups = 1;
   int64_t piece = weights.shape[0];
   if (conv != nullptr) {
-    for (const char* name :
-         {"auto_pad", "ceil_mode", "dilations", "group", "kernel_shape", "pads", "strides"}) {
+    for (const char* name : {"auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"}) {
       if (const Attribute* value = conv->find(name)) attributes.set(name, *value);
     }
     order = channels_last(weights.rank());

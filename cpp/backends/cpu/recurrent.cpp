@@ -2,17 +2,16 @@
 // ahead of the node, which then takes that in place of its input.
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/gates.h"
-#include "base/thread_pool.h"
-#include "base/watch.h"
+#include "base/work.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
+#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/recurrence.h"
 
@@ -112,7 +111,6 @@ void infer(Inference& rule) {
 }
 
 struct Layer {
-  static constexpr int64_t kStepsPerLook = 32;  // for a timeout
   enum Operand : uint8_t { kSequence = kCell + 1, kLastHidden, kLastCell };
 
   Recurrence form;
@@ -153,7 +151,7 @@ struct Layer {
 
   // Takes up to a tile's rows of sequences through time together, sharing each read of the weights.
   void run(const Frame& frame, int64_t direction, int64_t first, std::span<const int64_t> lengths,
-           float* hidden, const std::atomic<bool>& stopped) const {
+           float* hidden) const {
     const auto& gates = routines<GateRoutines>();
     const int64_t rows = std::ssize(lengths);
     const int64_t direct = direct_gates(form) * size;
@@ -169,10 +167,7 @@ struct Layer {
         std::fill_n(frame.at(kSequence) + output_at(t, direction, first + r), size, 0.0F);
     }
     for (int64_t i = 0; i < std::ranges::max(lengths); ++i) {
-      if (i % kStepsPerLook == kStepsPerLook - 1) {
-        Watch::check();
-        if (stopped) return;
-      }
+      watch_before(size * width());
       const auto for_live_rows = [&](FunctionRef<void(const float*, int64_t)> body, bool emits) {
         for (int64_t r = 0; r < rows; ++r) {
           if (i >= lengths[r]) continue;
@@ -222,19 +217,13 @@ struct Layer {
     const Tensor given{length_type, {batch}, frame.operands[kLengths], nullptr};
     const Ints lengths = given ? sequence_lengths(given, steps) : Ints(batch, steps);
     const int64_t blocks = ceil_div(batch, kTileRows);
-    std::atomic<bool> stopped = false;  // only the calling thread has a watch
-    parallel_for(
-        form.directions * blocks, steps * blocks * size * width(), [&](int64_t task, int thread) {
-          const int64_t first = task % blocks * kTileRows;
-          try {
-            run(frame, task / blocks, first,
-                std::span(lengths).subspan(first, std::min<int64_t>(kTileRows, batch - first)),
-                frame.scratch(thread), stopped);
-          } catch (...) {
-            stopped = true;
-            throw;
-          }
-        });
+    const int64_t work = work_of({steps, blocks, size, width()});
+    parallel_long_for(form.directions * blocks, work, [&](int64_t task, int thread) {
+      const int64_t first = task % blocks * kTileRows;
+      run(frame, task / blocks, first,
+          std::span(lengths).subspan(first, std::min<int64_t>(kTileRows, batch - first)),
+          frame.scratch(thread));
+    });
   }
 };
 

@@ -1,8 +1,9 @@
 // TfIdfVectorizer, which counts n-grams.
 
-#include "base/thread_pool.h"
+#include "base/work.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/long_tasks.h"
 #include "ops/lookup.h"
 #include "ops/prepared.h"
 
@@ -18,14 +19,19 @@ class Ngrams {
   Lookup tokens;
   int64_t width = 0;
 
+  int64_t work(int64_t length) const {
+    constexpr int64_t work_per_token = 25;
+    return work_of({length, most_skips(length) + 1, std::min(longest_, length), work_per_token});
+  }
+
   void count(std::span<const int64_t> text, float* counts) const {
     const int64_t length = std::ssize(text);
     std::fill_n(counts, width, 0.0F);
-    const int64_t most_skips = longest_ > 1 ? std::min(most_skips_, length) : 0;
-    for (int64_t skips = 0; skips <= most_skips; ++skips) {
+    for (int64_t skips = 0; skips <= most_skips(length); ++skips) {
       // Single tokens are the same however many are skipped, and count once.
       const int64_t shortest = std::max<int64_t>(shortest_, skips > 0 ? 2 : 1);
       for (int64_t start = 0; start < length; ++start) {
+        if (start % 256 == 255) Watch::check();
         int64_t state = 0;
         for (int64_t n = 1, at = start; n <= longest_ && at < length; ++n, at += skips + 1) {
           const auto found = next_.find(edge(state, text[at]));
@@ -86,6 +92,9 @@ class Ngrams {
     }
   }
 
+  int64_t most_skips(int64_t length) const {
+    return longest_ > 1 ? std::min(most_skips_, length) : 0;
+  }
   int64_t edge(int64_t state, int64_t token) const { return state * (tokens.size() + 1) + token; }
 
   int64_t shortest_, longest_, most_skips_;
@@ -104,13 +113,12 @@ void infer_tfidf(Inference& rule) {
 }
 
 void tfidf(Call& call) {
-  constexpr int64_t work_per_token = 50;
   const auto ngrams = prepared<Ngrams>(call.node);
   const Ints tokens = ngrams->tokens.find(call.in(0));
   const int64_t length = call.in(0).shape.back();
   auto* counts = call.out().as<float>();
   const int64_t rows = call.out().count() / ngrams->width;
-  parallel_ranges(rows, length * work_per_token + ngrams->width, [&](int64_t begin, int64_t end) {
+  parallel_long_ranges(rows, ngrams->work(length) + ngrams->width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row)
       ngrams->count(std::span(tokens).subspan(row * length, length), counts + row * ngrams->width);
   });

@@ -13,6 +13,8 @@ class Regex {
  public:
   explicit Regex(std::string_view pattern);
   bool matches_whole(std::string_view text) const;
+  // About the most operations that one character of a text takes.
+  int64_t size() const { return std::ssize(program_) + 1; }
 
  private:
   class Compiler;

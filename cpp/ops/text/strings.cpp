@@ -3,10 +3,10 @@
 #include <unordered_set>
 
 #include "base/budget.h"
-#include "base/thread_pool.h"
 #include "base/work.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/long_tasks.h"
 #include "ops/prepared.h"
 #include "ops/text/regex.h"
 #include "ops/text/utf8.h"
@@ -146,11 +146,13 @@ void infer_match(Inference& rule) {
 }
 
 void match(Call& call) {
-  constexpr int64_t work_per_string = 1000;
   const auto pattern = prepared<Pattern>(call.node);
   const auto* texts = call.in(0).as<std::string>();
   auto* results = call.out().as<bool>();
-  parallel_ranges(call.out().count(), work_per_string, [&](int64_t begin, int64_t end) {
+  int64_t work = 0;
+  for (const std::string& text : call.in(0).span<std::string>())
+    work = std::max(work, work_of({std::ssize(text) + 1, pattern->size()}));
+  parallel_long_ranges(call.out().count(), work, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) results[i] = pattern->matches_whole(texts[i]);
   });
 }
