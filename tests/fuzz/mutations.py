@@ -31,6 +31,8 @@ REALS = [
 ]
 TYPES = [code for code in TensorProto.DataType.values() if code]
 COMMON_TYPES = [TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT64, TensorProto.INT32]
+STRAY_INTEGERS = ["axis", "captures", "ceil_mode", "channels_last", "group", "head_inputs", "tile"]
+STRAY_LISTS = ["axes", "dilations", "formula", "kernel_shape", "packed_from", "pads", "sizes"]
 MOST_ELEMENTS = 20_000
 DATA_FILE, DATA_BYTES = "data", 4096
 
@@ -171,6 +173,14 @@ def new_attribute(m):
     integers = [m.pick(m.pick([SMALL, INTEGERS])) for _ in range(m.pick([1, 2, 2, 4]))]
     values = {"INT": integers[0], "INTS": integers, "FLOAT": m.pick(REALS), "FLOATS": REALS[:2]}
     node.attribute.append(helper.make_attribute(name, values[declared.type.name]))
+
+
+def stray_attribute(m):
+    """One that the operator lacks, but shared code or the node that replaces it may read."""
+    integers = [m.pick(m.pick([SMALL, INTEGERS])) for _ in range(m.pick([2, 4, 4]))]
+    name = m.pick(STRAY_INTEGERS + STRAY_LISTS)
+    value = integers if name in STRAY_LISTS else m.pick([1, integers[0]])
+    m.node().attribute.append(helper.make_attribute(name, value))
 
 
 def swapped_attribute(m):
@@ -335,7 +345,7 @@ def opset(m):
 MUTATIONS = [
     *[attribute_value, tensor_values] * 5,
     *[tensor_shape, all_shapes, constancy] * 3,
-    *[new_attribute, types, edges, vast_but_empty, vast_view, operator] * 2,
+    *[new_attribute, stray_attribute, types, edges, vast_but_empty, vast_view, operator] * 2,
     *[swapped_attribute, tensor_header, external_data, declaration, boundary, opset],
 ]
 
