@@ -4,12 +4,18 @@
 #include <cmath>
 
 #include "optimizer/rule.h"
+#include "optimizer/scaling.h"
 
 namespace graphkiln {
 namespace {
 
 bool has_full_precision(const Value* value) {
   return value->fact.dtype == DType::Float32 || value->fact.dtype == DType::Float64;
+}
+
+bool is_finite(const Value* constant) {
+  return std::ranges::all_of(constant->constant().to_doubles(),
+                             [](double number) { return std::isfinite(number); });
 }
 
 Value* along_axis(Builder& b, Value* vector, size_t axis, size_t rank) {
@@ -25,8 +31,13 @@ Value* split_batch_norm(Builder& b, const Match& m) {
   const size_t rank = Builder::shape(x).size();
   if (rank < 2 || !Builder::shape(x)[1].is_constant() || Builder::shape(m["scale"]).size() != 1)
     return nullptr;
+  // An infinite scale would leave the difference of two infinities.
+  const float padding = b.attributes.real("epsilon", 1e-5F);
+  if (!is_finite(m["scale"]) ||
+      std::ranges::count(m["variance"]->constant().to_doubles(), -padding) > 0)
+    return nullptr;
   const auto given = [&](std::string_view name) { return b.cast(m[name], x->fact.dtype); };
-  Value* epsilon = b.scalar(b.attributes.real("epsilon", 1e-5F), x);
+  Value* epsilon = b.scalar(padding, x);
   Value* scale =
       b.op("Div", {given("scale"), b.op("Sqrt", {b.op("Add", {given("variance"), epsilon})})});
   Value* shift = b.op("Sub", {given("bias"), b.op("Mul", {given("mean"), scale})});
@@ -46,8 +57,7 @@ Value* per_channel(Builder& b, const Match& m) {
     if (constant.shape[axis] != 1 && (!channels || result[1] != constant.shape[axis]))
       return nullptr;
   }
-  if (!std::ranges::all_of(constant.to_doubles(), [](double c) { return std::isfinite(c); }))
-    return nullptr;
+  if (!is_finite(m["c"])) return nullptr;
   return b.op("Expand",
               {b.constant(constant.reshaped({constant.count()})), b.ints({result[1].value()})});
 }
@@ -64,6 +74,9 @@ Value* absorb_scale(Builder& b, const Match& m) {
   if (transposed && conv.attributes.integer("group", 1) != 1) return nullptr;
   Value* scale = per_channel(b, m);
   if (scale == nullptr) return nullptr;
+  for (const Value* scaled : {m["w"], m["bias"]}) {
+    if (scaled != nullptr && !can_absorb(scaled->constant(), m["c"]->constant())) return nullptr;
+  }
   Value* weights =
       b.op("Mul", {m["w"], along_axis(b, scale, transposed ? 1 : 0, m["w"]->constant().rank())});
   Value* bias = m["bias"] != nullptr ? b.op("Mul", {m["bias"], scale}) : nullptr;
@@ -90,7 +103,9 @@ Value* absorb_zero_padding(Builder& b, const Match& m) {
   for (size_t i = 0; i < added.size(); ++i) {
     const size_t axis = i % rank;
     if (added[i] < 0 || added[i] > INT16_MAX || (axis < 2 && added[i] != 0)) return nullptr;
-    if (axis >= 2) pads[i / rank * (rank - 2) + axis - 2] += added[i];
+    if (axis < 2) continue;
+    int64_t& pad = pads[i / rank * (rank - 2) + axis - 2];
+    pad = checked_add(pad, added[i]);
   }
   Attributes attributes = b.attributes;
   attributes.set("pads", pads);

@@ -1,6 +1,7 @@
 #include "optimizer/folding.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "base/memory.h"
 #include "base/work.h"
@@ -148,15 +149,14 @@ void Repeats::share_constants(Graph& graph, Node& node) {
     if (input == nullptr || !input->constant()) continue;
     const Tensor& tensor = input->constant();
     if (!is_plain(tensor.dtype) || tensor.bytes() > kLargestShared) continue;
-    const size_t hash =
+    size_t hash =
         std::hash<std::string_view>()({static_cast<const char*>(tensor.data), tensor.bytes()});
-    auto [entry, end] = constants_.equal_range(hash);
-    while (entry != end && !identical(entry->second->constant(), tensor)) ++entry;
-    if (entry == end) {
-      constants_.emplace(hash, input);
-    } else {
-      graph.replace_uses(input, entry->second);
-    }
+    hash += static_cast<size_t>(tensor.dtype);
+    for (const int64_t size : tensor.shape) hash = hash * 31 + size;
+    Value*& earlier = constants_[hash];
+    // One that has lost its last use has lost its contents too.
+    if (earlier == nullptr || !identical(earlier->constant(), tensor)) earlier = input;
+    graph.replace_uses(input, earlier);
   }
 }
 

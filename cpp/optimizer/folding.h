@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "base/flat_map.h"
 #include "graph/graph.h"
 
@@ -34,8 +32,8 @@ class Repeats {
  private:
   void share_constants(Graph& graph, Node& node);
 
-  FlatMap<size_t, Node*> nodes_;  // by hash, or by the next that is free
-  std::unordered_multimap<size_t, Value*> constants_;
+  FlatMap<size_t, Node*> nodes_;       // by hash, or by the next that is free
+  FlatMap<size_t, Value*> constants_;  // by hash
 };
 
 }  // namespace graphkiln

@@ -1,6 +1,7 @@
 // Normalizations that exporters spell out in arithmetic.
 
 #include "optimizer/rule.h"
+#include "optimizer/scaling.h"
 
 namespace graphkiln {
 namespace {
@@ -20,9 +21,9 @@ Value* normalization(Builder& b, const Match& m, std::string type) {
   Value* x = m["x"];
   if (x->fact.dtype != DType::Float32 || !m.is_closed() || !averages_last_axis(m.node("spread")))
     return nullptr;
-  const Dim width = Builder::shape(x).back();
-  if (!width.is_constant()) return nullptr;
-  Value* ones = b.op("Expand", {b.scalar(1, x), b.ints({width.value()})});
+  const Dims& shape = Builder::shape(x);
+  if (shape.empty() || !shape.back().is_constant()) return nullptr;
+  Value* ones = b.op("Expand", {b.scalar(1, x), b.ints({shape.back().value()})});
   return b.op(std::move(type), {x, ones}, {{"epsilon", static_cast<float>(m.number("epsilon"))}});
 }
 
@@ -35,8 +36,7 @@ Value* rms_norm(Builder& b, const Match& m) { return normalization(b, m, "RMSNor
 Value* absorb_scale(Builder& b, const Match& m) {
   if (!m.is_closed() || !is_row_of(m["factor"], m["x"]) || !is_row_of(m["scale"], m["x"]))
     return nullptr;
-  // In a narrow type the two factors' product could overflow.
-  if (bits_of(m["scale"]->fact.dtype) < 32) return nullptr;
+  if (!can_absorb(m["scale"]->constant(), m["factor"]->constant())) return nullptr;
   const Node& norm = m.node("norm");
   return b.op(norm.type, {m["x"], b.op("Mul", {m["scale"], m["factor"]})}, norm.attributes);
 }

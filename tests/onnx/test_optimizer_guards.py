@@ -82,6 +82,34 @@ def test_float16_factors_are_not_multiplied_together():
     check(parse(text, w=np.full(4, 300, np.float16)), {"x": np.zeros((1, 4), np.float16)})
 
 
+@pytest.mark.parametrize("first", ["LayerNormalization(x, v)", "Conv(x, w)", "Conv(x, unit, v)"])
+def test_factors_whose_product_overflows_stay_apart(first):
+    weights = {"v": F([1e20]), "w": F([[[1e20]]]), "unit": F([[[1]]])}
+    model = parse(f"g (float[1, 1, 1] x) => (y) {{ n = {first}  y = Mul(n, v) }}", **weights)
+    check(model, {"x": F([[[-1e20 if "unit" in first else 0]]])}, [F([[[0]]])])
+
+
+@pytest.mark.parametrize(("scale", "variance"), [(1, 0), (np.inf, 1)])
+def test_a_batch_norm_may_scale_by_infinity(scale, variance):
+    text = "g (float[2, 1] x) => (y) { y = BatchNormalization<epsilon = 0.0>(x, s, b, b, v) }"
+    model = parse(text, s=F([scale]), b=F([2]), v=F([variance]))
+    check(model, {"x": F([[1], [3]])}, [F([[-np.inf], [np.inf]])])
+
+
+def test_a_value_that_turns_out_a_scalar_has_no_last_axis():
+    model = parse(
+        """g (float x, float[2] z) => (y) {
+            many = Neg(ones)  top = ReduceMax<keepdims = 0>(many)  c = Less(top, e)
+            v = If<then_branch = a () => (x) {}, else_branch = b () => (z) {}>(c)
+            s = Mul(v, v)  m = ReduceMean(s, last)  p = Add(m, e)  r = Sqrt(p)  y = Div(v, r)
+        }""",
+        ones=np.ones(100, F),
+        last=[-1],
+        e=F(1e-5),
+    )
+    assert_refused(model, {"x": np.array(F(2)), "z": normal(2)}, "out of range for rank 0")
+
+
 def test_a_nan_is_the_maximum_of_its_window():
     x = F([[[1, np.nan, np.nan, 2, np.nan, np.nan, 3, 4]]])
     expected = F([[[np.nan, np.nan, np.nan, 4]]])
