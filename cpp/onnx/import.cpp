@@ -102,19 +102,26 @@ bool same_facts(const Fact& a, const Fact& b) {
 
 // Roughly the memory that one more copy of a node takes. A Constant's copies share its tensor.
 size_t weight_of(const NodeProto& proto, const Arguments& arguments) {
-  size_t bytes = proto.name.size();
+  size_t bytes = proto.name.size() + proto.type.size() + proto.overload.size();
+  for (const AttributeProto& given : proto.attributes)
+    bytes += given.name.size() + given.reference.size();
   for (const auto* names : {&proto.inputs, &proto.outputs, &proto.captures}) {
     for (const std::string_view name : *names) bytes += kBytesPerOperand + name.size();
   }
   for (const auto& [name, attribute] : arguments) {
     const bool shared =
         proto.type == "Constant" && std::holds_alternative<Tensor>(attribute->value);
-    if (const GraphProto* body = attribute->body.get()) {
-      bytes += kBytesPerOperand *
-               (body->initializers.size() + body->inputs.size() + body->outputs.size());
-    } else if (!shared) {
-      bytes += attribute->message.size();
-    }
+    if (!attribute->body && !shared) bytes += attribute->message.size();
+  }
+  return bytes;
+}
+
+// Likewise for a graph or a function, without its nodes.
+size_t weight_of(const GraphProto& proto) {
+  size_t bytes = 0;
+  for (const auto& weight : proto.initializers) bytes += kBytesPerOperand + weight.first.size();
+  for (const auto* values : {&proto.inputs, &proto.outputs}) {
+    for (const ValueInfo& info : *values) bytes += kBytesPerOperand + info.name.size();
   }
   return bytes;
 }
@@ -139,7 +146,6 @@ class Importer {
     proto.initializers.clear();
     for (const ValueInfo& info : proto.inputs) {
       Value*& value = scope.values[info.name];
-      if (value != nullptr && model_.ir_version < 4) continue;
       result.signature.inputs.push_back(info);
       result.signature.defaults.push_back(value != nullptr ? value->constant() : Tensor{});
       value = graph.inputs.emplace_back(graph.add_value(info.name, declared_fact(info)));
@@ -168,6 +174,7 @@ class Importer {
       throw Refusal{cat("functions and graphs are nested more than ", kDeepestNesting, " deep")};
     const auto leave = [](size_t* depth) { --*depth; };
     const std::unique_ptr<size_t, decltype(leave)> level(&++depth_);
+    count(0, weight_of(proto));
     for (const NodeProto& node : proto.nodes) {
       Watch::check();
       Values results = add_node(node, scope);
@@ -196,13 +203,13 @@ class Importer {
     scope.graph.sweep();
   }
 
-  void count(const Site& site) {
+  void count(size_t nodes, size_t bytes) {
     const auto check = [](size_t amount, size_t most, std::string_view unit) {
       if (amount > most)
         throw Refusal{cat("its functions and loops expand to more than ", most, " ", unit)};
     };
-    check(++nodes_, kSpareNodes + kNodesPerNode * model_.node_count, "nodes");
-    check(bytes_ += weight_of(site.proto, site.arguments), most_bytes_, "bytes");
+    check(nodes_ += nodes, kSpareNodes + kNodesPerNode * model_.node_count, "nodes");
+    check(bytes_ += bytes, most_bytes_, "bytes");
   }
 
   // Returns no values if the node is unsupported, or depends on one that is.
@@ -215,7 +222,7 @@ class Importer {
     try {
       Site site{proto, scope,  arguments_of(proto, caller),
                 {},    origin, version_of(proto.domain, &caller)};
-      count(site);
+      count(1, weight_of(proto, site.arguments));
       const auto resolve = [&](std::string_view name) -> Value* {
         if (name.empty()) return nullptr;
         Value* const* found = scope.values.find(name);
@@ -281,8 +288,10 @@ class Importer {
             " inputs, but its function takes ", function.graph.inputs.size());
     Caller caller{function.opsets, &function, &outer, site.arguments,
                   outer.origin.empty() ? site.origin : outer.origin};
-    for (const AttributeProto& fallback : function.defaults)
+    for (const AttributeProto& fallback : function.defaults) {
+      count(0, kBytesPerOperand + fallback.name.size());
       caller.arguments.emplace(fallback.name, &fallback);
+    }
     return splice(function.graph, {site.scope.graph, caller}, site);
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/flat_map.h"
 #include "onnx/node_order.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/wire.h"
@@ -90,6 +91,13 @@ std::string qualified(std::string_view domain, std::string_view name) {
   return domain.empty() ? cat(name) : cat(domain, ".", name);
 }
 
+// Before IR version 4, every graph listed its constants among its inputs.
+void drop_constant_inputs(GraphProto& graph) {
+  FlatMap<std::string_view, bool> constants;
+  for (const auto& initializer : graph.initializers) constants[initializer.first] = true;
+  std::erase_if(graph.inputs, [&](const ValueInfo& info) { return constants.contains(info.name); });
+}
+
 class Parser {
  public:
   Parser(TensorReader& tensors, std::string_view file)
@@ -114,6 +122,7 @@ class Parser {
         default: break;
       }
     }
+    if (lists_constants) drop_constant_inputs(graph);
     order_nodes(graph);
     --depth_;
     return graph;
@@ -142,6 +151,7 @@ class Parser {
   }
 
   size_t node_count = 0;
+  bool lists_constants = false;
 
  private:
   NodeProto node(std::string_view message) {
@@ -240,6 +250,7 @@ ModelProto parse_model(std::string_view message, TensorReader& tensors) {
   if (!graph) fail("it is not an ONNX model, or it is truncated: it holds no graph");
   require(!model.opsets.empty() || model.ir_version < 3, "it names no opset, and may be truncated");
   Parser parser(tensors, message);
+  parser.lists_constants = model.ir_version < 4;
   model.graph = parser.graph(*graph);
   for (const std::string_view bytes : functions) {
     FunctionProto function = parser.function(bytes);

@@ -1,5 +1,7 @@
 #include "onnx/tensor_reader.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <charconv>
 #include <climits>
@@ -12,7 +14,7 @@
 namespace graphkiln {
 namespace {
 
-// Empty if there is no such file.
+// Empty if there is no such file, or if links make its path too long.
 std::string real_path(const std::string& path) {
   std::array<char, PATH_MAX> resolved{};
   return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : "";
@@ -23,7 +25,8 @@ std::string real_path(const std::string& path) {
 bool links_out_of(const std::string& folder, const std::string& path) {
   const std::string target = real_path(path);
   const std::string home = real_path(folder);
-  if (target.empty() || home == "/" || target.starts_with(home + "/")) return false;
+  if (target.empty() || home.empty()) return access(path.c_str(), F_OK) == 0;
+  if (home == "/" || target.starts_with(home + "/")) return false;
   for (size_t end = 0; (end = home.find("/snapshots/", end + 1)) != std::string::npos;) {
     for (const size_t parent : {end, home.rfind('/', end - 1)}) {
       if (target.starts_with(home.substr(0, parent) + "/blobs/")) return false;
@@ -93,7 +96,6 @@ Tensor from_raw(DType dtype, Shape shape, const Bytes& raw) {
 // The integer fields hold one element each, or one byte of packed two- or four-bit elements.
 Tensor from_integers(DType dtype, Shape shape, const Ints& integers) {
   const size_t size = size_of(dtype);
-  require(size <= sizeof(int64_t), "it does not hold ", dtype, " data");
   std::string raw(integers.size() * size, 0);
   for (size_t i = 0; i < integers.size(); ++i) std::memcpy(&raw[i * size], &integers[i], size);
   Tensor tensor = from_raw(bits_of(dtype) == 6 ? DType::UInt8 : dtype, std::move(shape), {raw, {}});
@@ -175,6 +177,11 @@ Tensor TensorReader::read(std::string_view message) {
       return from_raw(dtype, shape, data);
     }
     if (dtype == DType::String) return Tensor::of(strings).reshaped(shape);
+    const bool singles = dtype == DType::Float32 || dtype == DType::Complex64;
+    const bool wide = dtype == DType::Float64 || dtype == DType::Complex128;
+    require((floats.empty() || singles) && (doubles.empty() || wide) &&
+                (integers.empty() || !(singles || wide)),
+            "it does not hold ", dtype, " data");
     if (!floats.empty()) return from_raw(dtype, shape, {bytes_of(floats), {}});
     if (!doubles.empty()) return from_raw(dtype, shape, {bytes_of(doubles), {}});
     if (!integers.empty()) return from_integers(dtype, shape, integers);

@@ -89,6 +89,7 @@ constexpr auto kChanges = std::to_array<Change>({
     {"HammingWindow", 29, name_hamming_coefficients},
     {"Hardmax", 13, flatten_softmax},
     {"LogSoftmax", 13, flatten_softmax},
+    {"MeanVarianceNormalization", 9, refuse_experimental_settings},
     {"OneHot", 11, ignore_negative_classes},
     {"Resize", 11, resize_asymmetrically},
     {"RoiAlign", 16, align_regions_unshifted},
@@ -109,6 +110,8 @@ void check_supported(std::string_view type, int64_t version) {
 }
 
 Values upgrade(Graph& graph, Node& node, int64_t version) {
+  // Another domain counts its own versions, and gives its own meaning to attributes.
+  if (node.type.find('.') != std::string::npos) return elaborate(graph, node);
   Builder builder(graph, node);
   if (node.type == "ReduceSum" && node.attributes.has("communicator")) {
     builder.replace(builder.op("AllReduceSum", {builder.in(0)}));  // InfiniTensor's spelling

@@ -27,7 +27,9 @@ void align_second_operand(Builder& b) {
 }
 
 void spell_out_batch_norm_per_element(Builder& b) {
-  if (b.attributes.flag("spatial", true)) return;
+  // Some exporters clear the flag, yet give one number for each channel.
+  const bool vector = b.in(1) != nullptr && b.in(1)->fact.shape && b.in(1)->fact.shape->size() == 1;
+  if (vector || b.attributes.flag("spatial", true)) return;
   Value* epsilon = b.scalar(b.attributes.real("epsilon", 1e-5F), b.in(4));
   Value* factor = b.op("Div", {b.in(1), b.op("Sqrt", {b.op("Add", {b.in(4), epsilon})})});
   b.replace(b.op("Add", {b.op("Mul", {b.op("Sub", {b.in(0), b.in(3)}), factor}), b.in(2)}));
@@ -72,6 +74,11 @@ void spread_groups_over_channels(Builder& b) {
 void name_hamming_coefficients(Builder& b) {
   b.node.attributes.set("alpha", 25.0F / 46);
   b.node.attributes.set("beta", 21.0F / 46);
+}
+
+void refuse_experimental_settings(Builder& b) {
+  if (b.attributes.flag("across_channels") || !b.attributes.flag("normalize_variance", true))
+    unsupported("across_channels and normalize_variance are only supported at their defaults");
 }
 
 }  // namespace graphkiln

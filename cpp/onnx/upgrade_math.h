@@ -20,5 +20,7 @@ void give_mask_the_input_type(Builder& b);
 // GroupNormalization had one scale and one bias for each group.
 void spread_groups_over_channels(Builder& b);
 void name_hamming_coefficients(Builder& b);
+// MeanVarianceNormalization had other attributes before it joined the standard.
+void refuse_experimental_settings(Builder& b);
 
 }  // namespace graphkiln

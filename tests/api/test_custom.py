@@ -56,6 +56,14 @@ def run(model, x=X):
     return list(model.run({"x": x}).values())
 
 
+def test_old_opsets_do_not_restate_an_operator_of_another_domain(define):
+    op = define("shift(Tensor x, Tensor b, int axis=-1, int broadcast=0) -> Tensor")
+    op.shape_rule(lambda x: x)
+    op.kernel(lambda b, axis, out: out.fill(10 * axis + b.ndim))
+    model = model_of("y = custom.shift <axis = 0, broadcast = 1> (x, b)", b=normal(2))
+    assert_close(run(model), [np.ones_like(X)])
+
+
 def test_a_shape_rule_keeps_free_sizes(define):
     op = define("stack(Tensor x, Tensor? y=None, int copies=2) -> (Tensor rows, Tensor count)")
     op.shape_rule(lambda x, copies: (Spec(x.dtype, (copies * x.shape[0], 3)), Spec(np.int64, ())))

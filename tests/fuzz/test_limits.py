@@ -37,6 +37,17 @@ def functions(levels, body, last="y = Neg(x)"):
     )
 
 
+def padded_leaf(pad):
+    """Functions whose last one is called 2^17 times. `pad` edits that one."""
+    branches = "then_branch = t () => (p) <float w = {1}> { p = Neg<a: int = @a>(x) }"
+    last = (
+        f"c = Constant<value = bool {{1}}>()  y = If<{branches}, else_branch = e () => (x) {{}}>(c)"
+    )
+    model = functions(17, TWICE, last)
+    pad(model.functions[-1], model.functions[-1].node[1].attribute[0].g)
+    return model
+
+
 def sparse(*sizes):
     model = parse("g (float x) => (x) {}")
     for i, size in enumerate(sizes):
@@ -52,6 +63,13 @@ def one(text, declared="float[1] x", **weights):
 
 TWICE = "t = F(x) y = F(t)"
 ONES = ", ".join("1" * 33)
+LONG, MANY = "n" * 200_000, [f"n{i}" for i in range(10_000)]
+PADDINGS = {
+    "inputs": lambda f, _: f.input.extend(MANY),
+    "defaults": lambda f, _: f.attribute_proto.extend(helper.make_attribute(n, 0) for n in MANY),
+    "weight's name": lambda _, branch: setattr(branch.initializer[0], "name", LONG),
+    "attribute's name": lambda _, branch: setattr(branch.node[0].attribute[0], "name", LONG),
+}
 REFUSALS = {
     "declared rank": (lambda: one("y = Neg(x)", f"float[{ONES}] x"), ModelError, "32 axes"),
     "weight's rank": (lambda: one("y = Neg(w)", w=np.ones([1] * 33)), ModelError, "32 axes"),
@@ -110,6 +128,13 @@ def test_a_load_is_refused(name):
     make, error, message = REFUSALS[name]
     with pytest.raises(error, match=message):
         graphkiln.load(make())
+
+
+@pytest.mark.parametrize("name", PADDINGS)
+@capped
+def test_each_call_counts_what_its_function_declares(name):
+    with pytest.raises(ModelError, match=r"expand to more than \d+ bytes"):
+        graphkiln.load(padded_leaf(PADDINGS[name]))
 
 
 @capped

@@ -3,7 +3,7 @@ import contextlib
 import numpy as np
 import onnx
 import pytest
-from harness import check, normal, parse
+from harness import check, normal, parse, reference, single
 from onnx import TensorProto, helper, numpy_helper
 
 import graphkiln
@@ -121,6 +121,41 @@ def test_an_initializer_listed_as_an_input_is_a_default():
     assert list(graphkiln.load(model).inputs) == ["x"]
 
 
+def test_an_old_body_lists_its_constants_as_inputs():
+    model = parse(
+        """g (float[2] x, bool c) => (float[2] y) {
+            y = If<then_branch = a (float[2] w = {1, 2}) => (float[2] p) { p = Add(x, w) },
+                   else_branch = b () => (float[2] q) { q = Neg(x) }>(c)
+        }""",
+        opset=8,
+    )
+    model.ir_version = 3
+    check(model, {"x": normal(2), "c": np.array(True)})
+
+
+def test_an_old_batch_norm_with_vectors_works_on_channels():
+    operands = [normal(1, 3, 2, 3), *(normal(3, seed=i) ** 2 for i in range(4))]
+    expected = reference(*single("BatchNormalization", *operands, opset=7))
+    check(*single("BatchNormalization", *operands, spatial=0, opset=7), expected)
+
+
+@pytest.mark.parametrize("setting", [{"across_channels": 1}, {"normalize_variance": 0}])
+def test_experimental_settings_are_not_ignored(setting):
+    model, _ = single("MeanVarianceNormalization", normal(2, 3, 2, 2), opset=8, **setting)
+    with pytest.raises(graphkiln.UnsupportedError, match=next(iter(setting))):
+        graphkiln.load(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("FLOAT", "int32_data"), ("INT32", "float_data"), ("INT64", "double_data")]
+)
+def test_numbers_in_another_types_field_are_refused(name, field):
+    model = parse("g () => (w) {}")
+    model.graph.initializer.add(name="w", data_type=getattr(TensorProto, name), **{field: [1]})
+    with pytest.raises(graphkiln.ModelError, match="does not hold"):
+        graphkiln.load(model)
+
+
 def sparse_model(indices):
     model = parse("g () => (y) { y = Identity(w) }")
     values = numpy_helper.from_array(np.array([5, 7], np.float32), "w")
@@ -171,6 +206,20 @@ def test_bad_external_data(external, key, value, message):
     next(e for e in model.graph.initializer[0].external_data if e.key == key).value = value
     external.write_bytes(model.SerializeToString())
     with pytest.raises(graphkiln.ModelError, match=message):
+        graphkiln.load(external)
+
+
+def test_a_link_too_deep_to_resolve_is_not_followed(external):
+    place = external.parent
+    for _ in range(18):
+        (place / ("d" * 250)).mkdir()
+        (place / "s").symlink_to("d" * 250)
+        place /= "s"
+    (place / "data").symlink_to((external.parent / "data").rename(external.parents[1] / "data"))
+    model = onnx.load(external, load_external_data=False)
+    model.graph.initializer[0].external_data.add(key="location", value="s/" * 18 + "data")
+    external.write_bytes(model.SerializeToString())
+    with pytest.raises(graphkiln.ModelError, match="leads outside"):
         graphkiln.load(external)
 
 
