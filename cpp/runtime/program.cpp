@@ -28,7 +28,7 @@ void run_timed(const Step& step, const Frame& frame, std::vector<StepTiming>& pr
 }
 
 // Refuses a segment as a whole, before any of it is allocated.
-void check_budget(const Budget& budget, const Segment& segment, Arena& arena,
+void check_budget(const Budget& budget, const Segment& segment, Arena& arena, Pool& pool,
                   std::span<std::byte* const> placed) {
   int64_t bytes = 0;
   for (size_t i = 0; i < placed.size(); ++i) {
@@ -36,7 +36,9 @@ void check_budget(const Budget& budget, const Segment& segment, Arena& arena,
       bytes = checked_add(bytes, static_cast<int64_t>(segment.buffers[i].bytes()));
   }
   if (arena.bytes < segment.arena_bytes || !budget.has_room(bytes)) arena.memory.reset();
-  budget.expect_room(bytes + (arena.memory ? 0 : segment.arena_bytes));
+  const size_t needed = bytes + (arena.memory ? 0 : segment.arena_bytes);
+  if (!budget.has_room(needed)) pool.trim();
+  budget.expect_room(needed);
 }
 
 }  // namespace
@@ -82,7 +84,8 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
         segment.margin == 0 && buffer.alignment == 0)
       bases[result.view.buffer] = destination.at(0);
   }
-  if (const auto& budget = Budget::current()) check_budget(*budget, segment, arena, bases);
+  if (const auto& budget = Budget::current())
+    check_budget(*budget, segment, arena, *setting_.pool, bases);
   arena.fit(segment, device_);
   const std::array<void*, 2> arenas{arena.memory.get(), arena.device_memory.get()};
   for (size_t i = 0; i < bases.size(); ++i) {

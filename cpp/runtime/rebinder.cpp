@@ -14,13 +14,15 @@ constexpr size_t kMostCandidates = 16, kMostFresh = 128;
 
 bool is_small(const Tensor& constant) { return constant.count() <= Fact::kMostElements; }
 
+// Of a scalar, only its view's type tells whether it has a view yet.
 bool same_form(const auto& a, const auto& b) {
   const Tensor& x = a.fact.constant;
   const Tensor& y = b.fact.constant;
   return a.fact.dtype == b.fact.dtype && a.fact.item == b.fact.item &&
          a.fact.shape == b.fact.shape && a.fact.elements == b.fact.elements &&
-         a.view.strides == b.view.strides && a.view.start == b.view.start && a.room == b.room &&
-         x.dtype == y.dtype && (x.data == y.data || (is_small(x) && identical(x, y)));
+         a.view.dtype == b.view.dtype && a.view.strides == b.view.strides &&
+         a.view.start == b.view.start && a.room == b.room && x.dtype == y.dtype &&
+         (x.data == y.data || (is_small(x) && identical(x, y)));
 }
 
 size_t mix(size_t hash, size_t value) { return (hash ^ value) * 0x100000001b3; }
@@ -94,8 +96,11 @@ void Rebinder::index() {
     size_t hash = std::hash<const Op*>()(entry.node->op);
     std::vector<int> buffers;
     for (const int input : inputs(tasks_[task])) {
-      hash = mix(hash, std::hash<FormPtr>()(items_[input].form));
-      if (items_[input].buffer >= 0) buffers.push_back(items_[input].buffer);
+      Item& item = items_[input];
+      hash = mix(hash, std::hash<FormPtr>()(item.form));
+      if (item.buffer < 0) continue;
+      buffers.push_back(item.buffer);
+      item.shares_copy |= binder_.records_[task].unique && !item.state->copies.empty();
     }
     // What a node may overwrite depends on whether its operands share a buffer.
     std::ranges::sort(buffers);
@@ -188,10 +193,16 @@ void Rebinder::follow_node(size_t task) {
   const Task& node = tasks_[task];
   if (std::ranges::none_of(inputs(node), [&](int item) { return items_[item].changed; })) return;
   const auto form = [&](int item) { return items_[item].form.get(); };
-  if (node.twin >= 0 && std::ranges::equal(inputs(node), inputs(tasks_[node.twin]), {}, form, form))
+  if (node.twin >= 0 &&
+      std::ranges::none_of(inputs(node), [&](int item) { return items_[item].shares_copy; }) &&
+      std::ranges::equal(inputs(node), inputs(tasks_[node.twin]), {}, form, form))
     return copy_twin(node.twin, task);
 
-  for (const int input : inputs(node)) refresh(items_[input], task);
+  for (const int input : inputs(node)) {
+    Item& item = items_[input];
+    refresh(item, task);
+    item.changed |= item.shares_copy;  // this node may now lay the copy out in another way
+  }
   binder_.entry_ = &binder_.schedule_.entries[begin_ + task];
   const auto pending = [&] {
     return std::ranges::count_if(outputs(node), [&](int i) { return items_[i].state->pending; });

@@ -29,6 +29,7 @@ class Rebinder {
     Binder::State* state = nullptr;
     int buffer = -1;
     bool owns_buffer = false;  // a constant, or a value from before the segment
+    bool shares_copy = false;  // a node may read a copy of it that an earlier one makes
     bool changed = false;      // in this call
     bool stale = false;        // `state` lags behind `form`
   };

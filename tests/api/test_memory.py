@@ -81,6 +81,30 @@ def test_equal_branches_follow_their_own_shapes_in_any_thread(seed):
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_equal_sizes_follow_new_shapes_though_no_kernel_reads_the_first(optimize):
+    text = """g (float[?] a, float[?] b, float[?] x) => (square, y) {
+        n = Size(a)  m = Size(b)  area = Mul(n, n)  square = Cast<to=1>(area)
+        i = Cast<to=7>(x)  y = Add(i, m) }"""
+    model = graphkiln.load(parse(text), optimize=optimize)
+    for n in range(70, 75):
+        x = np.arange(n, dtype=np.float32)
+        results = model.run({"a": x, "b": x, "x": x})
+        assert (results["square"], results["y"].tolist()) == (n * n, list(range(n, 2 * n)))
+
+
+@pytest.mark.parametrize("first", ["x", "w"])
+def test_a_node_keeps_its_layout_when_another_that_shared_it_follows_new_axes(first):
+    text = f"""g (float[3, 3, 3, 3] x, float[3, 3, 3, 3] w, int64[2] axes) => (other, y, z) {{
+        other = ReduceSum({first}, axes)  y = ReduceSum(x, axes)  z = ReduceMax(x, fixed) }}"""
+    model = graphkiln.load(parse(text, fixed=np.int64([0, 2])))
+    x = normal(3, 3, 3, 3)
+    for axes in [(0, 3), (0, 2), (1, 3), (2, 0), (3, 1)]:
+        results = model.run({"x": x, "w": x, "axes": np.int64(axes)})
+        assert_close(results["y"], x.sum(axes, keepdims=True))
+        assert_close(results["z"], x.max((0, 2), keepdims=True))
+
+
 def test_a_chain_runs_in_one_buffer():
     plan = graphkiln.load(parse(CHAIN)).memory_plan({"x": (100, 1000)})
     chain = [b for b in plan.buffers if b.value in ("a", "b", "c")]
@@ -152,6 +176,17 @@ def test_the_limit_covers_weights_and_late_sizes_but_not_returned_results():
     assert kept[-1].shape == (1, 20_000)
     with pytest.raises(graphkiln.ResourceError, match="memory_limit"):
         model.run({"x": np.ones(100_000, np.float32)})
+
+
+def test_an_idle_arena_makes_room_under_the_limit():
+    text = """g (bool c, float[?] a, float[?] b) => (y, z) {
+        y = If(c)<then_branch = t () => (r) { s = Softmax(a)  r = ReduceMax(s) },
+                  else_branch = e () => (q) { q = ReduceMax(a) }>
+        u = Softmax(b)  z = ReduceMax(u) }"""
+    model = graphkiln.load(parse(text), memory_limit=6_000_000)
+    large, small = np.zeros(2**20, np.float32), np.zeros(1, np.float32)
+    assert model.run({"c": True, "a": large, "b": small})["y"] == 2**-20
+    assert model.run({"c": False, "a": small, "b": large})["z"] == 2**-20
 
 
 def test_results_stay_as_they_were_returned():
