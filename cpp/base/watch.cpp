@@ -29,8 +29,9 @@ void Watch::check() {
   const double time = now();
   for (Watch* watch = innermost; watch != nullptr; watch = watch->outer_) {
     if (time < watch->due_) continue;
-    watch->due_ = time + watch->period_;
     watch->look_();
+    // A look may wait longer than a period. One that throws stays due, in case that is caught.
+    watch->due_ = now() + watch->period_;
   }
 }
 

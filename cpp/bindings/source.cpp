@@ -80,7 +80,7 @@ class Source {
   Bytes message_;
   TensorReader tensors_;
   Dialect dialect_ = Dialect::Standard;
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;  // a signal handler may import it again
 };
 
 // Weights point into the model's bytes, and may be freed without the GIL.

@@ -20,6 +20,8 @@ std::optional<size_t> Session::growing_axis(size_t input) const {
 
 std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& options) {
   const std::scoped_lock lock(mutex_);
+  if (std::exchange(running_, true)) raise(Fault::Input, "the session is in the middle of a run");
+  const std::unique_ptr<bool, void (*)(bool*)> ends(&running_, [](bool* flag) { *flag = false; });
   const Model::Scope scope(model_);
   std::vector<Slot> slots = state_;
   for (size_t i = 0; i < inputs.size(); ++i) {

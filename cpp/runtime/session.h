@@ -25,7 +25,9 @@ class Session {
   const Model& model_;
   Goal goal_;
   std::shared_ptr<const Program> program_;
-  mutable std::mutex mutex_;
+  // A signal handler or a Python kernel may come back here from within a run.
+  mutable std::recursive_mutex mutex_;
+  bool running_ = false;
   std::vector<Slot> state_;  // per input
 };
 

@@ -1,5 +1,6 @@
 """A model under load, interruptions and process changes."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -35,6 +36,13 @@ def network(seed=0):
 
 def result(model, batch=3):
     return model.run({"x": normal(batch, 16, 20, 20)})["y"]
+
+
+def output_of(script):
+    """Runs it in a process of its own, which a deadlock does not outlast."""
+    words = [sys.executable, "-c", script]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.check_output(words, env=env, text=True, timeout=120)
 
 
 def test_eight_threads_on_several_models_agree_to_the_bit():
@@ -80,6 +88,59 @@ def test_ctrl_c_stops_an_endless_loop_and_the_model_goes_on():
     finally:
         signal.signal(signal.SIGINT, previous)
     np.testing.assert_array_equal(model.run({"n": np.int64(1), "x": x})["y"], -x)
+
+
+def test_a_signal_handler_may_read_the_session_that_it_interrupts_but_not_run_it():
+    script = f"""if True:
+        import signal, graphkiln, harness
+        session = graphkiln.load(harness.parse({ENDLESS % "w = Neg(v)"!r})).session(dict(y="x"))
+        session.run(dict(n=1, x=[1, 2]))
+        def handler(*_):
+            print(session.state["x"])
+            session.run(dict(n=1))
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            session.run(dict(n=2**62))
+        except graphkiln.InputError as error:
+            print(error)
+        session.run(dict(n=1))
+        print(session.state["x"])"""
+    assert output_of(script) == "[-1. -2.]\nthe session is in the middle of a run\n[1. 2.]\n"
+
+
+def test_a_signal_handler_may_export_the_model_whose_export_it_interrupts():
+    script = """if True:
+        import signal, graphkiln, graphkiln.custom, harness
+        (own := graphkiln.custom.define("f(Tensor x) -> Tensor")).kernel(lambda x, out: None)
+        @own.shape_rule
+        def rule(x):
+            signal.raise_signal(signal.SIGUSR1)
+            return graphkiln.custom.Spec(x.dtype, x.shape)
+        def handler(*_):
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            print(model.to_onnx().graph.node[0].op_type)
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        model = graphkiln.load(harness.parse("g (float x) => (y) { y = custom.f(x) }"))
+        signal.signal(signal.SIGUSR1, handler)
+        print(model.to_onnx().graph.node[0].op_type)"""
+    assert output_of(script) == "f\nf\n"
+
+
+def test_a_run_goes_on_while_another_thread_holds_the_gil_for_long():
+    model, x, done = graphkiln.load(parse(ENDLESS % "w = Neg(v)")), normal(2), threading.Event()
+
+    def hold():
+        while not done.is_set():
+            ctypes.PyDLL(None).usleep(120_000)
+
+    (thread := threading.Thread(target=hold)).start()
+    try:
+        y = model.run({"n": np.int64(200_001), "x": x}, timeout=120)["y"]
+    finally:
+        done.set()
+        thread.join()
+    np.testing.assert_array_equal(y, -x)
 
 
 def test_the_model_goes_on_after_a_failed_allocation():
@@ -168,8 +229,7 @@ def test_a_session_starts_while_another_thread_drops_python_kernels():
         (thread := threading.Thread(target=trim)).start()
         while thread.is_alive():
             model.session({"y": "x"})"""
-    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | path, check=True, timeout=120)
+    assert output_of(script) == ""
 
 
 def test_exit_is_clean_while_other_threads_run(tmp_path):
