@@ -13,10 +13,14 @@ from instrumented import CORES, HERE, ROOT
 WORK = ROOT / "build" / "fuzz"
 SEEDS, FINDINGS = WORK / "seeds", WORK / "findings"
 TARGETS = ("onnx", "kiln", "schema")
-# Left out for their time: onnx's nine full-size networks, and reruns per instruction set.
-SLOW = "alexnet densenet inception resnet shufflenet squeezenet vgg zfnet narrower"
-# ThreadSanitizer's own thread polls, so that no process is ever idle.
-QUICK = " and ".join(f"not {word}" for word in (*SLOW.split(), "an_idle_model"))
+# onnx's nine full-size networks, and reruns per instruction set.
+SLOW = "alexnet or densenet or inception or resnet or shufflenet or squeezenet or vgg or zfnet"
+SLOW += " or narrower"
+CONCURRENT = (
+    "tests/api/test_faults.py",
+    "tests/api/test_sessions.py",
+    "tests/fuzz/test_long_nodes.py::test_long_tasks_give_the_same_on_any_number_of_threads",
+)
 PYTEST = (sys.executable, "-m", "pytest", "-q", "--capture=sys")  # A report must outlive a crash.
 
 
@@ -48,7 +52,7 @@ def record_seeds(build):
     if SEEDS.exists():
         return True
     draft = SEEDS.with_suffix(".draft")
-    words = (*PYTEST, "-p", "seeds", f"--seeds={draft}", "-k", QUICK, "tests/onnx")
+    words = (*PYTEST, "-p", "seeds", f"--seeds={draft}", "-k", f"not ({SLOW})", "tests/onnx")
     return logged("seeds", words, build.python) and draft.rename(SEEDS)
 
 
@@ -66,17 +70,19 @@ def fuzz(options):
 
 
 def sanitize(options):
+    halves = {"quick": f"not ({SLOW})", "slow": SLOW}
     suites = {
-        "address": (instrumented.address, "tests/onnx"),
-        "thread": (instrumented.thread, "tests/api/test_faults.py", "tests/api/test_sessions.py"),
+        "address": {name: ("-k", chosen, "tests/onnx") for name, chosen in halves.items()},
+        # ThreadSanitizer's own thread polls, so that no process is ever idle.
+        "thread": {"python": ("-k", "not an_idle_model", *CONCURRENT)},
     }
     passed = True
     for name in options.only or suites:
-        make, *tests = suites[name]
-        build = make()
+        build = getattr(instrumented, name)()
         ctest = ("ctest", "--test-dir", build.folder, "--output-on-failure", f"-j{CORES}")
         passed &= logged(f"{name}-cpp", (*ctest, "--no-tests=error"), build.native)
-        passed &= logged(f"{name}-python", (*PYTEST, "-k", QUICK, *tests), build.python)
+        parts = {f"{name}-{part}": (*PYTEST, *words) for part, words in suites[name].items()}
+        passed &= together(parts, build.python)
     return passed
 
 
