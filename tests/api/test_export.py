@@ -56,6 +56,25 @@ def test_old_opsets_are_restated():
     exported(parse(text, opset=9), {"x": normal(2, 3, 4)})
 
 
+def test_tables_of_strings_stay_apart(tmp_path):
+    tables = {name: np.array([f"{name}{i}" for i in range(200)], object) for name in "abcdef"}
+    nodes = " ".join(f"{name}_ = Gather({name}, i)" for name in tables)
+    source = parse(f"g (int64[1] i) => ({'_, '.join(tables)}_) {{ {nodes} }}", **tables)
+    model = graphkiln.load(source)
+    model.save(tmp_path / "m.kiln")
+    for copy in (model.to_onnx(), tmp_path / "m.kiln"):
+        results = graphkiln.load(copy).run({"i": [7]})
+        assert [x.item() for x in results.values()] == [f"{name}7" for name in tables]
+
+
+def test_a_type_that_no_opset_allows_costs_no_attribute():
+    text = """g (float[2, 2] x) => (y) {
+        y = QuantizeLinear <axis = 1, output_dtype = 3> (x, s) }"""
+    copy = graphkiln.load(parse(text, s=np.float64(0.5))).to_onnx()
+    y = graphkiln.load(copy).run({"x": np.float32([[-1, 1], [-2, 2]])})["y"]
+    assert y.tolist() == [[-2, 2], [-4, 4]]
+
+
 def test_the_opset_is_raised_only_as_needed():
     text = "g (float[N] x) => (float[N] y) { y = com.microsoft.Gelu(x) }"
     assert exported(parse(text), {"x": normal(5)}).opset_import[0].version == 20

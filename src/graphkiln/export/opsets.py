@@ -58,11 +58,16 @@ def _type_name(value: Value) -> str | None:
     return f"optional({name})" if optional else name
 
 
-def _fits(node: Node, schema: OpSchema) -> bool:
-    if len(node.inputs) - node.attributes.get("captures", 0) > schema.max_input:
+def _can_state(node: Node, schema: OpSchema) -> bool:
+    if (
+        schema.deprecated
+        or len(node.inputs) - node.attributes.get("captures", 0) > schema.max_input
+    ):
         return False
-    if not stated_attributes(node).keys() <= schema.attributes.keys():
-        return False
+    return stated_attributes(node).keys() <= schema.attributes.keys()
+
+
+def _has_types(node: Node, schema: OpSchema) -> bool:
     pairs = [
         *zip(node.inputs, schema.inputs, strict=False),
         *zip(node.outputs, schema.outputs, strict=False),
@@ -78,8 +83,10 @@ def _needed(node: Node) -> int:
     if {"wrap", "half_pixel_symmetric"} & {v for v in node.attributes.values() if type(v) is str}:
         first = max(first, 19)
     versions = history(node.type)
-    fitting = (v for v, schema in versions.items() if not schema.deprecated and _fits(node, schema))
-    return max(first, next(fitting, min(versions, default=1)))
+    able = [version for version, schema in versions.items() if _can_state(node, schema)]
+    # We run some types that no opset allows. Such a node must still keep its attributes.
+    fitting = [version for version in able if _has_types(node, versions[version])]
+    return max(first, min(fitting or able or versions, default=1))
 
 
 def choose(graph: Graph) -> dict[str, int]:

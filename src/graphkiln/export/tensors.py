@@ -20,7 +20,7 @@ def encoded(text: str) -> bytes:
 
 
 def identity(array: Array) -> object:
-    """Equal for arrays that are the same memory, seen in the same way."""
+    """Equal for living arrays that are the same memory, seen in the same way."""
     return array.ctypes.data, array.dtype, array.shape
 
 

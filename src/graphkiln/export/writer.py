@@ -81,7 +81,8 @@ class Writer:
         self._inputs, self._outputs, self._metadata = graph.signature()
         self.fresh = Names([row[0] for row in self._inputs + self._outputs]).fresh
         self._named: dict[Value, str] = {}
-        self._shared: dict[object, str] = {}
+        # Each array is kept: one of strings is a copy, whose address the next could otherwise get.
+        self._shared: dict[object, tuple[str, Array]] = {}
         self._domains = {""}
 
     def write(self, description: dict[str, Any]) -> onnx.ModelProto:
@@ -213,8 +214,8 @@ class Writer:
         if array.nbytes > LARGEST_INLINE:
             # Several bodies may use one weight, so it goes where they all see it.
             if identity(array) in self._shared:
-                return self._shared[identity(array)]
-            self._shared[identity(array)] = self.define(value, "weight")
+                return self._shared[identity(array)][0]
+            self._shared[identity(array)] = self.define(value, "weight"), array
             graph = self.model.graph
         write_tensor(graph.initializer.add(name=self.define(value, "constant")), array, self._store)
         return self._named[value]
