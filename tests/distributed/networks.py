@@ -110,6 +110,15 @@ def respelt():
     return build(text, w=(4, 6), rest=[6, -1]), {"x": noise(2, 3, 4), "z": noise(2)}
 
 
+def odd_operands():
+    """An axis that is named twice, an Expand to no axes, and one to a shape that is no list."""
+    text = """g (float[2, 2, 2, 4] x) => (y) {
+        h = MatMul(x, w)  e = Expand(h, none)  r = ReduceSum<keepdims = 0>(e, twice)
+        y = Expand(r, wide) }"""
+    source = build(text, w=(4, 6), none=np.int64([]), twice=[1, -3], wide=6)
+    return source, {"x": noise(2, 2, 2, 4)}
+
+
 def no_weights():
     return build("g (float[n] x) => (y) { y = Neg(x) }"), {"x": noise(3)}
 
@@ -118,4 +127,14 @@ def one_key_head():
     return decoder(heads=3, key_heads=1)
 
 
-ALL = [mlp, decoder, one_key_head, residual, mixing, parallel_branches, respelt, no_weights]
+ALL = [
+    mlp,
+    decoder,
+    one_key_head,
+    residual,
+    mixing,
+    parallel_branches,
+    respelt,
+    odd_operands,
+    no_weights,
+]

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import pickle
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -48,6 +50,8 @@ def sessions():
             alone.reset()
         else:
             assert_same(divided.run(step), alone.run(step))
+    with pytest.raises(graphkiln.UnsupportedError, match="cannot be pickled"):
+        pickle.dumps(divided)
     with pytest.raises(graphkiln.UnsupportedError, match="not divided alike"):
         distributed.load(source).session({"logits": "past_k"})
 
@@ -92,6 +96,21 @@ def files_of_another_set():
         manifest.write_text(manifest.read_text().replace('"y"', '"scores"'))
         with pytest.raises(graphkiln.ModelError, match='lack the output "scores"'):
             distributed.load(folder)
+
+
+def misplaced_files():
+    """Each of these files would run: the shares have the same shapes."""
+    rank, ranks = distributed.init_comm(), distributed.job.joined().size
+    text = "g (float[1, 4] x) => (y) { y = MatMul(x, w) }"
+    ours, theirs = Path(f"ours-{rank}"), Path(f"theirs-{rank}")
+    distributed.shard(build(text, w=noise(4, 600)), ours, ranks)
+    distributed.shard(build(text, w=-noise(4, 600)), theirs, ranks)
+    with pytest.raises(graphkiln.InputError, match="out of step"):
+        distributed.load(theirs if rank == 1 else ours)
+    for stray in (ours / "rank-0.onnx", theirs / "rank-1.onnx"):
+        shutil.copy(stray, ours / "rank-1.onnx")
+        with pytest.raises(graphkiln.ModelError, match=r"rank-1\.onnx.* belongs to another"):
+            distributed.load(ours)
 
 
 def one_rank_has_a_bad_input():
@@ -192,6 +211,7 @@ def healthy():
         scenario()
     for scenario in (bad_inputs, differing_lists, one_share_fails, files_of_another_set):
         scenario()
+    misplaced_files()
     changed_leading_sizes()
     one_rank_has_a_bad_input()
 

@@ -68,6 +68,7 @@ def test_a_share_does_not_run_outside_a_job():
         ({"ranks": 3}, graphkiln.ModelError),
         ({"ranks": "2", "cut_inputs": {}, "cut_outputs": {}}, graphkiln.ModelError),
         ({"strategy": "data"}, graphkiln.ModelError),
+        ({"shares": ["one"]}, graphkiln.ModelError),
         ({"inputs": []}, graphkiln.ModelError),
         (
             {"cut_outputs": {"logits": {"name": "logits", "axis": 3, "bounds": [0, 6, 11]}}},

@@ -42,6 +42,7 @@ def load(
                 )
             path = shards.rank_file(source, job.rank)
             local = loading.load(path, device, threads, optimize, fallback, disable=disable)
+            shards.check_share(local, plan, source, job.rank)
         else:
             graph, plan = shards.share(source, strategy or "tensor", job.rank, job.size)
             local = loading.from_graph(graph, device, threads, optimize, fallback, disable)

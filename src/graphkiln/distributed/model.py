@@ -4,7 +4,7 @@ import abc
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -133,6 +133,9 @@ class DistributedModel(abc.ABC):
     def _compute(
         self, run_share: Callable[[Feeds], Results], batches: list[Feeds], names: list[str]
     ) -> list[Results]: ...
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a divided model cannot be pickled: it belongs to its MPI job")
 
     def __repr__(self) -> str:
         return f"<graphkiln {self._plan.strategy}-parallel model, rank {self.rank} of {self.ranks}>"

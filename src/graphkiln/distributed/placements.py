@@ -77,6 +77,11 @@ def permutation(node: Node) -> list[int]:
     return list(node.attributes.get("perm") or reversed(range(len(node.inputs[0].shape))))
 
 
+def _has_plain_target(node: Node) -> bool:
+    """Whether a Reshape or Expand lists a known number of sizes, so that one can be replaced."""
+    return [type(size) for size in node.inputs[1].shape or ()] == [int]
+
+
 def _keeps_leading_axes(node: Node, leading: int, inputs: Sequence[Value]) -> bool:
     """Exporters spell a batch size with that of any input, which no rule can prove the same."""
     before, after = node.inputs[0].shape[:leading], node.outputs[0].shape[:leading]
@@ -94,7 +99,9 @@ def implied_size(node: Node, inputs: Sequence[Value]) -> tuple[int, int] | None:
     """The axis and size of a Reshape's -1, where only the spelling of a batch size hides it."""
     before, after = node.inputs[0].shape, node.outputs[0].shape
     free = [axis for axis, size in enumerate(after or ()) if not isinstance(size, int)]
-    if before is None or not free or not _keeps_leading_axes(node, free[-1], inputs):
+    if before is None or not free or not _has_plain_target(node):
+        return None
+    if not _keeps_leading_axes(node, free[-1], inputs):
         return None
     whole, rest = math.prod(before[free[-1] :]), math.prod(after[free[-1] + 1 :])
     return (free[-1], whole // rest) if isinstance(whole, int) and rest else None
@@ -246,7 +253,7 @@ class Placer:
     def reshape(self, node: Node) -> Step | None:
         """Parts stay contiguous runs if the same number of elements comes before the axis."""
         split = self._split(node.inputs[0])
-        if not split:
+        if not split or not _has_plain_target(node):
             return None
         before, after = node.inputs[0].shape, node.outputs[0].shape
         for axis, size in enumerate(after):
@@ -280,12 +287,11 @@ def _reduced(node: Node, axis: int, rank: int) -> int | None:
     if not axes or _unless_among(axis, rank, axes) is None:
         return None
     kept = len(node.outputs[0].shape) == rank
-    return axis if kept else axis - sum(each % rank < axis for each in axes)
+    return axis if kept else axis - len({x % rank for x in axes if x % rank < axis})
 
 
 def _expanded(node: Node, axis: int, rank: int) -> int | None:
-    is_known = isinstance(node.inputs[1].shape[0], int)
-    return axis + len(node.outputs[0].shape) - rank if is_known else None
+    return axis + len(node.outputs[0].shape) - rank if _has_plain_target(node) else None
 
 
 def _normalized(node: Node, axis: int, rank: int) -> int | None:

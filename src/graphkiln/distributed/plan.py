@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     outputs: dict[str, Port]
     cut_inputs: dict[str, Cut]
     cut_outputs: dict[str, Cut]
+    shares: tuple[str, ...] = ()  # in a shard set, the name of the graph in each rank's file
 
 
 def _output_port(value: Value, row: tuple[Any, ...]) -> Port:

@@ -3,19 +3,22 @@
 import json
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from graphkiln._core import Graph
 from graphkiln._files import DAMAGED_JSON, checked_path, replacing
+from graphkiln._names import quoted
 from graphkiln._recipe import Recipe
 from graphkiln.distributed import pipeline, tensor
 from graphkiln.distributed.graphs import outline, size_in_bytes
 from graphkiln.distributed.plan import Cut, Plan, Port, Strategy, ports
 from graphkiln.errors import InputError, ModelError, ResourceError, UnsupportedError
 from graphkiln.export import standard
-from graphkiln.export.writer import weights
+from graphkiln.export.writer import Writer, weights
 from graphkiln.loading import Source, opened_source
+from graphkiln.model import Model
 
 FORMAT = 1
 MANIFEST = "shards.json"
@@ -79,21 +82,43 @@ def shard(
         with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=folder.parent) as scratch:
             draft = Path(scratch, "set")
             draft.mkdir()
-            loads = [_write_share(source, strategy, rank, ranks, draft) for rank in range(ranks)]
+            written = (_write_share(source, strategy, rank, ranks, draft) for rank in range(ranks))
+            plans, names, loads = zip(*written, strict=True)
+            _write_plan(plans[0]._replace(shares=names), draft)
             draft.rename(folder)
     except OSError as error:
         raise ResourceError(f'cannot write "{folder}": {error.strerror or error}') from error
-    return loads
+    return list(loads)
 
 
-def _write_share(source: Source, strategy: Strategy, rank: int, ranks: int, folder: Path) -> Load:
+def _checksum(graph: Graph) -> int:
+    """Of the nodes and the weights. Unlike a random mark, it lets each host write its own copy."""
+
+    def store(data: memoryview) -> tuple[str, int]:
+        return "", zlib.crc32(data)
+
+    return zlib.crc32(Writer(graph, store).write({}).SerializeToString())
+
+
+def _write_share(
+    source: Source, strategy: Strategy, rank: int, ranks: int, folder: Path
+) -> tuple[Plan, str, Load]:
     graph, plan = share(source, strategy, rank, ranks)
     graph.simplify()
     load = _load_of(graph, plan)
-    standard.export(graph, {}, rank_file(folder, rank))
-    if rank == 0:
-        _write_plan(plan, folder)
-    return load
+    name = f"rank {rank} of {ranks} with checksum {_checksum(graph):08x}"
+    standard.export(graph, {"graph_name": name}, rank_file(folder, rank))
+    return plan, name, load
+
+
+def check_share(model: Model, plan: Plan, folder: str | os.PathLike[str], rank: int) -> None:
+    """Another rank's file, or another set's, may well run, and give wrong results."""
+    name = model._recipe.description().get("graph_name", "")
+    if plan.shares and name != plan.shares[rank]:
+        raise ModelError(
+            f'"{rank_file(folder, rank)}" belongs to another rank or shard set: it holds '
+            f"{quoted(name)}, but {MANIFEST} lists {quoted(plan.shares[rank])}"
+        )
 
 
 def _write_plan(plan: Plan, folder: Path) -> None:
@@ -140,10 +165,13 @@ def read_plan(folder: str | os.PathLike[str]) -> Plan:
             {name: _port(entry) for name, entry in fields[key].items()}
             for key in ("inputs", "outputs")
         )
-        cuts = (
+        cut_inputs, cut_outputs = (
             {name: _cut(entry, whole[name], ranks) for name, entry in fields[key].items()}
             for key, whole in (("cut_inputs", inputs), ("cut_outputs", outputs))
         )
-        return Plan(fields["strategy"], ranks, inputs, outputs, *cuts)
+        shares = tuple(fields.get("shares", ()))  # which older sets lack
+        if len(shares) not in (0, ranks):
+            raise ValueError(f"it lists {len(shares)} shares for {ranks} ranks")
+        return Plan(fields["strategy"], ranks, inputs, outputs, cut_inputs, cut_outputs, shares)
     except (*DAMAGED_JSON, InputError) as error:
         raise ModelError(f'cannot read "{path}": {type(error).__name__}: {error}') from None

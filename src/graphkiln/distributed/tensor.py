@@ -29,6 +29,8 @@ def divide(graph: Graph, rank: int, ranks: int) -> tuple[dict[str, Cut], dict[st
 
 def _with_sizes(graph: Graph, shape: Value, sizes: Mapping[int, int]) -> Value:
     """A copy of a shape tensor with some elements replaced."""
+    if not any(0 <= i < shape.shape[0] for i in sizes):
+        return shape
     pieces = [
         np.array([sizes[i]], np.int64) if i in sizes else graph.add("Slice", shape, [i], [i + 1])
         for i in range(shape.shape[0])
