@@ -1,13 +1,13 @@
 """Runs that carry state from one to the next."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from graphkiln import _core, _guards
 from graphkiln._names import check_known, quoted
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.model import Model, ValueSpec
 
 
@@ -80,6 +80,12 @@ class Session:
         """Drops the state, so that the next run starts a new sequence."""
         self._started = False
         self._core.reset()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a session cannot be pickled or copied: take its model and its `state`, "
+            "and feed that to the first run of a new session"
+        )
 
     def _initial(self, name: str, feeds: Mapping[str, Any]) -> Any:
         spec = self._inputs[name]

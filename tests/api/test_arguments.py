@@ -1,11 +1,13 @@
 """Awkward and wrong arguments to `load` and `run`, and results that NumPy cannot hold."""
 
+import pickle
+
 import numpy as np
 import onnx.parser
 import pytest
 
 import graphkiln
-from graphkiln import backend, distributed, rewriting, search
+from graphkiln import backend, custom, distributed, rewriting, search
 from graphkiln.compat import onnxruntime as ort
 
 
@@ -44,6 +46,11 @@ def test_arrays_in_any_layout(x):
         (lambda m: distributed.shard(b"", None, 2), "None is not a path"),
         (lambda m: distributed.shard(b"", "set", True), "ranks must be"),
         (lambda m: backend.prepare("m.onnx"), "takes a ModelProto"),
+        (lambda m: custom.load_library("\udcff.so"), r"xff\.so: cannot open"),
+        (lambda m: ort.InferenceSession(b"", providers=3), "a provider is a name"),
+        (lambda m: ort.InferenceSession(b"", providers=[("a", {}, 1)]), "a provider is a name"),
+        (lambda m: ort.InferenceSession(b"", providers=[("a", 1)]), "options must be a dict"),
+        (lambda m: ort.InferenceSession(b"", None, ["a"], 1), "options must be a dict"),
         (lambda m: ort.InferenceSession(None), "not NoneType"),
         (lambda m: ort.InferenceSession(b"", ["CPUExecutionProvider"]), "must be SessionOptions"),
         (lambda m: ort.InferenceSession(m.to_onnx()).run(None, [1]), "must be a dict"),
@@ -53,6 +60,12 @@ def test_arrays_in_any_layout(x):
 def test_an_argument_of_the_wrong_kind(call, message):
     with pytest.raises(graphkiln.InputError, match=message):
         call(load("g (float x) => (y) { y = Relu(x) }"))
+
+
+def test_a_session_does_not_pickle():
+    session = load("g (float x) => (y) { y = Relu(x) }").session({"y": "x"})
+    with pytest.raises(graphkiln.UnsupportedError, match="cannot be pickled"):
+        pickle.dumps(session)
 
 
 def test_an_empty_result_too_wide_for_numpy():

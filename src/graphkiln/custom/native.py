@@ -186,6 +186,9 @@ def load_library(path: str | os.PathLike[str]) -> dict[str, Operator]:
         first = getattr(ctypes.CDLL(os.path.abspath(checked_path(path))), _ENTRY_POINT)
     except OSError as error:
         raise InputError(f"cannot load the library: {error}") from None
+    except UnicodeDecodeError as error:  # from ctypes, which takes the loader's message for UTF-8
+        reason = error.object.decode(errors="backslashreplace")
+        raise InputError(f"cannot load the library: {reason}") from None
     except AttributeError:
         raise InputError(f'"{path}" defines no operator with this release\'s header') from None
     first.restype = ctypes.c_void_p

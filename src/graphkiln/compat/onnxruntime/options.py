@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+from graphkiln._names import several
 from graphkiln.errors import InputError, UnsupportedError
 
 CPU = "CPUExecutionProvider"
@@ -66,14 +67,24 @@ def get_available_providers() -> list[str]:
 get_all_providers = get_available_providers
 
 
+def _option_names(options: object) -> set[object]:
+    if options is not None and not isinstance(options, Mapping):
+        raise InputError(f"a provider's options must be a dict, not {options!r}")
+    return set(options or ())
+
+
 def check_providers(providers: Sequence[Any] | None, options: ProviderOptions) -> None:
     """A provider that is absent is passed over with a warning, as in ONNX Runtime."""
-    providers = [providers] if isinstance(providers, str) else providers or ()
+    providers = () if providers is None else several(providers)
+    options = () if options is None else several(options, Mapping)
     if providers and options and len(options) != len(providers):
         raise InputError(f"{len(providers)} providers have {len(options)} provider_options")
     for place, provider in enumerate(providers):
-        name, own = (provider, None) if isinstance(provider, str) else provider
-        given = {*(own or ()), *((options[place] or ()) if options else ())}
+        is_pair = isinstance(provider, tuple | list) and len(provider) == 2
+        name, own = provider if is_pair else (provider, None)
+        if not isinstance(name, str):
+            raise InputError(f"a provider is a name, or a name and its options, not {provider!r}")
+        given = _option_names(own) | _option_names(options[place] if options else None)
         if name != CPU:
             warnings.warn(f"provider {name!r} is not available; {CPU} is used", stacklevel=3)
         elif unknown := sorted(map(str, given - _HARMLESS_PROVIDER_OPTIONS)):
