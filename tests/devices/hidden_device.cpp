@@ -3,7 +3,9 @@
 // The operators themselves are in hidden_operators.py.
 #include <Python.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -35,6 +37,7 @@ extern "C" {
 struct {
   int64_t uploaded_bytes, downloaded_bytes, allocations, live_bytes, replays;
 } hidden_counters;
+int hidden_signal;  // arrives when the next recording begins
 }
 
 namespace {
@@ -161,6 +164,10 @@ void discard(gk_queue* queue, gk_call* call) {
 }
 
 gk_error begin_recording(gk_queue* queue) {
+  if (hidden_signal != 0) {
+    raise(std::exchange(hidden_signal, 0));
+    usleep(150'000);  // until the run next looks for signals
+  }
   queue->recorded.emplace();
   return nullptr;
 }

@@ -71,6 +71,31 @@ def test_integer_division_never_traps(op_type, device):
         loaded.run(feeds | {"x1": ints(1, 0, 1, 1)})
 
 
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "expected"),
+    [
+        ("PRelu", [np.uint32([1, 5]), np.uint32([3])], [1, 5]),
+        ("PRelu", [np.int32([-(2**31), -2, 5]), np.int32([1, 3, 3])], [-(2**31), -6, 5]),
+        ("Pow", [ints(2, 1, -1, -1, 3), ints(-1, -2, -3, -4, 2)], [0, 1, -1, 1, 9]),
+        ("Clip", [np.float32([np.inf, -1]), np.float32(0)], [np.finfo("float32").max, 0]),
+        ("Clip", [np.float64([-np.inf, 1]), None, np.float64(0)], [np.finfo("float64").min, 0]),
+        ("Clip", [np.float16([np.inf, -1]), np.float16(0)], [np.inf, 0]),
+        ("Pad", [np.complex64([1j]), ints(1, 1)], [0, 1j, 0]),
+    ],
+)
+def test_unusual_operands(op_type, inputs, expected, device):
+    model, feeds = single(op_type, *inputs)
+    for loaded in (graphkiln.load(model, optimize=False), load(model, device)):
+        assert loaded.run(feeds)["y0"].tolist() == expected
+
+
+def test_max_pool_does_not_round_wide_integers(device):
+    model, feeds = single("MaxPool", np.int32([[[2**24 + 1, 3]]]), kernel_shape=[2])
+    with pytest.raises(graphkiln.UnsupportedError, match="integers of up to 16 bits"):
+        graphkiln.load(model, device=device)
+    assert load(model, device, fallback="cpu").run(feeds)["y0"].item() == 2**24 + 1
+
+
 def test_casts_to_half_round_to_nearest(device):
     x = normal(500) * 100
     (y,) = load(single("Cast", x, to=10)[0], device).run({"x0": x}).values()
@@ -130,6 +155,9 @@ def test_a_bad_index_never_reaches_the_device(op_type, indices, device):
     loaded = agree(model, feeds, device)
     with pytest.raises(graphkiln.InputError, match="index 9 is out of range"):
         loaded.run(feeds | {"x1": indices + 7})
+    if op_type != "GatherElements":
+        with pytest.raises(graphkiln.InputError, match="out of range for an axis of 0"):
+            loaded.run(feeds | {"x0": normal(0, 4)})
 
 
 def test_views_feed_operators(device):

@@ -1,6 +1,8 @@
 """Where values live, where nodes run, and what is recorded."""
 
+import ctypes
 import gc
+import signal
 
 import hidden_operators
 import numpy as np
@@ -73,11 +75,40 @@ def test_replays_see_new_inputs_and_new_arenas(device, counters):
     assert counters.replays >= 4
 
 
+def test_ctrl_c_stops_a_run_that_is_being_recorded(device, hidden_library, counters):
+    model, feeds = graphkiln.load(network(), device=device), {"x": normal(2, 64)}
+    expected = model.run(feeds)["y"]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        ctypes.c_int.in_dll(ctypes.CDLL(hidden_library), "hidden_signal").value = signal.SIGINT
+        with pytest.raises(KeyboardInterrupt):
+            model.run(feeds)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    counters.replays = 0
+    assert_close(model.run(feeds)["y"], expected)
+    assert counters.replays == 1
+
+
 def test_calls_into_aten_are_not_recorded(device, equip, counters):
     equip(only=NATIVE, slots={name: [8] for name in NATIVE})
     counters.replays = 0
     agree(network(), {"x": normal(2, 64)}, device)
     assert counters.replays == 0
+
+
+@pytest.mark.parametrize(
+    ("op_type", "operands", "attributes"),
+    [
+        ("ArgMax", [], {"select_last_index": 1}),
+        ("CumSum", [np.int64(0)], {"reverse": 1}),
+        ("DequantizeLinear", [normal(2)], {"axis": 0, "block_size": 1 << 39, "constant": [1]}),
+    ],
+)
+def test_a_load_costs_nothing_for_each_element_of_an_input(op_type, operands, attributes, device):
+    model, _ = single(op_type, np.ones(2, np.int8), *operands, opset=21, **attributes)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1 << 40
+    assert [where for _, where, _ in graphkiln.load(model, device=device).placement] == [device]
 
 
 def test_a_full_device_is_an_error(device):

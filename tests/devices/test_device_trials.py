@@ -1,6 +1,7 @@
 """Opening a device, and the trials that keep faulty operators out of this process."""
 
 import re
+import sys
 from pathlib import Path
 
 import hidden
@@ -69,6 +70,19 @@ def test_findings_are_remembered_until_a_file_changes(
     Path(hidden_library).touch()
     agree(*division(), device)
     assert len(children) == 3
+
+
+def test_a_path_object_in_sys_path_is_no_error(device, equip, tmp_path, monkeypatch):
+    equip(only=["Div"])
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    agree(*division(), device)
+
+
+def test_trials_that_cannot_start_are_an_error(device, equip, tmp_path, monkeypatch):
+    equip(only=["Div"])
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
+    with pytest.raises(graphkiln.ResourceError, match=r"cannot run its trials.*absent"):
+        graphkiln.load(division()[0], device=device)
 
 
 def test_an_unwritable_cache_is_no_error(device, equip, tmp_path):

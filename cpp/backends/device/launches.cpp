@@ -34,16 +34,21 @@ using Recordings = std::map<const void*, std::map<const Step*, Stretch>>;
 // Null if the device cannot record these steps. Nothing has run either way.
 std::shared_ptr<gk_recording> record(const Queue& queue, FunctionRef<void()> launch) {
   if (queue.attempt(&gk_plugin::begin_recording) != nullptr) return nullptr;
-  bool complete = true;
+  const auto end = [&]() -> std::shared_ptr<gk_recording> {
+    gk_recording* recording = nullptr;
+    if (queue.attempt(&gk_plugin::end_recording, &recording) != nullptr) return nullptr;
+    return queue.own(recording, &gk_plugin::forget);
+  };
   try {
     launch();
+  } catch (const Error&) {
+    end();
+    return nullptr;  // if recording was not the cause, it recurs when they are launched
   } catch (const std::exception&) {
-    complete = false;  // if recording was not the cause, it recurs when they are launched
+    end();
+    throw;  // Ctrl-C would not recur
   }
-  gk_recording* recording = nullptr;
-  if (queue.attempt(&gk_plugin::end_recording, &recording) != nullptr) return nullptr;
-  auto owned = queue.own(recording, &gk_plugin::forget);
-  return complete ? owned : nullptr;
+  return end();
 }
 
 void run_stretch(const Queue& queue, Stretch& stretch, FunctionRef<void()> launch) {

@@ -68,6 +68,7 @@ Array dense(const Array& x) {
 }
 
 Array reversed(const Array& x, size_t axis) {
+  if (x.emitter->rehearsing()) return x;  // there is always a way
   Ints indices = axes_between(0, x.shape[axis]);
   std::ranges::reverse(indices);
   return take(x, axis, indices);
@@ -131,6 +132,7 @@ Array take(const Array& x, size_t axis, const Array& indices) {
   Shape shape = x.shape;
   shape[axis] = indices.count();
   const Array result = x.emitter->temporary(source.dtype, shape);
+  if (x.count() == 0) return result.as(x.dtype);  // any index fails its check
   // The trial's three axes, whatever the rank.
   const AxisSplit split(shape, axis);
   x.emitter->call(

@@ -31,6 +31,12 @@ def _divide(a: Array, b: Array, rounding: str | None = None) -> Any:
     return (a - np.fmod(a, b)) // b if rounding == "trunc" else a / b
 
 
+def _power(a: Array, b: Array) -> Any:
+    if a.dtype.kind != "i":
+        return a**b
+    return np.where(b >= 0, a ** np.maximum(b, 0), (abs(a) == 1) * a ** (b % 2))
+
+
 def _windows(
     x: Array, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes, fill: float
 ) -> Any:
@@ -107,7 +113,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "Minimum": np.minimum,
     "Mul": np.multiply,
     "Neg": np.negative,
-    "Pow": np.power,
+    "Pow": _power,
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, 0),
     "Remainder": np.remainder,

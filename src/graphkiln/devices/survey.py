@@ -39,7 +39,8 @@ def _record_for(request: dict[str, Any], plugin: Plugin) -> Path:
 
 
 def _run_trials(request: dict[str, Any]) -> list[Finding]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    folders = [entry for entry in sys.path if isinstance(entry, str)]  # imports skip the others
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     environment.pop("INFINI_OPS_TRACE_CALLS", None)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
@@ -82,7 +83,10 @@ def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
         raise ResourceError(f"cannot read {error.filename}: {error.strerror}") from error
     with contextlib.suppress(*DAMAGED_JSON):
         return [Finding(*row) for row in json.loads(record.read_text())]
-    findings = _run_trials(request)
+    try:
+        findings = _run_trials(request)
+    except OSError as error:
+        raise ResourceError(f"cannot run its trials: {error}") from error
     _check_addition(findings)
     # Without a writable cache, the trials just run each time.
     with contextlib.suppress(OSError, ResourceError):

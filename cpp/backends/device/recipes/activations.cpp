@@ -12,7 +12,8 @@ Array relu(const Array& x) {
       {[&] { return map("Relu", {x}); }, [&] { return map("Maximum", {x, like(x, 0)}); }});
 }
 
-Array negative_part(const Array& x) { return -relu(-x); }
+// Negating would wrap an unsigned or least integer, and subtracting would make NaN of infinity.
+Array negative_part(const Array& x) { return is(x.dtype, Floats) ? -relu(-x) : x - relu(x); }
 
 Array sigmoid(const Array& x) {
   return x.emitter->either(

@@ -1,5 +1,6 @@
 // Arithmetic, comparisons, logic and casts.
 
+#include <cfloat>
 #include <cmath>
 
 #include "backends/device/recipe.h"
@@ -57,8 +58,16 @@ void power(Emitter& e) {
 
 void clip(Emitter& e) {
   Array x = e.in(0);
-  if (e.has(1)) x = map("Maximum", {x, reshaped(e.in(1), {})});
-  if (e.has(2)) x = map("Minimum", {x, reshaped(e.in(2), {})});
+  const auto bound = [&](const char* name, size_t input, double sign) {
+    if (e.has(input)) {
+      x = map(name, {x, reshaped(e.in(input), {})});
+    } else if (x.dtype == DType::Float32 || x.dtype == DType::Float64) {
+      // An absent bound is the last finite number. Shorter floats round float32's to infinity.
+      x = map(name, {x, like(x, sign * (x.dtype == DType::Float32 ? FLT_MAX : DBL_MAX))});
+    }
+  };
+  bound("Maximum", 1, -1);
+  bound("Minimum", 2, 1);
   e.give(x);
 }
 

@@ -144,9 +144,12 @@ Window pool_window(const Emitter& e) {
 
 void max_pool(Emitter& e) {
   if (e.node.outputs.size() > 1) unsupported("a device does not give MaxPool's indices");
+  // Integers are pooled as floats.
+  if (const DType dtype = e.fact(0).dtype; is(dtype, Integers) && bits_of(dtype) > 16) {
+    unsupported("a device pools only floats, and integers of up to 16 bits");
+  }
   const Window window = pool_window(e);
   const Array input = e.in(0);
-  // The integer types that it takes all fit in a float.
   const Array x =
       window.covered(is(input.dtype, Floats) ? input : cast(input, DType::Float32), -INFINITY);
   const auto by_windows = [&] { return reduce("Amax", window.unfolded(x), window.kernel_axes()); };

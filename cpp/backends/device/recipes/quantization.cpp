@@ -9,14 +9,15 @@ namespace {
 
 // A scale or a zero point in float32, shaped to broadcast against the data.
 Array parameter(Emitter& e, size_t input) {
-  const Array given = cast(e.in(input), DType::Float32);
+  Array given = cast(e.in(input), DType::Float32);
   if (given.count() == 1) return reshaped(given, {});
   const size_t axis = e.axis(1);
   const Shape data = e.shape(0);
   if (const int64_t block = e.attributes.integer("block_size", 0); block > 0) {
+    if (e.rehearsing()) return given;
     Ints blocks = axes_between(0, data[axis]);
     for (int64_t& index : blocks) index /= block;
-    return e.rehearsing() ? given : take(given, axis, blocks);
+    return take(given, axis, blocks);
   }
   Shape shape(data.size() - axis, 1);
   shape[0] = given.count();

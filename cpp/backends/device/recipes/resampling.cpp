@@ -12,7 +12,7 @@ namespace {
 void pad(Emitter& e) {
   Array x = e.in(0);
   const bool filled = e.has(2) && count_of(e.shape(2)) > 0;
-  const Array fill = filled ? reshaped(e.in(2), {}) : like(x, 0);
+  const Array fill = filled ? reshaped(e.in(2), {}) : e.constant(Tensor::zeros(x.dtype, {}));
   if (e.rehearsing()) return e.give(x);
 
   const Shape shape = e.output_shape();
