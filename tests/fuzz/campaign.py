@@ -61,8 +61,11 @@ def fuzz(options):
     if options.replay:
         words = (sys.executable, HERE / "targets.py", *options.replay)
         return logged("replay", words, build.python)
+    # In one long process this check only slows things down: see trials.CALLS_PER_CHILD.
+    long_lived = f"{build.python['ASAN_OPTIONS']} detect_stack_use_after_return=0"
     for name in TARGETS:
-        commands[name] = (sys.executable, HERE / "targets.py", name, WORK, options.minutes)
+        target = (sys.executable, HERE / "targets.py", name, WORK, options.minutes)
+        commands[name] = ("env", f"ASAN_OPTIONS={long_lived}", *target)
     numbers = options.first, options.mutants
     commands["mutants"] = (sys.executable, HERE / "mutants.py", SEEDS, FINDINGS, *numbers)
     chosen = {name: commands[name] for name in options.only or commands}

@@ -20,6 +20,9 @@ MEMORY_LIMIT = 16 << 20  # what a model is told
 MEMORY_CAP = 1 << 30  # what the process can get
 TIMEOUT = 0.2
 CPU_SECONDS = 5  # unlike the clock's, these do not depend on the machine's load
+# AddressSanitizer never frees the stack frames that an exception skips. Once its store of them is
+# full, it searches all of it in every call, and no longer sees a use after return.
+CALLS_PER_CHILD = 1000
 # An allocation that memory_limit did not see, and a write outside a buffer.
 FAULTS = re.compile("out of memory|cannot allocate|the kernel .* wrote")
 
@@ -94,14 +97,14 @@ def isolated(task, numbers):
     while numbers:
         with tempfile.TemporaryFile() as log:
             current.value = numbers[0]
-            child = context.Process(target=_work, args=(task, numbers, current, successes, log))
+            share = numbers[:CALLS_PER_CHILD]
+            child = context.Process(target=_work, args=(task, share, current, successes, log))
             child.start()
             child.join()
-            if child.exitcode == 0:
-                break
-            log.seek(0)
-            cause = signal.strsignal(-child.exitcode) if child.exitcode < 0 else "Failed"
-            reports[current.value] = f"{cause}\n{log.read().decode(errors='replace')}"
+            if child.exitcode != 0:
+                log.seek(0)
+                cause = signal.strsignal(-child.exitcode) if child.exitcode < 0 else "Failed"
+                reports[current.value] = f"{cause}\n{log.read().decode(errors='replace')}"
         numbers = numbers[numbers.index(current.value) + 1 :]
     return successes.value, reports
 
