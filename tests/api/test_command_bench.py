@@ -1,6 +1,9 @@
 import json
 import math
+import os
 import sys
+import venv
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,10 +11,13 @@ import pytest
 from harness import normal, parse
 
 from graphkiln.benchmark import accuracy
-from graphkiln.benchmark.harness import Comparison, Method, Result, compare
+from graphkiln.benchmark.harness import Method, compare
+from graphkiln.benchmark.process import Process
+from graphkiln.benchmark.ratios import geometric_mean, median_ratio
+from graphkiln.benchmark.results import MEASURES, Comparison, Result, mean_ratio
 from graphkiln.cli import bench
 
-BRIEF = {"threads": 1, "rounds": 2, "turn_seconds": 0, "pause_seconds": 0}
+BRIEF = {"threads": 1, "starts": 1, "fewest_rounds": 2, "most_rounds": 2, "turn_seconds": 0}
 
 
 @pytest.fixture
@@ -21,6 +27,10 @@ def model(tmp_path):
     return tmp_path / "model.onnx"
 
 
+def measured(engine, right=True, failure=None, **samples):
+    return Result(engine, samples, failure, right)
+
+
 def test_engines_are_checked_then_measured(command, model):
     words = ("--against=onnxruntime", "--rounds=1", "--threads=1", "--dim=n=3", "--json")
     status, out, _ = command("bench", model, *words)
@@ -28,18 +38,44 @@ def test_engines_are_checked_then_measured(command, model):
     ours, peer = report["results"]
     assert status == 0 and (ours["engine"], peer["engine"]) == ("graphkiln", "onnxruntime")
     assert report["reference"] == "onnxruntime with its optimizer off"
-    assert report["ratio"] == peer["seconds"] / ours["seconds"]
+    assert report["ratio"] == pytest.approx(peer["seconds"] / ours["seconds"])
+    assert report["interval"] == [None, None]
     for result in (ours, peer):
         assert result["right"] and result["error"] < 1e-5
         assert result["rounds"] == [result["seconds"]]
         assert result["first_seconds"] > 0 and result["peak_bytes"] > 1e7
 
 
-def test_engines_take_turns(model):
-    steps = []
-    compare(model, {"x": normal(1, 8)}, ["onnxruntime"], Method(**BRIEF), steps.append)
-    turns = [step.split()[-1] for step in steps if step.startswith("Round")]
-    assert turns == ["graphkiln", "onnxruntime"] * 2
+def test_another_build_is_run_by_its_interpreter(command, model):
+    python = Path("other", "python")
+    python.parent.mkdir()
+    python.write_text(f'#!/bin/sh\necho >> starts\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    words = ("--rounds=6", "--starts=1", "--threads=1", "--json")
+    status, out, _ = command("bench", model, "--against", python, *words)
+    report = json.loads(out)["model.onnx"]
+    other = report["results"][1]
+    assert status == 0 and other["engine"] == "other/python" and other["right"]
+    assert Path("starts").read_text() == "\n" * 3  # To preload, from .onnx, and from .kiln.
+    assert report["ratio"] is None and other["ratios"].keys() == MEASURES.keys()
+    ratio = other["ratios"]["seconds"]
+    assert ratio["low"] <= ratio["value"] <= ratio["high"]
+
+
+def test_engines_take_turns_and_change_places_at_each_start(model):
+    steps, engines = [], ["graphkiln", "onnxruntime"]
+    method = Method(1, starts=2, fewest_rounds=3, budget_seconds=0, turn_seconds=0)
+    compare(model, {"x": normal(1, 8)}, engines[1:], method, steps.append)
+    assert [step.split()[-1] for step in steps if step.startswith("Round")] == engines * 3
+    loads = [step.split()[-1] for step in steps if step.startswith("Loading with")]
+    assert loads == engines + engines[::-1]
+
+
+def test_a_worker_is_stopped_between_requests():
+    with Process("graphkiln") as process:
+        for _ in range(2):
+            assert process.ask("peak_bytes") > 0
+            assert os.WIFSTOPPED(os.waitpid(process._child.pid, os.WUNTRACED)[1])
 
 
 def test_a_peer_that_refuses_the_model_does_not_stop_the_run(model):
@@ -48,27 +84,73 @@ def test_a_peer_that_refuses_the_model_does_not_stop_the_run(model):
     onnx.save(proto, model)
     comparison = compare(model, {"x": normal(1, 8)}, ["onnxruntime"], Method(**BRIEF))
     assert comparison.reference == "graphkiln with its optimizer off"
-    assert comparison.ours.right and comparison.ratio is None
+    assert comparison.ours.right and comparison.ratio() is None
     assert "IR version" in comparison.results[1].failure
 
 
 def test_a_result_beyond_the_tolerance_fails(model, capsys):
     comparison = compare(model, {"x": normal(1, 8)}, [], Method(**BRIEF, tolerance=-1))
-    assert bench.report({"m": comparison}, as_json=False) == 1
+    bench.print_results({"m": comparison})
+    assert bench.conclude({"m": comparison}) == 1
     assert "WRONG" in capsys.readouterr().out
 
 
 def test_ratio_is_to_the_faster_peer_and_only_for_a_right_result():
-    peers = [Result("a", right=True, seconds=6), Result("b", seconds=3), Result("c", failure="no")]
-    assert Comparison(1, "", [Result("graphkiln", right=True, seconds=2), *peers]).ratio == 1.5
-    assert Comparison(1, "", [Result("graphkiln", seconds=2), *peers]).ratio is None
+    rivals = [
+        measured("a", seconds=[1, 9, 9]),
+        measured("b", right=False, seconds=[3, 3, 3]),
+        measured("c", failure="no", seconds=[1]),
+        measured("old/python", seconds=[1, 1, 1]),
+    ]
+    comparison = Comparison(1, "", [measured("graphkiln", seconds=[2, 2, 2]), *rivals])
+    assert comparison.ratio().value == pytest.approx(1.5)
+    assert comparison.ratio("old/python").value == pytest.approx(0.5)
+    assert comparison.ratio("c") is None and mean_ratio([comparison], "c") is None
+    comparison.ours.right = False
+    assert comparison.ratio() is None
 
 
-def test_an_absent_or_unknown_peer_is_named(command, model, monkeypatch):
+def test_a_start_from_kiln_meets_a_builds_own_and_a_peers_from_onnx():
+    results = [
+        measured("graphkiln", first_seconds=[4], compiled_first_seconds=[1]),
+        measured("old/python", first_seconds=[5], compiled_first_seconds=[2]),
+        measured("a", first_seconds=[8]),
+    ]
+    for rival, expected in ("old/python", 2), ("a", 8):
+        ratio = Comparison(1, "", results).ratio(rival, "compiled_first_seconds")
+        assert ratio.value == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "low", "high"), [(5, math.nan, math.nan), (6, 1, 6), (12, 3, 10), (100, 40, 61)]
+)
+def test_the_interval_is_the_sign_tests_whatever_the_drift(count, low, high):
+    random = np.random.default_rng(0)
+    drift, ratios = random.uniform(1, 9, count), random.permutation(count) + 1
+    ratio = median_ratio(drift * ratios, drift)
+    assert ratio[1:] == pytest.approx((low, high), nan_ok=True)
+    assert ratio.value == pytest.approx((count + 1) / 2, rel=0.02)
+
+
+def test_the_geometric_means_interval_covers_the_truth():
+    noise = np.random.default_rng(0).lognormal(0, 0.1, (400, 4, 25))
+    means = [
+        geometric_mean([median_ratio(rounds * 2**i, [1] * 25) for i, rounds in enumerate(run)])
+        for run in noise
+    ]
+    assert 0.92 < np.mean([mean.low < 2**1.5 < mean.high for mean in means]) < 0.99
+
+
+def test_an_absent_or_unknown_rival_is_named(command, model, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     status, _, err = command("bench", model, "--against", "openvino")
     assert status == 1 and "openvino is not installed" in err
-    assert command("bench", model, "--against", "abacus").status == 2
+    for rival in ("abacus", "no/python", model):
+        assert command("bench", model, "--against", rival).status == 2
+    venv.create("bare")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    status, _, err = command("bench", model, "--against", "bare/bin/python")
+    assert status == 1 and "bare/bin/python cannot be measured" in err
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 import onnxruntime
 from further import FURTHER
-from suite import SUITE, obtain
+from suite import CORE, obtain
 
 import graphkiln
 from graphkiln.benchmark import accuracy
 from graphkiln.benchmark.worker import ENGINES
 
-MODELS = SUITE | FURTHER
+MODELS = CORE | FURTHER
 TOLERANCE = 2e-4
 
 

@@ -74,13 +74,9 @@ def resnet18(path):
     export(model, path, pixel_values=torch.zeros(1, 3, 224, 224))
 
 
-def resnet50(path, batch=1):
+def resnet50(path):
     model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    export(model, path, pixel_values=torch.zeros(batch, 3, 224, 224))
-
-
-def resnet50_batch8(path):
-    resnet50(path, 8)
+    export(model, path, pixel_values=torch.zeros(1, 3, 224, 224))
 
 
 def bert(path):
@@ -145,5 +141,5 @@ def dinov2(path):
 if __name__ == "__main__":
     name, output = sys.argv[1:]
     exporters = (resnet18, resnet50, bert, vit, whisper_enc, smollm2)
-    exporters += (distilgpt2, t5, wav2vec2, dinov2, resnet50_batch8)
+    exporters += (distilgpt2, t5, wav2vec2, dinov2)
     {f.__name__: f for f in exporters}[name.replace("-", "_")](output)

@@ -3,17 +3,17 @@
 import importlib.metadata
 import os
 import re
-import statistics
 from pathlib import Path
 
 from graphkiln import _core
+from graphkiln.benchmark.results import mean_ratio
 
 DOCS = Path(__file__).parents[2] / "docs"
 MEASURED = re.compile(r"(<!-- measured -->\n).*(<!-- end -->)", re.DOTALL)
 ENGINES = ("Graphkiln", "ONNX Runtime", "OpenVINO")
 
 
-def hardware():
+def hardware(threads):
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     processor = facts.get("model name", os.uname().machine)
     if "cpu family" in facts:
@@ -22,8 +22,8 @@ def hardware():
     version = importlib.metadata.version
     return (
         f"Measured on {len(os.sched_getaffinity(0))} {kind} of an {processor} with the "
-        f"{_core.instruction_set()} kernels,\nagainst ONNX Runtime {version('onnxruntime')} and "
-        f"OpenVINO {version('openvino')}."
+        f"{_core.instruction_set()} kernels,\nand {threads} threads for each engine, against "
+        f"ONNX Runtime {version('onnxruntime')} and OpenVINO {version('openvino')}."
     )
 
 
@@ -32,42 +32,43 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def per_engine(comparison, cell):
-    return ["fails" if result.failure else cell(result) for result in comparison.results]
+def per_engine(comparison, measure, unit, style):
+    return [
+        "fails" if r.failure else f"{r.median(measure) / unit:{style}}" for r in comparison.results
+    ]
 
 
 def times(ratio):
-    return "none" if ratio is None else f"{ratio:.2f}×"
+    return "none" if ratio is None else f"{ratio.value:.2f}×"
 
 
-def mean_of(ratios):
-    ratios = list(ratios)
-    return times(None if None in ratios else statistics.geometric_mean(ratios))
+def with_interval(ratio):
+    return [times(ratio), f"{ratio.low:.2f}–{ratio.high:.2f}" if ratio and ratio.interval else ""]
 
 
 def speed_table(comparisons):
     def row(name, c):
         error = f"{c.ours.error:.0e}" if c.ours.cosine is None else f"cos {c.ours.cosine:.3f}"
-        spread = max(result.spread for result in c.results if not result.failure)
-        milliseconds = per_engine(c, lambda result: f"{result.seconds * 1e3:.4g}")
-        return [name, *milliseconds, times(c.ratio), f"{spread:.0%}", error]
+        return [name, *per_engine(c, "seconds", 1e-3, ".4g"), *with_interval(c.ratio()), error]
 
     rows = [row(*entry) for entry in comparisons.items()]
     rows.append(
-        ["Geometric mean", "", "", "", mean_of(c.ratio for c in comparisons.values()), "", ""]
+        ["Geometric mean", "", "", "", *with_interval(mean_ratio(comparisons.values())), ""]
     )
-    return table(["Model", *(f"{e}, ms" for e in ENGINES), "Ratio", "Widest spread", "Error"], rows)
+    return table(["Model", *(f"{e}, ms" for e in ENGINES), "Ratio", "95% interval", "Error"], rows)
 
 
 def start_table(comparisons):
-    def ratios(c):
-        return c.start_ratio(c.ours.first_seconds), c.start_ratio(c.ours.compiled_first_seconds)
-
+    measures = ("first_seconds", "compiled_first_seconds")
     rows = [
-        [name, *per_engine(c, lambda r: f"{r.first_seconds * 1e3:.0f}"), *map(times, ratios(c))]
+        [
+            name,
+            *per_engine(c, measures[0], 1e-3, ".0f"),
+            *(times(c.ratio(measure=m)) for m in measures),
+        ]
         for name, c in comparisons.items()
     ]
-    means = map(mean_of, zip(*map(ratios, comparisons.values()), strict=True))
+    means = (times(mean_ratio(comparisons.values(), measure=measure)) for measure in measures)
     rows.append(["Geometric mean", "", "", "", *means])
     return table(["Model", *(f"{e}, ms" for e in ENGINES), "Ratio", "Ratio from .kiln"], rows)
 
@@ -77,26 +78,31 @@ def memory_table(comparisons):
         return f"{ours.arena_bytes / ours.lower_bound_bytes:.3f}" if ours.lower_bound_bytes else ""
 
     rows = [
-        [name, *per_engine(c, lambda r: f"{r.peak_bytes / 1e6:.0f}"), arena(c.ours)]
+        [name, *per_engine(c, "peak_bytes", 1e6, ".0f"), arena(c.ours)]
         for name, c in comparisons.items()
     ]
     return table(["Model", *(f"{e}, MB" for e in ENGINES), "Arena / lower bound"], rows)
 
 
 def chart(comparisons):
-    """One bar per model, on its own background so that it reads in light and dark pages."""
-    ratios = {name: c.ratio or 0 for name, c in comparisons.items()}
-    left, pitch = 110, 26
-    unit = 440 / max(1, *ratios.values())
+    """A bar and its interval per model, on its own background, for light and dark pages."""
+    ratios = {name: ratio for name, c in comparisons.items() if (ratio := c.ratio())}
+    # An interval that is NaN never wins these comparisons.
+    ends = {name: max(1, ratio.value, ratio.high) for name, ratio in ratios.items()}
+    left, pitch = 140, 26
+    unit = 410 / max(ends.values())
     bottom = 10 + pitch * len(ratios)
     parts = []
     for row, (name, ratio) in enumerate(ratios.items()):
-        y = 10 + pitch * row
+        y, width = 10 + pitch * row, ratio.value * unit
         parts += [
             f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{name}</text>',
-            f'<rect x="{left}" y="{y}" width="{ratio * unit:.0f}" height="19" fill="#c8553d"/>',
-            f'<text x="{left + max(ratio, 1) * unit + 6:.0f}" y="{y + 14}">{times(ratio)}</text>',
+            f'<rect x="{left}" y="{y}" width="{width:.0f}" height="19" fill="#c8553d"/>',
+            f'<text x="{left + ends[name] * unit + 6:.0f}" y="{y + 14}">{times(ratio)}</text>',
         ]
+        if ratio.interval:
+            low, high = (f"{left + bound * unit:.0f}" for bound in (ratio.low, ratio.high))
+            parts.append(f'<path d="M{low} {y + 10}H{high}" stroke="black" stroke-width="2"/>')
     par = f"{left + unit:.0f}"
     return "\n".join(
         [
@@ -111,22 +117,21 @@ def chart(comparisons):
     )
 
 
-def publish(suite, one_thread, others):
+def publish(suites):
+    both = suites["core"] | suites["wide"]
     sections = [
-        hardware(),
-        "## Two threads",
+        hardware(next(iter(both.values())).threads),
         "![Each model's speed over the faster peer's](performance.svg)",
-        speed_table(suite),
-        "## One thread",
-        speed_table(one_thread),
-        "## Larger inputs and other models, on two threads",
-        speed_table(others),
+        "## The core suite",
+        speed_table(suites["core"]),
+        "## The wide suite",
+        speed_table(suites["wide"]),
         "## From import to first result",
-        start_table(suite),
+        start_table(suites["core"]),
         "## Peak memory",
-        memory_table(suite),
+        memory_table(suites["core"]),
     ]
     page = DOCS / "performance.md"
     text = "\n\n".join(sections)
     page.write_text(MEASURED.sub(lambda m: f"{m[1]}{text}\n{m[2]}", page.read_text()))
-    (DOCS / "performance.svg").write_text(chart(suite))
+    (DOCS / "performance.svg").write_text(chart(both))

@@ -1,32 +1,32 @@
-"""Times the suite's models against the peers: `nox -s bench [-- MODEL... --rounds N]`.
+"""Times suites of models against the peers: `nox -s bench [-- SUITE... MODEL... --rounds N]`.
 
-With --search, it searches the second suite's models first, and times the results.
+With --search, it searches each model first, and times the results.
 """
 
 import argparse
-import statistics
 import sys
 
 import numpy as np
 import publishing
 from further import FURTHER
-from quantized import QUANTIZED
 from searched import SEARCHED
-from suite import SUITE, obtain
-from variants import VARIANTS
+from suite import CORE, obtain
+from wide import WIDE
 
 from graphkiln import _core, load, search
-from graphkiln.benchmark.harness import PEERS, Method, compare
+from graphkiln.benchmark.harness import PEERS, compare
+from graphkiln.benchmark.results import FASTER_PEER, MEASURES, is_build, mean_ratio
 from graphkiln.cli import bench, loading, terminal
 from graphkiln.search import timing
 
-OTHERS = VARIANTS | QUANTIZED | FURTHER
-MODELS = SUITE | OTHERS | SEARCHED
+SUITES = {"core": CORE, "wide": WIDE}
+MODELS = CORE | WIDE | FURTHER | SEARCHED
+CHOICES = ", ".join(SUITES | MODELS)
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"among {CHOICES}")
     parser.add_argument("--threads", type=loading.positive, default=2, metavar="N")
     parser.add_argument("--obtain", action="store_true", help="only fill the cache of models")
     parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
@@ -34,23 +34,32 @@ def parse():
     parser.add_argument("--budget", type=loading.positive, default=search.DEFAULT_BUDGET)
     bench.add_method_arguments(parser)
     parser.set_defaults(against=PEERS)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.models if name not in MODELS]:
-        parser.error(f"the suite has no {', '.join(unknown)}; it has {', '.join(MODELS)}")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.names if name not in SUITES | MODELS]:
+        parser.error(f"there is no {', '.join(unknown)}; there are {CHOICES}")
+    if arguments.publish:
+        if {*arguments.names} - {*SUITES} or arguments.search or arguments.against != PEERS:
+            parser.error("--publish takes whole suites, as they are, against all the peers")
+        arguments.names = ["core", "wide", *arguments.names]
     return arguments
 
 
-def search_and_save(name, model, inputs, arguments):
+def chosen(arguments):
+    """The models' names, in groups that each get a table and a geometric mean."""
+    names = dict.fromkeys(arguments.names or (SEARCHED if arguments.search else ["core"]))
+    groups = {name: [*SUITES[name]] for name in names if name in SUITES}
+    single = [name for name in names if name in MODELS]
+    return groups | {"chosen": single} if single else groups
+
+
+def search_and_save(name, model, feeds, arguments):
     """Returns the result's path. Its gain is measured anew, free of the luck that chose it."""
-    feeds, path = dict(np.load(inputs)), model.with_name("searched.kiln")
-    default = load(model, threads=arguments.threads)
+    path, default = model.with_name("searched.kiln"), load(model, threads=arguments.threads)
     with terminal.progress(name, animate=False) as show:
         best, report = search.search(default, feeds, arguments.budget, show)
     best.save(path)
     best = load(path, threads=arguments.threads)
-    pairs = [
-        [timing.seconds(m, feeds) for m in (default, best)] for _ in range(3 * arguments.rounds)
-    ]
+    pairs = [[timing.seconds(m, feeds) for m in (default, best)] for _ in range(15)]
     before, after, noise = timing.judge(pairs[1:])
     gain = f"{before * 1e3:.2f} ms by default, {after * 1e3:.2f} ms searched, {before / after:.2f}×"
     for line in (*report.lines(), f"{name}: {gain} (noise {noise:.0%})"):
@@ -58,49 +67,63 @@ def search_and_save(name, model, inputs, arguments):
     return str(path)
 
 
-def measure(name, model, inputs, arguments):
-    ours = {"path": search_and_save(name, model, inputs, arguments)} if arguments.search else {}
-    method = Method(
-        arguments.threads,
-        arguments.rounds,
-        tolerance=arguments.tolerance,
-        min_cosine=MODELS[name].min_cosine,
-        options=ours,
+def measure(name, arguments):
+    model, inputs = obtain(name, MODELS)
+    feeds = dict(np.load(inputs))
+    options = {"path": search_and_save(name, model, feeds, arguments)} if arguments.search else {}
+    method = bench.method_from(
+        arguments, arguments.threads, min_cosine=MODELS[name].min_cosine, options=options
     )
     with terminal.progress(name, animate=False) as show:
-        feeds = dict(np.load(inputs))
         return compare(model, feeds, arguments.against, method, lambda s: show(f"{name}: {s}"))
 
 
-def publish(arguments):
-    files = {name: obtain(name, MODELS) for name in SUITE | OTHERS}
-    groups = []
-    for names, arguments.threads in ((SUITE, 2), (SUITE, 1), (OTHERS, 2)):
-        groups.append({name: measure(name, *files[name], arguments) for name in names})
-        if status := bench.report(groups[-1], arguments.json):
-            return status
-    publishing.publish(*groups)
-    return 0
+def geometric_means(comparisons, arguments):
+    """By rival and measure."""
+    # A search leaves only a .kiln file to start from.
+    measures = [m for m in MEASURES if not arguments.search or m == "seconds" or "compiled" in m]
+    for rival in (FASTER_PEER, *filter(is_build, arguments.against)):
+        means = {measure: mean_ratio(comparisons.values(), rival, measure) for measure in measures}
+        if any(means.values()):
+            yield rival, {measure: mean for measure, mean in means.items() if mean}
+
+
+def as_json(comparisons, arguments):
+    return {
+        "models": {name: bench.as_json(comparison) for name, comparison in comparisons.items()},
+        "geometric_means": {
+            rival: {measure: mean._asdict() for measure, mean in means.items()}
+            for rival, means in geometric_means(comparisons, arguments)
+        },
+    }
+
+
+def print_group(title, comparisons, arguments):
+    bench.print_results(comparisons)
+    for rival, means in geometric_means(comparisons, arguments):
+        print(f"Geometric means of the {title} models, {rival} over ours:")
+        print(*(f"  {MEASURES[measure]}: {mean}" for measure, mean in means.items()), sep="\n")
+    print(f"Kernels: {_core.instruction_set()}.\n", flush=True)
 
 
 def main():
     arguments = parse()
-    if arguments.publish:
-        return publish(arguments)
-    names = arguments.models or (SEARCHED if arguments.search else SUITE)
-    files = {name: obtain(name, MODELS) for name in names}
+    groups = chosen(arguments)
+    for names in groups.values():
+        for name in names:
+            obtain(name, MODELS)
     if arguments.obtain:
         return 0
-    comparisons = {name: measure(name, *paths, arguments) for name, paths in files.items()}
-    status = bench.report(comparisons, arguments.json)
-    ratios = [comparison.ratio for comparison in comparisons.values()]
-    if not arguments.json and None not in ratios:
-        mean = statistics.geometric_mean(ratios)
-        print(f"Geometric mean: {mean:.2f}× the faster peer, with {_core.instruction_set()}.")
-        fields = {} if arguments.search else {".onnx": "first_seconds"}
-        for suffix, field in (fields | {".kiln": "compiled_first_seconds"}).items():
-            starts = (c.start_ratio(getattr(c.ours, field)) for c in comparisons.values())
-            print(f"First result from {suffix}: {statistics.geometric_mean(starts):.2f}×.")
+    measured, status = {}, 0
+    for title, names in groups.items():
+        measured[title] = {name: measure(name, arguments) for name in names}
+        if not arguments.json:
+            print_group(title, measured[title], arguments)
+        status |= bench.conclude(measured[title])
+    if arguments.json:
+        terminal.print_json({title: as_json(group, arguments) for title, group in measured.items()})
+    if arguments.publish and status == 0:
+        publishing.publish(measured)
     return status
 
 

@@ -1,4 +1,4 @@
-"""The benchmark suite. Each model is obtained once, as CACHE/NAME/model.onnx and inputs.npz."""
+"""The core suite. Each model is obtained once, as CACHE/NAME/model.onnx and inputs.npz."""
 
 import os
 import shutil
@@ -16,10 +16,11 @@ import samples
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graphkiln" / "suite"
 MINILM = "Xenova/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def exported(name):
-    script = Path(__file__).with_name("exports.py")
+def exported(name, script="exports.py"):
+    script = Path(__file__).with_name(script)
     return lambda path: subprocess.run([sys.executable, script, name, path], check=True)
 
 
@@ -42,13 +43,13 @@ def picture(_model):
     return {"pixel_values": samples.scene(224)}
 
 
-def bert_text(_model):
-    ids = samples.tokens("google-bert/bert-base-uncased", 128)
+def bert_text(_model, length=128):
+    ids = samples.tokens("google-bert/bert-base-uncased", length)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def minilm_text(_model):
-    ids = samples.tokens(MINILM, 128)
+def minilm_text(_model, length=128):
+    ids = samples.tokens(MINILM, length)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
 
@@ -64,7 +65,7 @@ def next_token(model, prompt=256):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
-    ids = samples.tokens("HuggingFaceTB/SmolLM2-135M-Instruct", prompt + 1)
+    ids = samples.tokens(SMOLLM2, prompt + 1)
 
     def step(start, stop):
         return {
@@ -105,7 +106,7 @@ class Entry:
     min_cosine: float | None = None
 
 
-SUITE = {
+CORE = {
     "resnet18": Entry(exported("resnet18"), picture),
     "resnet50": Entry(exported("resnet50"), picture),
     "bert": Entry(exported("bert"), bert_text),
@@ -126,7 +127,7 @@ SUITE = {
 }
 
 
-def obtain(name, entries=SUITE):
+def obtain(name, entries=CORE):
     """Returns the paths of a suite model and its inputs, making whichever is missing."""
     entry, folder = entries[name], CACHE / name
     model, inputs = folder / "model.onnx", folder / "inputs.npz"

@@ -1,7 +1,8 @@
 """One engine in a process of its own. Reads pickled requests on stdin and replies on stdout.
 
 It runs as a script, outside the package, so that importing Graphkiln is timed like any other
-engine and adds nothing to a peer's memory.
+engine and adds nothing to a peer's memory. Other builds' interpreters run this same file, so it
+uses only Graphkiln's released interface.
 """
 
 import os
@@ -17,8 +18,6 @@ import numpy  # noqa: F401  (already imported when the clock starts)
 Feeds = dict[str, Any]
 # The call to time, and what turns its result into a list in the graph's order.
 Engine = tuple[Callable[[Feeds], Any], Callable[[Any], list[Any]]]
-
-_FEWEST_RUNS = 3
 
 
 def _graphkiln(path: str, threads: int, **options: Any) -> Engine:
@@ -63,34 +62,36 @@ class Server:
 
     def preload(self, engine: str) -> None:
         """Brings the engine's own files into the page cache."""
-        module = __import__(engine)
-        for library in Path(module.__path__[0]).rglob("*.so*"):
-            library.read_bytes()
+        for folder in __import__(engine).__path__:
+            for library in Path(folder).rglob("*.so*"):
+                library.read_bytes()
 
-    def start(self, engine: str, feeds: Feeds, options: dict[str, Any]) -> tuple[float, list[Any]]:
-        """Returns the time from import to the first result, and that result."""
+    def start(
+        self, engine: str, feeds: Feeds, options: dict[str, Any], wants_outputs: bool
+    ) -> tuple[float, list[Any]]:
+        """Returns the time from import to the first result, and that result if it is wanted."""
         began = time.perf_counter()
         self.run, to_list = ENGINES[engine](**options)
         self.feeds = feeds
         result = self.run(feeds)
-        return time.perf_counter() - began, to_list(result)
+        return time.perf_counter() - began, to_list(result) if wants_outputs else []
 
-    def compile(self, options: dict[str, Any], target: str) -> None:
-        import graphkiln
-
-        graphkiln.load(options.pop("path"), **options).save(target)
-
-    def turn(self, seconds: float) -> float:
-        """Runs for about `seconds`, and returns the median time of a call."""
+    def turn(self, seconds: float, warms_up: bool) -> float:
+        """Runs for `seconds`, and at least once. Returns the median time of a call."""
         run, feeds, clock = self.run, self.feeds, time.perf_counter
-        run(feeds)  # Wakes the threads and refills the caches after the pause.
+        if warms_up:
+            run(feeds)
         times: list[float] = []
         deadline = clock() + seconds
-        while len(times) < _FEWEST_RUNS or clock() < deadline:
+        while not times or clock() < deadline:
             began = clock()
             run(feeds)
             times.append(clock() - began)
-        return sorted(times)[len(times) // 2]
+        times.sort()
+        return (times[len(times) // 2] + times[(len(times) - 1) // 2]) / 2
+
+    def save(self, path: str) -> None:
+        self.run.__self__.save(path)  # type: ignore[attr-defined]
 
     def arena(self) -> tuple[int, int]:
         """Graphkiln's arena and its lower bound, in bytes."""
@@ -101,12 +102,11 @@ class Server:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def serve() -> None:
+def serve(server: object) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever an engine prints must not mix with the replies.
-    server = Server()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request, arguments = pickle.load(sys.stdin.buffer)
         try:
@@ -118,4 +118,4 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
-    serve()
+    serve(Server())
