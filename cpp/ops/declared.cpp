@@ -2,8 +2,8 @@
 
 #include <list>
 #include <map>
-#include <mutex>
 
+#include "base/fork.h"
 #include "ops/inference.h"
 
 namespace graphkiln {
@@ -15,23 +15,20 @@ struct DeclaredOp : Op {
 };
 
 struct Declarations {
-  std::mutex mutex;
+  Mutex mutex;                // no fork interrupts a change, since both hold Python's lock
   std::list<DeclaredOp> all;  // nodes may point to any of them
   std::map<std::string_view, const Op*> current;
 };
 
 // Never destroyed, since the rules may belong to an interpreter that has ended by then.
-Declarations& declarations() {
-  static auto* const instance = new Declarations;
-  return *instance;
-}
+Declarations& declarations = *new Declarations;
 
 void infer_declared(Inference& rule) { static_cast<const DeclaredOp*>(rule.node.op)->rule(rule); }
 
 }  // namespace
 
 void declare_op(std::string name, std::function<void(Inference&)> rule) {
-  auto& [mutex, all, current] = declarations();
+  auto& [mutex, all, current] = declarations;
   const std::scoped_lock lock(mutex);
   // Nothing says that equal inputs give equal results.
   const Op entry{
@@ -44,12 +41,12 @@ void declare_op(std::string name, std::function<void(Inference&)> rule) {
 bool is_declared(const Op& op) { return op.infer == infer_declared; }
 
 void withdraw_op(std::string_view name) {
-  const std::scoped_lock lock(declarations().mutex);
-  declarations().current.erase(name);
+  const std::scoped_lock lock(declarations.mutex);
+  declarations.current.erase(name);
 }
 
 const Op* find_declared_op(std::string_view name) {
-  auto& [mutex, all, current] = declarations();
+  auto& [mutex, all, current] = declarations;
   const std::scoped_lock lock(mutex);
   const auto found = current.find(name);
   return found != current.end() ? found->second : nullptr;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <mutex>
 #include <unordered_map>
 
+#include "base/fork.h"
 #include "runtime/rebinder.h"
 
 namespace graphkiln {
@@ -38,8 +38,8 @@ class Bindings {
   const Backend& backend_;
   size_t margin_;
   bool grows_;
-  std::mutex mutex_;
   std::unordered_map<size_t, Shelf> shelves_;  // by first node
+  Mutex mutex_{[this] { abandon(shelves_); }};
 };
 
 }  // namespace graphkiln

@@ -47,9 +47,9 @@ class Model {
   Program::Setting setting_;
   Program program_;
 
-  mutable std::mutex mutex_;
   // For other goals, the most recently used first.
   mutable std::list<std::pair<Goal, std::shared_ptr<const Program>>> variants_;
+  mutable Mutex mutex_{[this] { abandon(variants_); }};
 };
 
 // Dense tensors that nothing else refers to.

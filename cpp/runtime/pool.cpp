@@ -80,9 +80,8 @@ std::shared_ptr<void> Pool::allocate_result(size_t bytes) {
 }
 
 void Pool::keep(Spare spare) {
-  // Any thread may free a result at any time, even in a forked child, so this never waits.
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || spare_bytes_ + spare.bytes > kMostSpareBytes) return;
+  const std::scoped_lock lock(mutex_);
+  if (spare_bytes_ + spare.bytes > kMostSpareBytes) return;
   spare_bytes_ += spare.bytes;
   spares_.push_back(std::move(spare));
 }

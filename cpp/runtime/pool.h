@@ -1,9 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/fork.h"
 #include "runtime/device.h"
 
 namespace graphkiln {
@@ -34,10 +34,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
   };
   void keep(Spare spare);
 
-  std::mutex mutex_;
   std::vector<Arena> arenas_;
   std::vector<Spare> spares_;  // the oldest first
   size_t spare_bytes_ = 0;
+  Mutex mutex_{[this] { abandon(arenas_, spares_, spare_bytes_); }};
 };
 
 }  // namespace graphkiln

@@ -20,6 +20,7 @@ std::optional<size_t> Session::growing_axis(size_t input) const {
 
 std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& options) {
   const std::scoped_lock lock(mutex_);
+  expect_state();
   if (std::exchange(running_, true)) raise(Fault::Input, "the session is in the middle of a run");
   const std::unique_ptr<bool, void (*)(bool*)> ends(&running_, [](bool* flag) { *flag = false; });
   const Model::Scope scope(model_);
@@ -48,12 +49,26 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
 
 std::vector<Tensor> Session::state() const {
   const std::scoped_lock lock(mutex_);
+  expect_state();
   return handed_over(state_);
 }
 
 void Session::reset() {
   const std::scoped_lock lock(mutex_);
   std::ranges::fill(state_, Slot{});
+  is_lost_ = false;
+}
+
+void Session::lose_state() {
+  abandon(state_, running_);
+  state_.resize(program_->schedule().inputs.size());
+  is_lost_ = true;
+}
+
+void Session::expect_state() const {
+  if (!is_lost_) return;
+  raise(Fault::Input,
+        "the process forked while another thread ran this session; call reset() to start over");
 }
 
 }  // namespace graphkiln

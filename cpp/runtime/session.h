@@ -22,13 +22,16 @@ class Session {
   void reset();
 
  private:
+  void lose_state();
+  void expect_state() const;
+
   const Model& model_;
   Goal goal_;
   std::shared_ptr<const Program> program_;
-  // A signal handler or a Python kernel may come back here from within a run.
-  mutable std::recursive_mutex mutex_;
-  bool running_ = false;
+  bool running_ = false;     // a signal handler or a Python kernel may come back here
+  bool is_lost_ = false;     // to a fork during another thread's run
   std::vector<Slot> state_;  // per input
+  mutable Mutex mutex_{[this] { lose_state(); }};
 };
 
 }  // namespace graphkiln

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from graphkiln import _core, _guards, _values
+from graphkiln._imports import importing
 from graphkiln._inputs import conformed
 from graphkiln._names import check_known, in_order, quoted, several
 from graphkiln._recipe import Recipe
@@ -142,7 +143,8 @@ class Model:
 
     def session(self, state: Mapping[str, str]) -> "Session":
         """Starts a sequence of runs in which outputs feed inputs, as in {"present": "past"}."""
-        from graphkiln.session import Session
+        with importing:
+            from graphkiln.session import Session
 
         return Session(self, state)
 
@@ -161,7 +163,7 @@ class Model:
         self._core.trim()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .kiln file, which `load` maps without optimizing or packing anything.
+        """Writes a .kiln file, which `load` reads without optimizing or packing anything.
 
         It opens in later releases, on other processors and for any device too, only more slowly.
         """

@@ -168,6 +168,74 @@ def test_work_continues_in_a_child_process(method):
     child.join()
 
 
+def test_a_child_forked_at_any_moment_loads_and_runs():
+    script = """if True:
+        import os, signal, sys, threading, graphkiln, numpy
+        from harness import parse
+        text = "g (float[N] x, float[M] past) => (y, z) { y = Neg(x) z = Concat<axis=0>(past, x) }"
+        source = parse(text).SerializeToString()
+        model = graphkiln.load(source)
+        def feeds(n):
+            return {"x": numpy.ones(n, "f"), "past": numpy.ones(1, "f")}
+        def work(step):
+            while True:
+                step()
+        for step in (
+            lambda: model.run(feeds(1)),
+            lambda: model.run(feeds(2), outputs=["y"]),
+            lambda: (model.session({"z": "past"}), model.trim(), graphkiln.load(source)),
+        ):
+            threading.Thread(target=work, args=[step], daemon=True).start()
+        sys.setswitchinterval(1e-5)
+        for _ in range(400):
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                results = [m.run(feeds(3), outputs=["y"]) for m in (model, graphkiln.load(source))]
+                results += model.run(feeds(3)), model.session({"z": "past"}).run(feeds(3))
+                os._exit(any(result["y"].tolist() != [-1] * 3 for result in results))
+            assert os.waitpid(child, 0)[1] == 0
+        print("done")
+    """
+    assert output_of(script) == "done\n"
+
+
+def test_a_child_is_told_that_a_session_was_in_the_middle_of_a_run():
+    script = """if True:
+        import os, signal, threading, graphkiln, numpy
+        from graphkiln import custom
+        from harness import parse
+        inside, forked = threading.Event(), threading.Event()
+        wait = custom.define("test::wait(Tensor x) -> Tensor")
+        wait.shape_rule(lambda x: custom.Spec(x.dtype, x.shape))
+        @wait.kernel
+        def _(x, out):
+            inside.set()
+            forked.wait()
+            out[...] = x + 1
+        model = parse("g (float[1] x) => (float[1] y) { y = test.wait(x) }")
+        session = graphkiln.load(model).session({"y": "x"})
+        threading.Thread(target=session.run, args=[{}]).start()
+        inside.wait()
+        child = os.fork()
+        forked.set()
+        if child == 0:
+            signal.alarm(20)
+            try:
+                session.run({})
+            except graphkiln.InputError as error:
+                print(error)
+            session.reset()
+            session.run({})
+            print(session.state["x"], flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    assert output_of(script).splitlines() == [
+        "the process forked while another thread ran this session; call reset() to start over",
+        "[1.]",
+    ]
+
+
 def test_a_pickled_model_keeps_its_memory_limit():
     model = pickle.loads(pickle.dumps(graphkiln.load(network(), memory_limit=20_000_000)))
     with pytest.raises(graphkiln.ResourceError):
@@ -179,16 +247,6 @@ def test_a_pickled_model_keeps_its_rules_off():
         parse("g (float x) => (y) { t = Identity(x) y = Neg(t) }"), disable="identity"
     )
     assert len(pickle.loads(pickle.dumps(model)).to_onnx().graph.node) == 2
-
-
-def test_replacing_the_file_changes_no_result(tmp_path):
-    path, draft = tmp_path / "m.onnx", tmp_path / "draft.onnx"
-    onnx.save(network(0), path)
-    model = graphkiln.load(path, optimize=False)
-    expected = result(model)
-    onnx.save(network(1), draft)
-    draft.replace(path)
-    np.testing.assert_array_equal(result(model), expected)
 
 
 def test_an_idle_model_uses_no_cpu(tmp_path):

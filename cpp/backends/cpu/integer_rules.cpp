@@ -271,13 +271,14 @@ Value* absorb_quantization(Builder& b, const Match&) {
   return node->build(b);
 }
 
+const Pattern kResidualSum(
+    "Add(a:DequantizeLinear(y, y_scale, y_zero?), b:DequantizeLinear(other, scale, zero?))");
+
 Value* absorb_residual(Builder& b, const Match&) {
-  static const Pattern pattern(
-      "Add(a:DequantizeLinear(y, y_scale, y_zero?), b:DequantizeLinear(other, scale, zero?))");
   const auto sum = quantization_of(b.node);
   if (!sum || sum->real->uses() != 1) return nullptr;
   Value* result = nullptr;
-  pattern.match(sum->real, [&](const Match& m) {
+  kResidualSum.match(sum->real, [&](const Match& m) {
     auto node = source_of(m["y"], DType::UInt8);
     const auto own = affine_of(m.node("a"));
     const auto other = affine_of(m.node("b"));

@@ -2,11 +2,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <tuple>
 
 #include "backends/device/interface.h"
+#include "base/fork.h"
 #include "base/tensor.h"
 
 namespace graphkiln::device {
@@ -20,7 +20,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   ~Queue() { plugin_.close(queue_); }
 
   // Keeps other threads off the queue.
-  std::unique_lock<std::recursive_mutex> hold() const { return std::unique_lock(mutex_); }
+  std::unique_lock<Mutex> hold() const { return std::unique_lock(mutex_); }
 
   // Calls one of the plugin's functions, and returns its error if it has one.
   template <class Function>
@@ -54,8 +54,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   const gk_plugin& plugin_;
   gk_queue* queue_ = nullptr;
-  mutable std::recursive_mutex mutex_;
   mutable std::map<Key, std::weak_ptr<void>> residents_;
+  mutable Mutex mutex_{[this] { abandon(residents_); }};
 };
 
 }  // namespace graphkiln::device

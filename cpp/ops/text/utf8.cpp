@@ -9,6 +9,7 @@
 #endif
 
 #include "base/error.h"
+#include "base/lazily.h"
 
 namespace graphkiln {
 namespace {
@@ -18,12 +19,12 @@ constexpr char32_t kStrayBytes = 0xdc00;
 constexpr std::array<char32_t, 3> kFirstOfLength{0x80, 0x800, 0x10000};
 
 locale_t unicode_locale() {
-  static const locale_t locale = [] {  // NOLINT(misc-misplaced-const)
+  locale_t locale = lazily([] {
     for (const char* name : {"C.UTF-8", "en_US.UTF-8", "UTF-8"}) {
       if (locale_t found = newlocale(LC_CTYPE_MASK, name, nullptr)) return found;
     }
     return locale_t{};
-  }();
+  });
   if (locale == nullptr)
     raise(Fault::Resource, "changing the case of letters beyond ASCII needs the C.UTF-8 locale");
   return locale;

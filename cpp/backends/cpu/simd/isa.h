@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "base/lazily.h"
+
 namespace graphkiln::cpu {
 
 // Baseline is SSE2 on x86-64 and NEON on AArch64.
@@ -14,14 +16,13 @@ Isa active_isa();
 // `template <Isa> static Table built_for()`, and its source in this folder specializes that.
 template <class Table>
 const Table& routines() {
-  static const Table table = [] {
+  return lazily([] {
 #ifdef __x86_64__
     if (active_isa() == Isa::Avx512) return Table::template built_for<Isa::Avx512>();
     if (active_isa() == Isa::Avx2) return Table::template built_for<Isa::Avx2>();
 #endif
     return Table::template built_for<Isa::Baseline>();
-  }();
-  return table;
+  });
 }
 
 }  // namespace graphkiln::cpu
