@@ -1,14 +1,13 @@
 #include "base/memory.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <cerrno>
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <system_error>
+#include <cstring>
+#include <utility>
 
 #include "base/budget.h"
 #include "base/error.h"
@@ -56,7 +55,7 @@ std::shared_ptr<void> from_system(size_t bytes) {
 std::shared_ptr<void> from_slab(size_t bytes) {
   thread_local std::weak_ptr<void> current;
   thread_local size_t used = 0;
-  static const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t page = getpagesize();
   if (bytes < 4 * page || bytes > kSlab / 4) return from_system(bytes);
   bytes = (bytes + page - 1) / page * page;
   std::shared_ptr<void> slab = current.lock();
@@ -74,30 +73,39 @@ std::shared_ptr<void> allocate(size_t bytes) { return Budget::charge(bytes, from
 std::shared_ptr<void> allocate_pages(size_t bytes) { return Budget::charge(bytes, from_system); }
 std::shared_ptr<void> allocate_weights(size_t bytes) { return Budget::charge(bytes, from_slab); }
 
-Bytes map_file(const std::string& path) {
-  const auto refuse = [&](int code) {
-    fail("cannot read ", quote(path), ": ", std::generic_category().message(code));
-  };
-  if (path.find('\0') != std::string::npos) refuse(ENOENT);
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (file < 0) refuse(errno);
-  struct stat status = {};
-  const bool regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
-  const size_t bytes = regular ? status.st_size : 0;
-  void* start = bytes > 0 ? mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0) : nullptr;
-  const int code = errno;
-  close(file);
-  if (S_ISDIR(status.st_mode)) refuse(EISDIR);
-  require(regular, "cannot read ", quote(path), ": it is not a regular file");
-  if (start == MAP_FAILED) refuse(code);
-  if (start == nullptr) return {};
+std::shared_ptr<void> reserve_pages(size_t bytes) {
+  bytes = std::max<size_t>(bytes, 1);
+  void* const start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) out_of_memory(bytes);
+  madvise(start, bytes, MADV_NOHUGEPAGE);
+  return {start, [bytes](void* pages) { munmap(pages, bytes); }};
+}
+
+Bytes map_file(int descriptor, size_t bytes) {
+  void* const start = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  if (start == MAP_FAILED) return {};
   return {{static_cast<const char*>(start), bytes}, {start, UnmapFile{bytes}}};
 }
 
+bool is_mapped_file(const std::shared_ptr<void>& owner) {
+  return std::get_deleter<UnmapFile>(owner) != nullptr;
+}
+
+std::shared_ptr<void> copy_weights(const Bytes& bytes) {
+  constexpr size_t piece_bytes = size_t{4} << 20;
+  std::shared_ptr<void> copy = allocate_weights(bytes.view.size());
+  for (size_t done = 0; done < bytes.view.size(); done += piece_bytes) {
+    const std::string_view piece = bytes.view.substr(done, piece_bytes);
+    std::memcpy(static_cast<char*>(copy.get()) + done, piece.data(), piece.size());
+    release_pages(bytes.owner, piece.data(), piece.size());
+  }
+  return copy;
+}
+
 void release_pages(const std::shared_ptr<void>& owner, const void* start, size_t bytes) {
-  if (std::get_deleter<UnmapFile>(owner) == nullptr) return;
-  const size_t lead = reinterpret_cast<uintptr_t>(start) % sysconf(_SC_PAGESIZE);
+  if (!is_mapped_file(owner)) return;
+  const size_t lead = reinterpret_cast<uintptr_t>(start) % getpagesize();
   madvise(const_cast<char*>(static_cast<const char*>(start)) - lead, lead + bytes, MADV_DONTNEED);
 }
 

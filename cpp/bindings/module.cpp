@@ -50,7 +50,8 @@ void translate(const std::exception_ptr& exception, void*) {
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHandle* device,
-               const std::vector<std::string>& disabled, bool lower, const nb::dict& planners) {
+               const std::vector<std::string>& disabled, bool lower, const nb::dict& planners,
+               bool mmap) {
   auto backend = device != nullptr ? device->backend
                  : tuned           ? cpu::backend()
                                    : std::make_shared<const Backend>();
@@ -60,6 +61,7 @@ Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHa
   if (threads <= 0) threads = available_cores();
   const ThreadLimit limit(threads);
   const Steering steering({disabled.begin(), disabled.end()});
+  if (!mmap) own_weights(*taken.graph, taken.signature.defaults);
   if (lower) backend->lower(*taken.graph);
   return new Model(std::move(taken), backend, threads);
 }
@@ -149,11 +151,12 @@ NB_MODULE(_core, module) {
   bind_runs(module, model);
 
   module.def("compile", compile, "graph"_a, "threads"_a, "tuned"_a, "device"_a.none(), "disabled"_a,
-             "lower"_a, "planners"_a, "Makes a model of a graph, which it uses up.");
+             "lower"_a, "planners"_a, "mmap"_a = false,
+             "Makes a model of a graph, which it uses up.");
   module.def(
       "read_tensor",
       [](const nb::bytes& data) {
-        const Tensor tensor = TensorReader(nullptr, std::nullopt).read(view_of(data));
+        const Tensor tensor = TensorReader().read(view_of(data));
         return nb::make_tuple(to_python(tensor_name(view_of(data))), to_python(tensor));
       },
       "data"_a, "The name and value of a serialized TensorProto.");

@@ -1,9 +1,53 @@
 #include "graph/editing.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 
+#include "base/memory.h"
+
 namespace graphkiln {
+namespace {
+
+struct Copier {
+  std::map<std::pair<const void*, size_t>, std::shared_ptr<void>> copies;
+
+  void own(Tensor& tensor) {
+    if (!is_mapped_file(tensor.owner)) return;
+    auto& copy = copies[{tensor.data, tensor.bytes()}];
+    if (!copy)
+      copy = copy_weights({{static_cast<char*>(tensor.data), tensor.bytes()}, tensor.owner});
+    tensor = {tensor.dtype, tensor.shape, copy.get(), copy};
+  }
+
+  void own(const Values& values) {
+    for (Value* value : values) {
+      if (value != nullptr) own(value->fact.constant);
+    }
+  }
+
+  void own(Graph& graph) {
+    own(graph.outputs());
+    for (Node& node : graph.nodes) {
+      own(node.inputs);
+      for (Graph* body : node.bodies()) own(*body);
+      for (const auto& [name, value] : node.attributes) {
+        if (!std::holds_alternative<Tensor>(value)) continue;
+        Tensor tensor = std::get<Tensor>(value);
+        own(tensor);
+        node.attributes.set(name, std::move(tensor));
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void own_weights(Graph& graph, std::span<Tensor> defaults) {
+  Copier copier;
+  copier.own(graph);
+  for (Tensor& tensor : defaults) copier.own(tensor);
+}
 
 Body clone(const Graph& graph) {
   auto copy = std::make_shared<Graph>();

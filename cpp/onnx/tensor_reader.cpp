@@ -52,21 +52,13 @@ size_t stored_bytes(DType dtype, const Shape& shape) {
   return checked_add(checked_multiply(count_of(shape), bits_of(dtype)), 7) / 8;
 }
 
-// Piece by piece, so that a large tensor is never in memory twice.
-std::shared_ptr<void> aligned_copy(const Bytes& raw) {
-  constexpr size_t piece_bytes = size_t{4} << 20;
-  std::shared_ptr<void> copy = allocate_weights(raw.view.size());
-  for (size_t done = 0; done < raw.view.size(); done += piece_bytes) {
-    const std::string_view piece = raw.view.substr(done, piece_bytes);
-    std::memcpy(static_cast<char*>(copy.get()) + done, piece.data(), piece.size());
-    release_pages(raw.owner, piece.data(), piece.size());
-  }
-  return copy;
+void expect_bytes(size_t bytes, DType dtype, const Shape& shape) {
+  require(is_plain(dtype) && bytes == stored_bytes(dtype, shape), "it holds ", bytes,
+          " bytes, which does not fit ", dtype, " of shape ", shape);
 }
 
 Tensor from_raw(DType dtype, Shape shape, const Bytes& raw) {
-  require(is_plain(dtype) && raw.view.size() == stored_bytes(dtype, shape), "it holds ",
-          raw.view.size(), " bytes, which does not fit ", dtype, " of shape ", shape);
+  expect_bytes(raw.view.size(), dtype, shape);
   const auto* bytes = reinterpret_cast<const uint8_t*>(raw.view.data());
   const size_t bits = bits_of(dtype);
   const bool aligned = reinterpret_cast<uintptr_t>(bytes) % size_of(dtype) == 0;
@@ -74,7 +66,7 @@ Tensor from_raw(DType dtype, Shape shape, const Bytes& raw) {
     return {dtype, std::move(shape), const_cast<uint8_t*>(bytes), raw.owner};
   }
   if (bits >= 8 && dtype != DType::Bool) {
-    const std::shared_ptr<void> copy = aligned_copy(raw);
+    const std::shared_ptr<void> copy = copy_weights(raw);
     return {dtype, std::move(shape), copy.get(), copy};
   }
   Tensor tensor = Tensor::empty(dtype, std::move(shape));
@@ -117,7 +109,8 @@ std::string_view sparse_tensor_name(std::string_view message) {
   return tensor_name(field(message, 1));
 }
 
-Bytes TensorReader::external_data(const std::map<std::string_view, std::string_view>& entries) {
+Bytes TensorReader::external_data(const std::map<std::string_view, std::string_view>& entries,
+                                  DType dtype, const Shape& shape) {
   require(entries.contains("location"), "its external data has no location");
   const std::string location(entries.at("location"));
   require(folder_.has_value() || files_.contains(location), "its data is in the file ",
@@ -128,17 +121,16 @@ Bytes TensorReader::external_data(const std::map<std::string_view, std::string_v
     const std::string path = cat(*folder_, "/", location);
     require(!links_out_of(*folder_, path), "its data file ", quote(location),
             " is a link that leads outside the model's folder");
-    files_[location] = map_file(path);
+    provide(location, std::make_shared<File>(path, in_place_));
   }
-  Bytes data = files_[location];
-  const size_t size = data.view.size();
+  File& file = *files_.at(location);
   const size_t offset = entries.contains("offset") ? parse_size(entries.at("offset")) : 0;
   const size_t length =
-      entries.contains("length") ? parse_size(entries.at("length")) : size - offset;
-  require(offset <= size && length <= size - offset, "its data file ", quote(location),
-          " is truncated");
-  data.view = data.view.substr(offset, length);
-  return data;
+      entries.contains("length") ? parse_size(entries.at("length")) : stored_bytes(dtype, shape);
+  require(offset <= file.size() && length <= file.size() - offset, "its data file ",
+          quote(location), " is truncated");
+  expect_bytes(length, dtype, shape);
+  return file.weights(offset, length);
 }
 
 Tensor TensorReader::read(std::string_view message) {
@@ -171,11 +163,7 @@ Tensor TensorReader::read(std::string_view message) {
   try {
     const DType dtype = dtype_from_onnx(type);
     require(shape.size() <= kMaxRank, "it has more than ", kMaxRank, " axes");
-    if (external) {
-      Bytes data = external_data(entries);
-      if (!entries.contains("length")) data.view = data.view.substr(0, stored_bytes(dtype, shape));
-      return from_raw(dtype, shape, data);
-    }
+    if (external) return from_raw(dtype, shape, external_data(entries, dtype, shape));
     if (dtype == DType::String) return Tensor::of(strings).reshaped(shape);
     const bool singles = dtype == DType::Float32 || dtype == DType::Complex64;
     const bool wide = dtype == DType::Float64 || dtype == DType::Complex128;
@@ -185,7 +173,7 @@ Tensor TensorReader::read(std::string_view message) {
     if (!floats.empty()) return from_raw(dtype, shape, {bytes_of(floats), {}});
     if (!doubles.empty()) return from_raw(dtype, shape, {bytes_of(doubles), {}});
     if (!integers.empty()) return from_integers(dtype, shape, integers);
-    return from_raw(dtype, shape, {raw.value_or(""), owner_});
+    return from_raw(dtype, shape, outline_.data_of(raw.value_or("")));
   } catch (const Error& error) {
     raise(error.fault(), cat("tensor ", quote(tensor_name(message)), ": ", error.what()));
   }

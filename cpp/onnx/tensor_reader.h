@@ -4,34 +4,41 @@
 #include <optional>
 #include <string>
 
-#include "base/memory.h"
 #include "base/tensor.h"
+#include "onnx/outline.h"
 
 namespace graphkiln {
 
-// Decodes TensorProto messages. Where it can, a tensor stays in the file's own bytes.
+// Decodes the TensorProto messages of one model. Where it can, a tensor stays in the bytes that the
+// outline or a data file gives.
 class TensorReader {
  public:
-  // `owner` keeps the messages alive. External data must lie in `folder`.
-  TensorReader(std::shared_ptr<void> owner, std::optional<std::string> folder)
-      : owner_(std::move(owner)), folder_(std::move(folder)) {}
+  // External data must lie in `folder`. `in_place` is as for `File`.
+  explicit TensorReader(Outline outline = Outline(), std::optional<std::string> folder = {},
+                        bool in_place = false)
+      : outline_(std::move(outline)), folder_(std::move(folder)), in_place_(in_place) {}
 
-  // A reader for messages that do not stay alive.
-  TensorReader without_owner() const { return {nullptr, folder_}; }
+  // A reader for other messages, which do not stay alive.
+  TensorReader without_owner() const { return TensorReader(Outline(), folder_); }
+  std::string_view message() const { return outline_.message(); }
 
-  // Lets tensors name these bytes as their data file.
-  void provide(const std::string& location, Bytes data) { files_[location] = std::move(data); }
+  // Lets tensors name this as their data file.
+  void provide(const std::string& location, std::shared_ptr<File> file) {
+    files_[location] = std::move(file);
+  }
 
   Tensor read(std::string_view message);
   // The result is dense. `spare` counts down the zeros that a file may still ask for.
   Tensor read_sparse(std::string_view message, int64_t& spare);
 
  private:
-  Bytes external_data(const std::map<std::string_view, std::string_view>& entries);
+  Bytes external_data(const std::map<std::string_view, std::string_view>& entries, DType dtype,
+                      const Shape& shape);
 
-  std::shared_ptr<void> owner_;
+  Outline outline_;
   std::optional<std::string> folder_;
-  std::map<std::string, Bytes> files_;
+  bool in_place_;
+  std::map<std::string, std::shared_ptr<File>> files_;
 };
 
 std::string_view tensor_name(std::string_view message);

@@ -13,7 +13,9 @@ class Fields {
 
   // Moves to the next field, and returns its number, or zero at the end.
   uint32_t next();
+  std::string_view rest() const { return rest_; }
 
+  bool has_bytes() const { return type_ == Delimited; }
   int64_t integer() const;
   float real() const;
   std::string_view bytes() const;

@@ -33,7 +33,7 @@ def is_kiln(source: _core.Source) -> bool:
 
 
 class KilnFile:
-    """An open file, in which everything but the weights has matched its checksum."""
+    """An open file, whose sections have matched their checksums. Its source checks the weights."""
 
     def __init__(self, source: _core.Source) -> None:
         self._source = source
@@ -49,52 +49,46 @@ class KilnFile:
             raise ModelError(f"it is {fault}: it has {source.size} bytes instead of {size}")
         entry = struct.Struct(f"<{NAME.format}{EXTENT.format[1:]}")
         table = self._checked(Extent(offset, count * entry.size, checksum), "its section table")
-        self._sections = {
+        extents = {
             name.rstrip(b"\0").decode("latin-1"): Extent(*extent)
             for name, *extent in entry.iter_unpack(table)
         }
         # Sections that overlap could keep the checksums busy for ever.
-        self._check_total(list(self._sections.values()))
-        for name, extent in self._sections.items():
-            self._checked(extent, f"its section {name!a}")
+        self._check_total(list(extents.values()))
+        self._sections = {
+            name: self._checked(extent, f"its section {name!a}") for name, extent in extents.items()
+        }
         if "graph" not in self._sections:
             raise ModelError("it is damaged: it holds no graph")
+        if "weights" not in self._sections or len(self.section("weights")) % EXTENT.size:
+            raise ModelError("it is damaged: it has no whole list of its weights")
+        self.tensors = [Extent(*fields) for fields in EXTENT.iter_unpack(self.section("weights"))]
+        self._check_total(self.tensors)
+        source.expect({(offset, length): checksum for offset, length, checksum in self.tensors})
 
     def section(self, name: str) -> bytes:
         """Empty if the file has none of this name."""
-        offset, length, _ = self._sections.get(name, (0, 0, 0))
-        return bytes(self._source.read(offset, length))
+        return self._sections.get(name, b"")
 
     def graph(self) -> _core.Source:
-        return self._source.part(*self._sections["graph"][:2], lowered=False)
+        return self._source.part(self.section("graph"), lowered=False)
 
     def plan(self) -> _core.Source | None:
         """The lowered graph, if it was made by this build for this instruction set."""
         if "plan" not in self._sections or self.section("plan-key") != plan_key():
             return None
-        return self._source.part(*self._sections["plan"][:2], lowered=True)
+        return self._source.part(self.section("plan"), lowered=True)
 
     def disabled(self) -> list[str]:
         """The rules that were switched off when it was compiled."""
         return self.section("disabled").decode(errors="replace").splitlines()
 
-    def check_weights(self) -> int:
-        """Reads all the weights, and returns how many tensors matched their checksums."""
-        table = self.section("weights")
-        if "weights" not in self._sections or len(table) % EXTENT.size:
-            raise ModelError("it is damaged: it has no whole list of its weights")
-        extents = [Extent(*fields) for fields in EXTENT.iter_unpack(table)]
-        self._check_total(extents)
-        for extent in extents:
-            self._checked(extent, f"the tensor at byte {extent.offset}")
-        return len(extents)
-
     def _check_total(self, extents: list[Extent]) -> None:
         if sum(extent.length for extent in extents) > self._source.size:
             raise ModelError("it is damaged: its parts are larger than the whole")
 
-    def _checked(self, extent: Extent, what: str) -> memoryview:
-        data: memoryview = self._source.read(extent.offset, extent.length).data
+    def _checked(self, extent: Extent, what: str) -> bytes:
+        data = bytes(self._source.read(extent.offset, extent.length))
         if zlib.crc32(data) != extent.checksum:
             raise ModelError(f"it is damaged: {what} does not match its checksum")
         return data

@@ -68,6 +68,7 @@ class Recipe(NamedTuple):
     plan: Callable[[], _core.Graph] | None = None
     tuning: bytes = b""
     memory_limit: int | None = None
+    mmap: bool = False
     kernels: tuple[tuple[str, OwnKernels], ...] = ()
 
     @staticmethod
@@ -106,14 +107,10 @@ class Recipe(NamedTuple):
     def planners(self) -> dict[str, Callable[..., object]]:
         return {kind: entry.plan for kind, entry in self.kernels}
 
-    def reading(self, source: _core.Source, check_weights: bool = False) -> "Recipe":
+    def reading(self, source: _core.Source) -> "Recipe":
         if not _kiln.is_kiln(source):
-            if check_weights:
-                raise InputError("only a .kiln file has checksums of its weights")
             return self._replace(imported=source.graph, description=source.description)
         file = _kiln.KilnFile(source)
-        if check_weights:
-            file.check_weights()
         graph = file.graph()
         as_compiled = self.optimize and not (self.rules or self.passes or self.disabled)
         plan = file.plan() if as_compiled and not self.overrides_built_ins else None
@@ -172,5 +169,12 @@ class Recipe(NamedTuple):
             if node.type in claims and claims[node.type](node):
                 node.reserve()
         return _core.compile(
-            graph, self.threads, self.optimize, device, self.disabled, not plan, self.planners
+            graph,
+            self.threads,
+            self.optimize,
+            device,
+            self.disabled,
+            not plan,
+            self.planners,
+            self.mmap,
         )

@@ -34,7 +34,8 @@ def load(
     rules: Iterable[Rule] = (),
     passes: Iterable[Pass] = (),
     disable: Iterable[str] = (),
-    check_weights: bool = False,
+    check_weights: bool = True,
+    mmap: bool = False,
 ) -> Model:
     """Loads an ONNX model, or a .kiln file from `Model.save`.
 
@@ -48,7 +49,11 @@ def load(
     `memory_limit` is in bytes. A load or run that would allocate more raises `ResourceError`.
 
     `rules` and `passes` are rewrites of your own, and `disable` names any to leave out; see
-    `graphkiln.rewriting`. `check_weights` compares a .kiln file's weights with their checksums.
+    `graphkiln.rewriting`.
+
+    The model holds its weights in memory of its own. With `mmap=True` it uses the file's pages
+    where it can, which processes share. You then promise that nothing writes into the file while
+    the model lives. `check_weights=False` skips those of a .kiln file's weights that are not read.
     """
     if memory_limit is not None and not (
         isinstance(memory_limit, int | float | np.integer) and 1 <= memory_limit < 2**63
@@ -57,9 +62,15 @@ def load(
     check_options(threads, fallback)
     recipe = Recipe.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
-    with _core.MemoryLimit(int(memory_limit or 0)), opened_source(source) as contents:
-        recipe = recipe.reading(contents, check_weights)._replace(memory_limit=memory_limit)
-        return Model(recipe, device, opened)
+    recipe = recipe._replace(memory_limit=memory_limit, mmap=bool(mmap))
+    with (
+        _core.MemoryLimit(int(memory_limit or 0)),
+        opened_source(source, recipe.mmap, recipe.threads) as contents,
+    ):
+        model = Model(recipe.reading(contents), device, opened)
+        if check_weights:
+            contents.check_weights()
+    return model
 
 
 def check_options(threads: int | None, fallback: str | None) -> None:
@@ -70,7 +81,7 @@ def check_options(threads: int | None, fallback: str | None) -> None:
 
 
 @contextlib.contextmanager
-def opened_source(source: Source) -> Iterator[_core.Source]:
+def opened_source(source: Source, mmap: bool = False, threads: int = 0) -> Iterator[_core.Source]:
     """Yields a model's bytes, and adds its name to whatever the block finds wrong with it."""
     if isinstance(source, str) and source.startswith("hf://"):
         from graphkiln import hub
@@ -79,7 +90,8 @@ def opened_source(source: Source) -> Iterator[_core.Source]:
     if isinstance(source, str | os.PathLike):
         path = checked_path(source)
         folder = os.path.dirname(path) or "."
-        name, contents = repr(path), _core.Source.open(os.fsencode(path), os.fsencode(folder))
+        name = repr(path)
+        contents = _core.Source.open(os.fsencode(path), os.fsencode(folder), mmap, threads)
     else:
         name, contents = "the model", _core.Source.of(_serialized(source))
     try:

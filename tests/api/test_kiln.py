@@ -135,17 +135,14 @@ def test_it_gives_the_same_bits_on_any_shape(contents):
         assert_close(results(compiled, values), reference(network(), values), 1e-4)
 
 
-def test_packed_weights_stay_in_the_mapped_file(contents, tmp_path):
+def test_a_file_can_be_saved_over_itself(contents, tmp_path):
     path = tmp_path / "mödel 1.kiln"
     path.write_bytes(contents)
     model = graphkiln.load(path)
-    address = model._core.graph().nodes[0].inputs[1].constant.ctypes.data
-    maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
-    start, end = (int(limit, 16) for limit in maps[0].split()[0].split("-"))
-    assert start <= address < end
     expected = results(model)
     graphkiln.load(path, optimize=False).save(path)
     assert_close(results(model), expected, tolerance=0)
+    assert_close(results(graphkiln.load(path)), expected, tolerance=0)
 
 
 def test_a_weight_that_is_not_packed_is_stored_once(tmp_path):
@@ -230,11 +227,25 @@ def test_damage_outside_the_weights_is_refused(contents):
             graphkiln.load(contents[:length])
 
 
-def test_damaged_weights_are_found_on_request(contents):
+@pytest.mark.parametrize("options", [{}, {"optimize": False}, {"mmap": True}])
+def test_damaged_weights_are_refused(contents, tmp_path, options):
     for at, length, _ in _kiln.EXTENT.iter_unpack(section(contents, "weights")):
-        graphkiln.load(damaged := flipped(contents, at + length - 4))
-        with pytest.raises(graphkiln.ModelError, match=f"the tensor at byte {at} does not match"):
-            graphkiln.load(damaged, check_weights=True)
+        (tmp_path / "m.kiln").write_bytes(damaged := flipped(contents, at + length - 4))
+        for source in (damaged, tmp_path / "m.kiln"):
+            with pytest.raises(graphkiln.ModelError, match=f"tensor at byte {at} does not match"):
+                graphkiln.load(source, **options)
+
+
+def test_weights_that_a_load_does_not_read_can_go_unchecked(contents, tmp_path):
+    first, *_, last = (at for at, *_ in _kiln.EXTENT.iter_unpack(section(contents, "weights")))
+    (path := tmp_path / "m.kiln").write_bytes(flipped(contents, last))
+    model = graphkiln.load(path, check_weights=False)
+    assert_close(results(model), results(graphkiln.load(contents)), tolerance=0)
+    with pytest.raises(graphkiln.ModelError, match="does not match"):
+        model.to_onnx()
+    path.write_bytes(flipped(contents, first))
+    with pytest.raises(graphkiln.ModelError, match="does not match"):
+        graphkiln.load(path, check_weights=False)
 
 
 def test_a_later_format_asks_for_an_upgrade(contents):

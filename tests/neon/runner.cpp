@@ -12,7 +12,7 @@
 int main() try {
   using namespace graphkiln;
   const std::string file(std::istreambuf_iterator<char>(std::cin), {});
-  TensorReader tensors(nullptr, std::nullopt);
+  TensorReader tensors;
   Imported imported = import_onnx(file, tensors, [](const FunctionQuery&) { return std::nullopt; });
   simplify(*imported.graph);
   const auto backend = cpu::backend();

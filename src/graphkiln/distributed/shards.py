@@ -43,8 +43,8 @@ def _check_ranks(ranks: object) -> None:
 
 
 def share(source: Source, strategy: Strategy, rank: int, ranks: int) -> tuple[Graph, Plan]:
-    """One rank's graph. Its weights are still those of the mapped source."""
-    with opened_source(source) as contents:
+    """One rank's graph. Its weights are mapped, since the whole model may not fit in memory."""
+    with opened_source(source, mmap=True) as contents:
         graph = outline(Recipe(threads=0, optimize=True).reading(contents).imported())
     plan = Plan(strategy, ranks, *ports(graph), {}, {})
     if strategy == "pipeline":

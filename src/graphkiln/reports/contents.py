@@ -19,10 +19,10 @@ _LONGEST_ATTRIBUTE = 120
 
 def message(source: Source) -> onnx.ModelProto:
     """The model in a file that the engine has read, without its external weights."""
-    if _kiln.is_kiln(source):
-        source = _kiln.KilnFile(source).graph()
+    is_kiln = _kiln.is_kiln(source)
+    data = _kiln.KilnFile(source).section("graph") if is_kiln else source.read(0, source.size).data
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(source.read(0, source.size).data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except Exception as error:  # Protobuf's own, as for graphs nested deeper than it allows.
         raise UnsupportedError(f"the onnx package cannot read this model: {error}") from None
     return model
