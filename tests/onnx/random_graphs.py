@@ -33,7 +33,8 @@ def is_fixed(*sizes):
 class Graph:
     """A graph under construction. Each step takes a tensor and gives one, or None if it cannot."""
 
-    def __init__(self, seed, sizes=SIZES):
+    def __init__(self, seed, sizes=SIZES, dtype=np.float32):
+        self.dtype = np.dtype(dtype)
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.pick, self.sizes = self.random.choice, sizes
         self.nodes, self.weights, self.inputs, self.tensors = [], {}, [], []
@@ -49,9 +50,9 @@ class Graph:
         self.tensors.append(self.inputs[-1])
         return self.inputs[-1]
 
-    def constant(self, value, dtype=np.float32):
+    def constant(self, value, dtype=None):
         name = f"w{len(self.weights)}"
-        self.weights[name] = np.asarray(value, dtype)
+        self.weights[name] = np.asarray(value, dtype or self.dtype)
         return Tensor(name, self.weights[name].shape)
 
     def ints(self, *values):
@@ -99,8 +100,8 @@ class Graph:
         model = parse("g () => () {}", 20, **self.weights)
         model.graph.node.extend(self.nodes)
         for x in self.inputs:
-            info = onnx.helper.make_tensor_value_info(x.name, onnx.TensorProto.FLOAT, x.shape)
-            model.graph.input.append(info)
+            code = onnx.helper.np_dtype_to_tensor_dtype(self.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(x.name, code, x.shape))
         read = {name for node in self.nodes for name in node.input}
         for x in self.tensors:
             if x.name not in read or self.chance(0.06):
@@ -118,5 +119,5 @@ class Graph:
             values = self.numbers.standard_normal([free[size] for size in x.shape], np.float32)
             for value in special if values.size else ():
                 values.flat[self.random.randrange(values.size)] = value
-            feeds[x.name] = values
+            feeds[x.name] = values.astype(self.dtype)
         return feeds

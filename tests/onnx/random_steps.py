@@ -65,6 +65,25 @@ def gate(g, x):
     return g.op("Mul", g.op("Mul", x, curve), g.constant(g.pick([0.5, 0.5, 0.6])))
 
 
+def bounded(g, x):
+    """Between bounds that the run gives, which may then be anything."""
+    return g.op("Clip", x, *(g.input() if g.chance() else g.constant(n) for n in (-0.5, 2)))
+
+
+def scaled(g, x):
+    """Far enough to leave the range of float16."""
+    return g.op("Mul", x, g.constant(g.pick([300, 0.003, 7.7])))
+
+
+def stepped(g, x):
+    """Ends in an operator that is not continuous."""
+    if op := g.pick([None, "Floor", "Ceil", "Round", "Sign"]):
+        return g.op(op, x)
+    test = g.pick([("IsInf",), ("IsNaN",), ("Equal", g.constant(0)), ("Less", g.operand(x.shape))])
+    condition = g.helper(test[0], x, *test[1:])
+    return g.op("Where", condition, g.constant(1), g.constant(0), shape=x.shape)
+
+
 def transpose(g, x):
     perm = g.random.sample(range(x.rank), x.rank)
     return perm and g.op("Transpose", x, perm=perm, shape=[x.shape[axis] for axis in perm])
@@ -305,8 +324,9 @@ def upsample(g, x):
     if g.chance():
         scales, mode = g.constant([1, 1, *twos]), g.pick(["nearest", "linear"][: x.rank - 2])
         return g.op("Resize", x, None, scales, mode=mode, shape=(*x.shape[:2], *sizes))
-    filters = g.size()
-    weights = g.weight(channels, filters, *twos, fan_in=channels), g.weight(filters)
+    filters, kernel = g.size(), g.pick([2, 3, 5])
+    weights = g.weight(channels, filters, *[kernel] * len(twos), fan_in=channels), g.weight(filters)
+    sizes = [size + kernel - 2 for size in sizes]
     return g.op("ConvTranspose", x, *weights, strides=twos, shape=(x.shape[0], filters, *sizes))
 
 

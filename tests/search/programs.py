@@ -24,8 +24,16 @@ def check_on_the_engine(original, program):
     graph = Graph()
     given = graph.add_input("x", np.dtype("float32"), x.shape)
     weights, shift = Weights(graph.constant(w)), graph.constant(*bias) if bias else None
-    graph.set_outputs({"y": Emitter(graph).add(program, given, weights, shift)})
+    graph.set_outputs({"y": Emitter(graph).add_instead(original, program, given, weights, shift)})
     for optimize in (True, False):
         built = from_graph(graph, optimize=optimize)
         assert_close(built.run({"x": x})["y"], expected, 1e-4)
+    assert_close(reference(built.to_onnx(), {"x": x})[0], expected, 1e-4)
+
+    # A NaN reaches only the outputs whose windows hold it.
+    marked = np.zeros_like(x)
+    marked.flat[x.size // 2] = 1
+    model, feeds = single(original.operator, marked, np.ones_like(w), **dict(original.attributes))
+    expected[reference(model, feeds)[0] > 0] = x[marked > 0] = np.nan
+    assert_close(from_graph(graph).run({"x": x})["y"], expected, 1e-4)
     assert_close(reference(built.to_onnx(), {"x": x})[0], expected, 1e-4)

@@ -124,9 +124,9 @@ struct Attention {
         routines<MatrixRoutines>().dot_rows(at[Query] + r * row_stride(Query), at[Key],
                                             layouts[Key].strides.back(), keys, key_width, weights);
       }
-      factors[r] =
-          1 / row.exponentiate(weights, scale, masked ? at[Mask] + r * row_stride(Mask) : nullptr,
-                               weights, keys);
+      factors[r] = 1 / row.exponentiate_flushed(weights, scale,
+                                                masked ? at[Mask] + r * row_stride(Mask) : nullptr,
+                                                weights, keys);
       if (zero_for_nan && std::isnan(factors[r])) {
         std::fill_n(weights, keys, 0.0F);
         factors[r] = 1;

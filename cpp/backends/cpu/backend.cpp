@@ -43,7 +43,6 @@ Isa best_isa() {
 }
 
 void lower_with_bodies(Graph& graph) {
-  if (is_enabled(widening.name) && widen_halves(graph)) simplify(graph);
   for (const Pass pass : {Pass::Regions, Pass::Nodes}) {
     rewrite(graph, [&](Node& node) { return lowerings(pass).apply(graph, node); });
   }
@@ -56,6 +55,7 @@ void lower_with_bodies(Graph& graph) {
 class CpuBackend final : public Backend {
  public:
   void lower(Graph& graph) const override {
+    if (is_enabled(widening.name) && widen_halves(graph)) simplify(graph);
     const PackingScope scope;
     lower_with_bodies(graph);
   }
@@ -84,7 +84,7 @@ Ints channels_last(size_t rank) {
 }
 
 Isa active_isa() {
-  static const Isa isa = [] {
+  return lazily([] {
     const char* cap = std::getenv("GRAPHKILN_MAX_ISA");
     if (cap == nullptr || *cap == 0) return best_isa();
     const auto* named = std::ranges::find(kIsaNames, cap);
@@ -93,8 +93,7 @@ Isa active_isa() {
             cat("GRAPHKILN_MAX_ISA is ", quote(cap), ", but must be baseline, avx2 or avx512"));
     }
     return std::min(best_isa(), static_cast<Isa>(named - kIsaNames.begin()));
-  }();
-  return isa;
+  });
 }
 
 std::shared_ptr<const Backend> backend() {

@@ -31,9 +31,9 @@ Value* lower(Builder& b, const Match& m) {
     return head(b, "graphkiln.Conv", {m["x"], w, m["bias"]}, w);
   // With an input of unknown rank, the shape rule has not checked this yet.
   if (groups < 1 || weights.shape[0] % groups != 0) return nullptr;
-  if (const int64_t tile = choose_winograd_tile(b.node)) {
-    return head(b, "graphkiln.WinogradConv",
-                {m["x"], b.constant(winograd_weights(weights, tile)), m["bias"]}, w,
+  const int64_t tile = choose_winograd_tile(b.node);
+  if (const Tensor transformed = tile > 0 ? winograd_weights(weights, tile) : Tensor{}) {
+    return head(b, "graphkiln.WinogradConv", {m["x"], b.constant(transformed), m["bias"]}, w,
                 {{"tile", tile}});
   }
   Value* packed =

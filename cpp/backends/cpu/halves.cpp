@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <unordered_map>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd/halves.h"
 #include "base/thread_pool.h"
+#include "ops/declared.h"
 #include "ops/inference.h"
 
 namespace graphkiln::cpu {
@@ -19,6 +21,44 @@ constexpr auto kCostly = std::to_array<std::string_view>(
 // What these do depends on the type of their input.
 constexpr auto kTypeBound =
     std::to_array<std::string_view>({"BitCast", "Cast", "CastLike", "QuantizeLinear"});
+// These are not continuous, nor is any operator that makes other things than floats of floats.
+constexpr auto kStepped = std::to_array<std::string_view>(
+    {"Bernoulli", "BitCast", "Ceil", "Floor", "GridSample", "Hardmax", "MaxRoiPool", "Mod",
+     "OneHot", "Range", "RoiAlign", "Round", "Shrink", "Sign", "ThresholdedRelu", "Unique"});
+
+bool reads_only_shape(const Node& node) { return node.type == "Shape" || node.type == "Size"; }
+
+bool is_stepped(const Node& node) {
+  if (node.op->enter != nullptr) {
+    return std::ranges::any_of(node.bodies(), [](const Graph* body) {
+      return std::ranges::any_of(body->nodes, is_stepped);
+    });
+  }
+  const auto holds = [](int types) {
+    return [=](const Value* value) { return value != nullptr && is(value->fact.dtype, types); };
+  };
+  if (reads_only_shape(node) || std::ranges::none_of(node.inputs, holds(Floats))) return false;
+  // Attention's guard against rows that see no key, which the fused kernel keeps.
+  const Node* source = node.inputs[0] != nullptr ? node.inputs[0]->producer : nullptr;
+  if (node.type == "IsNaN" && source != nullptr && source->type == "Softmax") return false;
+  return std::ranges::count(kStepped, node.type) > 0 || node.type.starts_with("ai.onnx.ml.") ||
+         is_declared(*node.op) || std::ranges::any_of(node.outputs, holds(Tensors & ~Floats));
+}
+
+// By number, the values whose rounding a step may magnify. `from_outputs` says that one follows.
+std::vector<bool> find_sensitive(const Graph& graph, bool from_outputs) {
+  std::vector<bool> sensitive(graph.value_count());
+  for (const Value* output : graph.outputs()) sensitive[output->number] = from_outputs;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    const bool passes_on = std::ranges::any_of(
+        node.outputs, [&](const Value* output) -> bool { return sensitive[output->number]; });
+    if (reads_only_shape(node) || !(passes_on || is_stepped(node))) continue;
+    for (const Value* input : node.inputs) {
+      if (input != nullptr) sensitive[input->number] = true;
+    }
+  }
+  return sensitive;
+}
 
 bool is_half(const Value* value) { return value != nullptr && value->fact.dtype == DType::Float16; }
 
@@ -41,11 +81,20 @@ bool should_widen(const Node& node) {
 
 class Widener {
  public:
-  explicit Widener(Graph& graph) : graph_(graph) {}
+  Widener(Graph& graph, bool has_sensitive_outputs)
+      : graph_(graph), sensitive_(find_sensitive(graph, has_sensitive_outputs)) {}
 
   bool run() {
+    bool changed = false;
     for (auto next = graph_.nodes.begin(); next != graph_.nodes.end();) {
       Node& node = *next++;
+      for (Graph* body : node.bodies()) {
+        // A loop's results come round again to the steps in its body.
+        const auto is_sensitive = [&](const Value* v) -> bool { return sensitive_[v->number]; };
+        changed |= Widener(*body, std::ranges::any_of(node.outputs, is_sensitive) ||
+                                      (node.type != "If" && is_stepped(node)))
+                       .run();
+      }
       if (node.attributes.has(kReserved)) continue;
       if (should_widen(node)) {
         widen(node, next != graph_.nodes.end() ? &*next : nullptr);
@@ -54,7 +103,7 @@ class Widener {
       }
     }
     graph_.sweep();
-    return !wide_.empty();
+    return changed || !wide_.empty();
   }
 
  private:
@@ -78,11 +127,12 @@ class Widener {
       output->fact = {.dtype = DType::Float32, .shape = output->fact.shape};
       graph_.replace_uses(output, cast.output());
       graph_.set_inputs(cast, {output});
-      wide_[cast.output()] = output;
+      if (!sensitive_[output->number]) wide_[cast.output()] = output;
     }
   }
 
   Graph& graph_;
+  std::vector<bool> sensitive_;
   std::unordered_map<const Value*, Value*> wide_;  // what stands for each float16 value
 };
 
@@ -111,6 +161,6 @@ const Kernels kernels{{"Cast", bind_cast}};
 
 }  // namespace
 
-bool widen_halves(Graph& graph) { return Widener(graph).run(); }
+bool widen_halves(Graph& graph) { return Widener(graph, false).run(); }
 
 }  // namespace graphkiln::cpu

@@ -5,8 +5,8 @@
 namespace graphkiln::cpu {
 
 // Moves the costly float16 nodes, and those that follow them, to float32, where the tuned kernels
-// are. Values are rounded only where they leave such a region or the model casts them. Returns
-// whether any node moved.
+// are. Values are rounded where they leave such a region, where the model casts them, and all the
+// way to an operator that is not continuous. It covers the bodies. Returns whether any node moved.
 bool widen_halves(Graph& graph);
 
 }  // namespace graphkiln::cpu

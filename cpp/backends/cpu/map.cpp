@@ -47,7 +47,16 @@ Value* lower_clip(Builder& b, const Match& m) {
   for (const Value* bound : {m["low"], m["high"]}) {
     if (bound != nullptr && bound->fact.shape != Dims{}) return nullptr;
   }
-  return clip(b, m["x"], m["low"], m["high"]);
+  const auto is_number = [](const Value* bound) {
+    return bound == nullptr || (bound->constant() && !std::isnan(bound->constant().to_double()));
+  };
+  if (is_number(m["low"]) && is_number(m["high"])) return clip(b, m["x"], m["low"], m["high"]);
+  // The opcode Clip would pass over a bound that is NaN.
+  const auto bound = [&](Value* given, float none) {
+    return given ? given : b.scalar(none, m["x"]);
+  };
+  return map(b, Opcode::Min,
+             {map(b, Opcode::Max, {m["x"], bound(m["low"], -FLT_MAX)}), bound(m["high"], FLT_MAX)});
 }
 
 // A formula would let the slope widen the input, which PRelu refuses.
@@ -64,6 +73,11 @@ Value* lower_hard_sigmoid(Builder& b, const Match& m) {
   Value* line =
       map(b, Opcode::MulAdd, {m["x"], attribute(b, "alpha", 0.2F), attribute(b, "beta", 0.5F)});
   return clip(b, line, b.scalar(0, m["x"]), b.scalar(1, m["x"]));
+}
+
+Value* lower_rounding(Builder& b, const Match& m) {
+  const bool rounds = m["narrow"]->fact.dtype == DType::Float16 && is_float(b.node.output());
+  return rounds ? map(b, Opcode::RoundToFloat16, {m["x"]}) : nullptr;
 }
 
 Value* lower_gelu(Builder& b, const Match& m) {
@@ -101,6 +115,7 @@ const Lowerings lowerings{
         {"sigmoid", {"Sigmoid(x)"}, direct<Opcode::Sigmoid>},
         {"hard-swish", {"HardSwish(x)"}, direct<Opcode::HardSwish>},
         {"gelu", {"Gelu(x)"}, lower_gelu},
+        {"round-to-float16", {"Cast(narrow:Cast(x))"}, lower_rounding},
         {"clip", {"Clip(x, low?, high?)"}, lower_clip},
         {"hard-sigmoid", {"HardSigmoid(x)"}, lower_hard_sigmoid},
         {"relu",

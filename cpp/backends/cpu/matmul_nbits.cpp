@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "backends/cpu/fusion.h"
@@ -132,10 +133,14 @@ bool bind(Binder& binder) {
   shape.back() = g.columns;
   Launch launch{.kernel = "matmul-nbits",
                 .reads = {a, binder.input(1)},
-                .workspace = rows > kFewRows ? kSliceDepth * g.width * sizeof(float) : 0,
+                .workspace = kSliceDepth * g.width * sizeof(float),
                 .flops = work_of({2, rows, g.depth, g.columns})};
   const Epilogue epilogue(binder, launch, shape, {}, g.columns);
   launch.run = [=](const Frame& frame) {
+    // The kernel for few rows takes zero points off its sums, which makes NaN of an infinity.
+    const bool widens =
+        rows > kFewRows || std::ranges::count_if(std::span(frame.at(0), rows * g.depth),
+                                                 [](float x) { return std::isinf(x); }) > 0;
     const int64_t panels = g.panels();
     const int64_t wanted = ceil_div(ThreadLimit::current() * kTasksPerThread, panels);
     const int64_t most = std::clamp(rows / wanted, kMostTaskRows / 4, kMostTaskRows);
@@ -149,7 +154,7 @@ bool bind(Binder& binder) {
       const CodePanel panel{frame.at<char>(1) + task % panels * g.panel_bytes(), g.depth, g.block,
                             g.block_bytes(), g.real_zeros};
       float* const y = epilogue.result(frame) + top * g.columns + left;
-      if (rows > kFewRows) {
+      if (widens) {
         multiply_widened(g, panel, frame.at(0) + top * g.depth,
                          {.rows = height,
                           .last_column = columns,

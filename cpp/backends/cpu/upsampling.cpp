@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
-#include "base/copy.h"
 #include "ops/builder.h"
 #include "ops/spelling.h"
 
@@ -32,39 +31,64 @@ Value* lower_resize(Builder& b, const Match& m) {
 }
 
 // Output `q * stride + phase` of a transposed convolution is the sum over j of input `q - j` times
-// tap `phase + j * stride`. So each phase is an ordinary convolution; these are all their weights.
-Tensor phase_weights(const Tensor& weights, const Ints& strides, const Shape& window) {
-  const int64_t filters = weights.shape[1];
-  Shape shape{count_of(strides) * filters, weights.shape[0]};
-  shape.insert(shape.end(), window.begin(), window.end());
-  Tensor result = Tensor::zeros(weights.dtype, shape);
-  Ints phase(strides.size());
-  int64_t first_filter = 0;
-  do {
-    Layout from = weights.layout().transposed({1, 0});
-    Layout to = result.layout();
-    to.offset = std::exchange(first_filter, first_filter + filters) * to.strides[0];
-    for (size_t i = 0; i < strides.size(); ++i) {
-      const size_t axis = i + 2;
-      from.offset += phase[i] * from.strides[axis];
-      from.strides[axis] *= strides[i];
-      from.shape[axis] = ceil_div(from.shape[axis] - phase[i], strides[i]);
-      to.offset += (window[i] - 1) * to.strides[axis];
-      to.strides[axis] *= -1;
-    }
-    to.shape = from.shape;
-    StridedCopy(weights.dtype, from, to)(weights.data, result.data);
-  } while (graphkiln::advance(phase, strides));
-  return result;
+// tap `phase + j * stride`. So each phase is an ordinary convolution. These are some phases that
+// have equally many taps: zeros in place of missing ones would spread infinities and NaN.
+struct Phases {
+  Ints first, count;
+  Shape window;
+};
+
+Tensor phase_weights(const Tensor& weights, const Ints& strides, const Phases& phases) {
+  Layout from = weights.layout().transposed({1, 0});
+  for (size_t i = 0; i < strides.size(); ++i) {
+    // Each axis of phases goes ahead of the filters. Its taps come last, and backwards.
+    const size_t axis = 2 * i + 2;
+    const int64_t step = from.strides[axis];
+    from.offset += (phases.first[i] + (phases.window[i] - 1) * strides[i]) * step;
+    from.shape[axis] = phases.window[i];
+    from.strides[axis] *= -strides[i];
+    from.shape.insert(from.shape.begin() + static_cast<int64_t>(i), phases.count[i]);
+    from.strides.insert(from.strides.begin() + static_cast<int64_t>(i), step);
+  }
+  Shape shape{count_of(phases.count) * weights.shape[1], weights.shape[0]};
+  shape.insert(shape.end(), phases.window.begin(), phases.window.end());
+  return weights.gathered(from).reshaped(shape);
 }
 
-// Moves the phases out of the channels and in between the pixels.
+// Computes phases as batch, pixels, phases and filters. `end_pads` suit the longest windows.
+Value* convolve_phases(Builder& b, const Match& m, const Ints& strides, const Ints& end_pads,
+                       const Phases& phases, size_t axis = 0) {
+  const Tensor& weights = m["w"]->constant();
+  const size_t spatial = strides.size();
+  for (; axis < spatial; ++axis) {
+    const int64_t longer = weights.shape[axis + 2] % strides[axis];
+    if (longer == 0) continue;
+    Phases early = phases;
+    Phases late = phases;
+    early.count[axis] = late.first[axis] = longer;
+    late.count[axis] -= longer;
+    late.window[axis] -= 1;
+    return b.op("Concat",
+                {convolve_phases(b, m, strides, end_pads, early, axis + 1),
+                 convolve_phases(b, m, strides, end_pads, late, axis + 1)},
+                {{"axis", static_cast<int64_t>(1 + spatial + axis)}});
+  }
+  Ints pads;
+  for (const int64_t taps : phases.window) pads.push_back(taps - 1);
+  pads.insert(pads.end(), end_pads.begin(), end_pads.end());
+  Value* bias = m["bias"];
+  if (bias != nullptr) bias = b.op("Tile", {bias, b.ints({count_of(phases.count)})});
+  Value* y = b.op("Conv", {m["x"], b.constant(phase_weights(weights, strides, phases)), bias},
+                  {{"pads", pads}});
+  Ints split(spatial + 1, 0);
+  split.insert(split.end(), phases.count.begin(), phases.count.end());
+  split.push_back(weights.shape[1]);
+  return b.op("Reshape", {transpose(b, y, channels_last(spatial + 2)), b.ints(split)});
+}
+
+// Moves the phases in between the pixels.
 Value* interleave(Builder& b, Value* x, const Ints& strides, int64_t filters) {
   const auto spatial = static_cast<int64_t>(strides.size());
-  const Ints order = channels_last(spatial + 2);
-  Ints split(spatial + 1, 0);
-  split.insert(split.end(), strides.begin(), strides.end());
-  split.push_back(filters);
   Ints paired{0};
   for (int64_t axis = 1; axis <= spatial; ++axis)
     paired.insert(paired.end(), {axis, axis + spatial});
@@ -72,11 +96,10 @@ Value* interleave(Builder& b, Value* x, const Ints& strides, int64_t filters) {
   Ints growth{1};
   growth.insert(growth.end(), strides.begin(), strides.end());
 
-  x = transpose(b, x, order);
-  Value* sizes = b.op("Mul", {b.op("Shape", {x}, {{"end", int64_t{-1}}}), b.ints(growth)});
+  Value* sizes = b.op("Mul", {b.op("Shape", {x}, {{"end", spatial + 1}}), b.ints(growth)});
   Value* joined = b.op("Concat", {sizes, b.ints({filters})}, {{"axis", int64_t{0}}});
-  x = transpose(b, b.op("Reshape", {x, b.ints(split)}), paired);
-  return transpose(b, b.op("Reshape", {x, joined}, {{"allowzero", int64_t{1}}}), inverse(order));
+  x = b.op("Reshape", {transpose(b, x, paired), joined}, {{"allowzero", int64_t{1}}});
+  return transpose(b, x, inverse(channels_last(spatial + 2)));
 }
 
 Value* lower_transposed_conv(Builder& b, const Match& m) {
@@ -99,7 +122,7 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
   const Ints extra = per_axis("output_padding", spatial, 0);
   if (per_axis("dilations", spatial, 1) != Ints(spatial, 1)) return nullptr;
   Shape window(spatial);
-  Ints pads(2 * spatial);
+  Ints end_pads(spatial);
   Ints starts{0, 0};
   Ints ends{INT64_MAX, INT64_MAX};
   for (size_t i = 0; i < spatial; ++i) {
@@ -111,15 +134,11 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
     window[i] = ceil_div(kernel, strides[i]);
     const int64_t surplus = window[i] * strides[i] - kernel - extra[i] + crops[spatial + i];
     const int64_t added = ceil_div(std::max<int64_t>(-surplus, 0), strides[i]);
-    pads[i] = window[i] - 1;
-    pads[spatial + i] = window[i] - 1 + added;
+    end_pads[i] = window[i] - 1 + added;
     starts.push_back(crops[i]);
     ends.push_back(surplus + added * strides[i] == 0 ? INT64_MAX : -(surplus + added * strides[i]));
   }
-  Value* bias = m["bias"];
-  if (bias != nullptr) bias = b.op("Tile", {bias, b.ints({count_of(strides)})});
-  Value* phases = b.op("Conv", {m["x"], b.constant(phase_weights(weights, strides, window)), bias},
-                       {{"pads", pads}});
+  Value* phases = convolve_phases(b, m, strides, end_pads, {Ints(spatial), strides, window});
   return b.op("Slice",
               {interleave(b, phases, strides, weights.shape[1]), b.ints(starts), b.ints(ends)});
 }

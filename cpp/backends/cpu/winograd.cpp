@@ -2,10 +2,14 @@
 // positions by its own matrix, and transform back. Tiles of 4 need a quarter of the
 // multiplications. A dilated patch takes every so many pixels, and the taps along a third axis are
 // further channels.
+//
+// Every input of a patch takes part in all its outputs, and cancels only up to rounding. So a patch
+// with a far outlying or non-finite value is computed directly.
 
 #include "backends/cpu/winograd.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/image.h"
@@ -24,6 +28,9 @@ constexpr double kWeightCost = 12, kTransformCost = 24;
 constexpr int64_t kAssumedSide = 64;  // of an image whose size is not known at load
 // The transformed elements of a block of patches, which should stay in a core's own cache.
 constexpr int64_t kBlockElements = 120000;
+// How many times the energy of one of its windows a patch may have. It is 4 times in an even one.
+// At this limit, that window's outputs are good to about 5e-5 of their own size.
+constexpr float kMostContrast = 256;
 
 using Filter = std::array<float, 3>;
 constexpr std::array<Filter, 4> kByTwo{
@@ -54,6 +61,23 @@ Stretch stretch_along(const WindowAxis& axis, int64_t index, int64_t tile, bool 
   const int64_t start = (index - phase) * tile + phase - (of_input ? axis.pad_begin : 0);
   const int64_t rest = points_in((of_input ? axis.input : axis.output) - start);
   return {start, points_in(-start), std::min(tile + (of_input ? 2 : 0), rest)};
+}
+
+using Energies = std::array<std::array<float, 6>, 6>;  // of a patch's pixels
+
+bool is_uneven(const Energies& square, const Patch& outputs) {
+  float total = 0;
+  for (const auto& row : square) total += (row[0] + row[1] + row[2]) + (row[3] + row[4] + row[5]);
+  if (!std::isfinite(total)) return true;
+  bool has_faint_window = false;
+  for (int64_t y = 0; y < outputs.bottom; ++y) {
+    std::array<float, 6> sums;
+    for (size_t x = 0; x < sums.size(); ++x)
+      sums[x] = square[y][x] + square[y + 1][x] + square[y + 2][x];
+    for (int64_t x = 0; x < outputs.right; ++x)
+      has_faint_window |= sums[x] + sums[x + 1] + sums[x + 2] < total / kMostContrast;
+  }
+  return has_faint_window;
 }
 
 class Winograd {
@@ -91,17 +115,37 @@ class Winograd {
     return {shares_blocks_ ? ThreadLimit::current() : 1, 2 * positions_, stride_};
   }
 
-  void run(const Frame& frame, const Epilogue& epilogue, float* scratch) const {
+  // Holds each input pixel's energy, and then a byte per patch that says whether it is uneven.
+  Shape survey_shape() const { return {input_pixels() + ceil_div(patches_, sizeof(float))}; }
+
+  void run(const Frame& frame, const Epilogue& epilogue, float* scratch, float* survey) const {
+    const int64_t channels = window_.channels;
+    const float* gains = frame.at(1) + positions_ * Panels::count(depth_, filters_);
+    parallel_ranges(input_pixels(), channels / 2 + 4, [&](int64_t begin, int64_t end) {
+      routines<WinogradRoutines>().energies(frame.at(0) + begin * channels, gains, channels,
+                                            end - begin, survey + begin);
+    });
+    const std::span<bool> uneven(reinterpret_cast<bool*>(survey + input_pixels()), patches_);
     // With one block, its stages are shared among the threads instead.
     parallel_for(ceil_div(patches_, block_), INT32_MAX, [&](int64_t block, int thread) {
       const ThreadLimit limit(shares_blocks_ ? 1 : ThreadLimit::current());
       float* products = scratch + thread * 2 * positions_ * stride_;
       run_block(frame, epilogue, block * block_,
-                products + (shares_blocks_ ? 1 : positions_) * stride_, products);
+                products + (shares_blocks_ ? 1 : positions_) * stride_, products, survey, uneven);
     });
+    if (std::ranges::count(uneven, true) > 0) run_directly(frame, epilogue, uneven);
   }
 
  private:
+  int64_t input_pixels() const {
+    return window_.batch * window_.axes[0].input * window_.axes[1].input * window_.axes[2].input;
+  }
+
+  const WinogradTransforms& transforms() const {
+    const auto& all = routines<WinogradRoutines>();
+    return tile_ == 2 ? all.by_two : all.by_four;
+  }
+
   // A patch of the output, or of the input as one tap along the third axis reads it.
   Patch patch(int64_t index, bool of_input, int64_t tap = 0) const {
     const auto& [depth, height, width] = window_.axes;
@@ -126,16 +170,28 @@ class Winograd {
             .right = x.last};
   }
 
+  void complete(const Frame& frame, const Epilogue& epilogue, const Patch& p) const {
+    const int64_t neighbours = p.column_step == 1 ? p.right : 1;
+    for (int64_t y = 0; y < p.bottom; ++y) {
+      for (int64_t x = 0; x < p.right; x += neighbours)
+        epilogue.complete(frame, p.pixel(y, x), 0, neighbours, filters_);
+    }
+  }
+
   void run_block(const Frame& frame, const Epilogue& epilogue, int64_t first, float* inputs,
-                 float* products) const {
-    const auto& all = routines<WinogradRoutines>();
-    const WinogradTransforms& transforms = tile_ == 2 ? all.by_two : all.by_four;
+                 float* products, const float* energies, std::span<bool> uneven) const {
     const int64_t count = std::min(block_, patches_ - first);
     parallel_for(count, count * positions_ * input_width_, [&](int64_t i, int) {
+      Energies square{};
       for (int64_t tap = 0; tap < window_.axes[0].kernel; ++tap) {
-        transforms.input(frame.at(0), patch(first + i, true, tap),
-                         inputs + i * input_width_ + tap * window_.channels, stride_);
+        const Patch p = patch(first + i, true, tap);
+        transforms().input(frame.at(0), p, inputs + i * input_width_ + tap * window_.channels,
+                           stride_);
+        for (int64_t y = p.top; y < p.bottom; ++y) {
+          for (int64_t x = p.left; x < p.right; ++x) square[y][x] += energies[p.pixel(y, x)];
+        }
       }
+      uneven[first + i] = is_uneven(square, patch(first + i, false));
     });
     const Panels weights{frame.operands[1], depth_, filters_};
     parallel_for(positions_, count * positions_ * input_width_ * output_width_ / 8,
@@ -150,15 +206,54 @@ class Winograd {
                  });
     const Finish finish = epilogue.finish(frame, 0, 0);
     parallel_for(count, count * positions_ * output_width_, [&](int64_t i, int) {
+      if (uneven[first + i]) return;
       const Patch p = patch(first + i, false);
-      transforms.output(products + i * output_width_, stride_, p, finish, epilogue.result(frame));
-      const int64_t neighbours = p.column_step == 1 ? p.right : 1;
+      transforms().output(products + i * output_width_, stride_, p, finish, epilogue.result(frame));
+      complete(frame, epilogue, p);
+    });
+  }
+
+  // The weights of a direct convolution, whose depth is tap in the plane, third axis and channel.
+  // Keeping them would add a quarter or more to the model's size, for a rare case.
+  Tensor direct_weights(const float* transformed) const {
+    const int64_t matrix = Panels::count(depth_, filters_);
+    const int64_t panel = depth_ * routines<MatrixRoutines>().panel_columns;
+    Tensor weights = Tensor::empty(DType::Float32, {9, matrix});
+    parallel_for(ceil_div(matrix, panel), 9 * matrix, [&](int64_t i, int) {
+      transforms().recover(transformed + i * panel, matrix, weights.as<float>() + 9 * i * panel,
+                           std::min(panel, matrix - i * panel));
+    });
+    return weights;
+  }
+
+  void run_directly(const Frame& frame, const Epilogue& epilogue, std::span<bool> uneven) const {
+    const Tensor weights = direct_weights(frame.at(1));
+    const std::vector<float> zeros(window_.channels);
+    const int64_t taps = window_.taps();
+    parallel_for(patches_, INT32_MAX, [&](int64_t index, int) {
+      if (!uneven[index]) return;
+      const Patch p = patch(index, false);
+      std::vector<const float*> located(taps);
+      std::vector<const float*> table(taps * p.right);
       for (int64_t y = 0; y < p.bottom; ++y) {
-        for (int64_t x = 0; x < p.right; x += neighbours) {
-          epilogue.complete(frame, p.origin + y * p.row_step + x * p.column_step, 0, neighbours,
-                            filters_);
+        for (int64_t x = 0; x < p.right; ++x) {
+          locate_taps(window_, frame.at<const float>(0), zeros.data(), p.pixel(y, x), 1,
+                      located.data());
+          for (int64_t tap = 0; tap < taps; ++tap)
+            table[(tap % 9 * (taps / 9) + tap / 9) * p.right + x] = located[tap];
         }
+        Finish finish = epilogue.finish(frame, p.pixel(y, 0), 0);
+        finish.addend_stride *= p.column_step;
+        multiply({.a = table.data(),
+                  .rows = p.right,
+                  .taps = taps,
+                  .b = {weights.data, 9 * depth_, filters_},
+                  .last_column = filters_,
+                  .c = epilogue.result(frame) + p.pixel(y, 0) * filters_,
+                  .c_stride = p.column_step * filters_,
+                  .finish = finish});
       }
+      complete(frame, epilogue, p);
     });
   }
 
@@ -181,8 +276,9 @@ bool bind(Binder& binder) {
   const Epilogue epilogue(binder, launch, window.output_shape(weights[0]), order, weights[0],
                           binder.has(2) ? binder.dense_input(2) : View{});
   launch.writes.push_back(binder.temporary(DType::Float32, winograd.scratch_shape()));
+  launch.writes.push_back(binder.temporary(DType::Float32, winograd.survey_shape()));
   launch.run = [winograd, epilogue, scratch = launch.reads.size() + 1](const Frame& frame) {
-    winograd.run(frame, epilogue, frame.at(scratch));
+    winograd.run(frame, epilogue, frame.at(scratch), frame.at(scratch + 1));
   };
   epilogue.emit(binder, std::move(launch));
   return true;
@@ -202,7 +298,21 @@ int64_t depth_of(const Shape& weights) {
   return weights[1] * (weights.size() == 5 ? weights[2] : 1);
 }
 
-Tensor transform_filters(const Tensor& weights, int64_t tile) {
+// How strongly each input channel acts on the outputs: the sum of its weights' squares.
+std::vector<float> gains_of(const Tensor& weights) {
+  const AxisSplit split(weights.shape, 1);
+  std::vector<float> squares(split.length * split.inner);
+  for (int64_t filter = 0; filter < split.outer; ++filter) {
+    routines<WinogradRoutines>().add_squares(weights.as<float>() + filter * squares.size(),
+                                             squares.data(), std::ssize(squares));
+  }
+  std::vector<float> gains(split.length);
+  for (int64_t i = 0; i < std::ssize(squares); ++i) gains[i / split.inner] += squares[i];
+  return gains;
+}
+
+// One packed matrix per position, and then the gains.
+Tensor transform_filters(const Tensor& weights, int64_t tile, const std::vector<float>& gains) {
   const std::span<const Filter> points = tile == 2 ? std::span<const Filter>(kByTwo) : kByFour;
   std::vector<float> transform;  // positions by taps
   for (const Filter& down : points) {
@@ -215,7 +325,8 @@ Tensor transform_filters(const Tensor& weights, int64_t tile) {
   const int64_t channels = weights.count() / filters / 9;
   const int64_t positions = std::ssize(transform) / 9;
   const int64_t matrix = Panels::count(channels, filters);
-  Tensor result = empty_weights(DType::Float32, {positions, matrix});
+  Tensor result = empty_weights(DType::Float32, {positions * matrix + std::ssize(gains)});
+  std::ranges::copy(gains, result.as<float>() + positions * matrix);
   // A packed panel is nine matrices, one per tap, and each position's is a mix of them.
   const int64_t width = routines<MatrixRoutines>().panel_columns;
   parallel_for(ceil_div(filters, width), result.count(), [&](int64_t panel, int) {
@@ -242,7 +353,8 @@ void infer(Inference& rule) {
   require(suits_winograd(weights, rule.attributes) && (tile == 2 || tile == 4) &&
               rule.dtype(1) == DType::Float32,
           "Winograd's algorithm does not apply to it");
-  expect_packed(rule, {(tile + 2) * (tile + 2), Panels::count(depth_of(weights), weights[0])});
+  expect_packed(
+      rule, {(tile + 2) * (tile + 2) * Panels::count(depth_of(weights), weights[0]) + weights[1]});
 }
 
 const Operators operators{{.name = "graphkiln.WinogradConv", .inputs = {2, kMany}, .infer = infer}};
@@ -282,10 +394,12 @@ int64_t choose_winograd_tile(const Node& conv) {
 
 Tensor winograd_weights(const Tensor& weights, int64_t tile) {
   return PackingScope::once(weights, cat("winograd", tile), [&] {
+    const std::vector<float> gains = gains_of(weights);
+    if (!std::isfinite(std::accumulate(gains.begin(), gains.end(), 0.0F))) return Tensor{};
     Tensor result = transform_filters(
         weights.rank() == 4 ? weights
                             : weights.gathered(weights.layout().transposed({0, 2, 1, 3, 4})),
-        tile);
+        tile, gains);
     release_pages(weights.owner, weights.data, weights.bytes());
     return result;
   });

@@ -9,7 +9,7 @@ namespace graphkiln::cpu {
 // the estimate.
 int64_t choose_winograd_tile(const Node& conv);
 
-// Transforms and packs 3x3 filters.
+// Transforms and packs 3x3 filters. The result is absent if they are not finite, or nearly so.
 Tensor winograd_weights(const Tensor& weights, int64_t tile);
 
 }  // namespace graphkiln::cpu

@@ -90,7 +90,7 @@ class Contest:
         x = graph.add_input("x", np.dtype("float32"), self._feeds["x"].shape)
         if self._order:
             x = graph.add("Transpose", x, perm=np.argsort(self._order).tolist())
-        y = Emitter(graph).add(program, x, self._weights, None)
+        y = Emitter(graph).add_instead(self._original, program, x, self._weights, None)
         graph.set_outputs({"y": graph.add("Transpose", y, perm=self._order) if self._order else y})
         return from_graph(graph, threads=self._threads)
 

@@ -54,7 +54,9 @@ def _apply(graph: Graph, proposals: tuple[_Proposal, ...]) -> None:
                 program = contest.with_settings(program, dict(settings))
             bias = node.inputs[2] if node.inputs[2:] else None
             x, _ = data_and_weights(node)
-            result = emitter.add(program, x, problem.nodes[place], bias, name)
+            result = emitter.add_instead(
+                problem.stage, program, x, problem.nodes[place], bias, name
+            )
         graph.replace(node.outputs[0], result)
     graph.tidy()
 

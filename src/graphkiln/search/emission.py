@@ -50,15 +50,29 @@ class Weights:
         self._folded: dict[Stage, Value] = {}
 
     def laid_out(self, graph: Graph, tensor: Tensor) -> Value:
+        return graph.constant(self._value(tensor))
+
+    def has_gaps_in(self, program: Tensor) -> bool:
+        """Whether a program may multiply inputs by zeros that stand for no weight."""
+        if isinstance(program, Patched):
+            return any(map(self.has_gaps_in, (program.main, *(p for _, p in program.patches))))
+        if isinstance(program, Input):
+            return False
+        if program.operator == AFFINE_SUM:
+            return self.has_gaps_in(program.operands[0])
+        laid_out = program.operands[1]
+        return isinstance(laid_out, Stage) and not self._value(laid_out).constant.all()
+
+    def _value(self, tensor: Tensor) -> Value:
         if not isinstance(tensor, Stage):
-            return graph.constant(self._original)
+            return self._original
         if tensor not in self._folded:
             fold = Graph()
             fold.set_outputs({"w": add_stage(fold, tensor, fold.constant(self._original))})
             self._folded[tensor] = self._keeper.constant(
                 from_graph(fold, optimize=False).run({})["w"]
             )
-        return graph.constant(self._folded[tensor])
+        return self._folded[tensor]
 
 
 class Emitter:
@@ -67,6 +81,59 @@ class Emitter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._rearranged: dict[Value, Stage] = {}
+
+    def add_instead(
+        self,
+        original: Stage,
+        program: Tensor,
+        x: Value,
+        weights: Weights,
+        bias: Value | None,
+        name: str = "",
+    ) -> Value:
+        """As `add`, for a program that equals `original` on finite inputs.
+
+        Zero times an infinity or NaN would take it to outputs whose windows miss it. Where that can
+        happen, such an input goes through the original.
+        """
+        graph, y = self._graph, self.add(program, x, weights, bias, name)
+        if not weights.has_gaps_in(program):
+            return y
+        # A body's operands are row-major, so images cross into it channel-last.
+        axes = list(range(len(original.operands[0].shape)))
+        order = [0, *axes[2:], 1] if original.operands[0].is_image else None
+        back = [0, axes[-1], *axes[1:-1]] if order else None
+
+        def turned(graph: Graph, value: Value, order: list[int] | None) -> Any:
+            return graph.add("Transpose", value, perm=order) if order else value
+
+        operands = {"x": turned(graph, x, order), "y": turned(graph, y, order)}
+        again, keep = Graph(), Graph()
+        for body in (again, keep):
+            for key, value in operands.items():
+                body.add_input(key, np.dtype("float32"), value.shape)
+        exact = Emitter(again).add(
+            original,
+            turned(again, again.inputs[0], back),
+            weights,
+            bias and again.constant(bias),
+            name,
+        )
+        again.set_outputs({"y": turned(again, exact, order)})
+        keep.set_outputs({"y": keep.inputs[1]})
+        total = graph.add("ReduceSum", x, np.array(axes), keepdims=0, name=name)
+        is_special = graph.add("IsNaN", graph.add("Sub", total, total, name=name), name=name)
+        chosen = graph.add(
+            "If",
+            is_special,
+            *operands.values(),
+            name=name,
+            then_branch=again,
+            else_branch=keep,
+            captures=2,
+        )
+        result: Value = turned(graph, chosen, back)
+        return result
 
     def add(
         self, tensor: Tensor, x: Value, weights: Weights, bias: Value | None, name: str = ""

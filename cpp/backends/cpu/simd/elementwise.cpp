@@ -75,6 +75,7 @@ Routine find(Opcode opcode) {
     case Opcode::Sin: return routine([](Vec x) { return wave<0>(x); });
     case Opcode::Cos: return routine([](Vec x) { return wave<1>(x); });
     case Opcode::Softplus: return routine([](Vec x) { return softplus(x); });
+    case Opcode::RoundToFloat16: return routine([](Vec x) { return round_to_float16(x); });
     case Opcode::Erf: return routine([](Vec x) { return erf(x); });
     case Opcode::Tanh: return routine([](Vec x) { return tanh(x); });
     case Opcode::Sigmoid: return routine([](Vec x) { return sigmoid(x); });

@@ -28,6 +28,7 @@ enum class Opcode : uint8_t {
   Sin,
   Cos,
   Softplus,
+  RoundToFloat16,
 };
 
 // An operand over a rectangle of elements. Along a row it is contiguous, or one repeated number.

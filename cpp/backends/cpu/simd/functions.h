@@ -30,20 +30,23 @@ GRAPHKILN_INLINE Vec scaled(Vec x, Vec rounded) {
 #endif
 }
 
-// 2^x for x from -126 to 127.
-GRAPHKILN_INLINE Vec exp2_in_range(Vec x) {
-  const Vec rounded = x + kRounder;
-  const Vec rest = x - (rounded - kRounder);
-  return scaled(polynomial(rest, 1.0F, 0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151299F,
-                           0.00132647273F),
-                rounded);
+// 2^x for x <= 0. What would be subnormal is so, or else is zero, which keeps later products fast.
+template <bool subnormal = true>
+GRAPHKILN_INLINE Vec exp2_of_negative(Vec x) {
+  // The polynomial takes over part of the exponent. What is left is zero at the lowest x.
+  constexpr int shift = subnormal ? 32 : 0;
+  constexpr float unit = subnormal ? 0x1p-32F : 1;
+  constexpr float rounder = kRounder + 127 + shift;
+  x = at_least(x, splat(-127 - shift));
+  const Vec rounded = x + rounder;
+  using Unsigned [[gnu::vector_size(sizeof(Vec))]] = uint32_t;
+  return from_bits(IntVec(Unsigned(rounded) << 23)) *
+         polynomial(x - (rounded - rounder), unit, 0.693147004F * unit, 0.240222424F * unit,
+                    0.0555073358F * unit, 0.00967151299F * unit, 0.00132647273F * unit);
 }
 
-// e^x for x <= 0. What would be subnormal is zero, which keeps later products fast.
-GRAPHKILN_INLINE Vec decay(Vec x) {
-  const Vec power = x * kLog2E;
-  return power < -125 ? Vec{} : exp2_in_range(power);
-}
+// e^x for x <= 0.
+GRAPHKILN_INLINE Vec decay(Vec x) { return exp2_of_negative(x * kLog2E); }
 
 GRAPHKILN_INLINE Vec exp(Vec x) {
   x = clamp(x, -104.0F, 89.0F);
@@ -72,11 +75,12 @@ GRAPHKILN_INLINE Vec tanh(Vec x) {
   return abs(x) < 0.5F ? near_zero : with_sign_of((1 - small) / (1 + small), x);
 }
 
-// The chance that a standard normal variable exceeds x >= 0.
+// The chance that a standard normal variable exceeds x >= 0. However small, it is good to 1e-4.
 GRAPHKILN_INLINE Vec normal_tail(Vec x) {
-  const Vec power = polynomial(x, -1.0F, -1.15111554F, -0.459099263F, -0.0528632812F,
-                               0.00762047339F, -0.00056863646F, -9.94952916e-06F, 3.56160081e-06F);
-  return x > 8 ? Vec{} : exp2_in_range(power);
+  const Vec t = 1 / (1 + 0.29F * x);
+  return t * exp2_of_negative(x * x * (-0.5F * kLog2E)) *
+         polynomial(t, 0.116832666F, 0.101057872F, 0.178385079F, -0.0913106203F, 0.283406317F,
+                    -0.0883711874F);
 }
 
 GRAPHKILN_INLINE Vec erf(Vec x) {
@@ -136,6 +140,14 @@ GRAPHKILN_INLINE Vec softplus(Vec x) {
   const Vec sum = 1 + small;
   // The last term makes up for what rounding the sum lost.
   return at_least(x, Vec{}) + (log(sum) + (small - (sum - 1)) / sum);
+}
+
+// The nearest float16, as a float. Adding a large enough power of two rounds at the right place.
+GRAPHKILN_INLINE Vec round_to_float16(Vec x) {
+  const Vec size = at_most(abs(x), splat(65536));
+  const Vec power = at_least(from_bits(bits(size) & 0x7f800000), splat(0x1p-14F)) * 0x1p13F;
+  const Vec nearest = (size + power) - power;
+  return with_sign_of(nearest > 65504 ? splat(INFINITY) : nearest, x);
 }
 
 GRAPHKILN_INLINE Vec sqrt(Vec x) {

@@ -28,6 +28,7 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
   return fold_row(count, 0, term, [](Vec a, Vec b) { return a + b; });
 }
 
+template <bool subnormal>
 [[gnu::flatten]] float exponentiate(const float* x, float scale, const float* mask, float* y,
                                     int64_t count) {
   const auto scaled_and_masked = [&](int64_t i, int64_t lanes) {
@@ -38,7 +39,7 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
   const float top =
       fold_row(count, -INFINITY, scaled_and_masked, [](Vec a, Vec b) { return at_least(a, b); });
   return sum_row(count, [&](int64_t i, int64_t lanes) {
-    const Vec power = decay(load(y + i, lanes) - top);
+    const Vec power = exp2_of_negative<subnormal>((load(y + i, lanes) - top) * kLog2E);
     store(y + i, power, lanes);
     return power;
   });
@@ -118,7 +119,12 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
 
 template <>
 RowRoutines RowRoutines::built_for<kIsa>() {
-  return {cpu::exponentiate, cpu::scale, cpu::normalize, cpu::fold, cpu::rotate};
+  return {cpu::exponentiate<true>,
+          cpu::exponentiate<false>,
+          cpu::scale,
+          cpu::normalize,
+          cpu::fold,
+          cpu::rotate};
 }
 
 }  // namespace graphkiln::cpu

@@ -16,6 +16,8 @@ struct Halves {
 struct RowRoutines {
   // y = e^(z - max z) for z = x * scale + mask, where the mask may be null. Returns the sum of y.
   float (*exponentiate)(const float* x, float scale, const float* mask, float* y, int64_t count);
+  // The same with zeros for subnormal numbers, which would slow a product that follows.
+  decltype(exponentiate) exponentiate_flushed;
   void (*scale)(const float* x, float factor, float* y, int64_t count);
   // Layer normalization, or without `centre` RMS normalization. The bias may be null.
   void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,

@@ -45,10 +45,6 @@ GRAPHKILN_INLINE void gather(Vec (&m)[6]) {
   m[3] = gap_one + 8 * gap_two + m[5];
 }
 
-GRAPHKILN_INLINE int64_t pixel_at(const Patch& p, int y, int x) {
-  return p.origin + y * p.row_step + x * p.column_step;
-}
-
 // Reads a square, transforms its columns and then its first `Kept` rows, and writes those.
 template <int Side, int Kept, class Read, class Transform, class Write>
 GRAPHKILN_INLINE void transform_square(Read read, Transform transform, Write write) {
@@ -81,7 +77,7 @@ template <int Side>
     transform_square<Side, Side>(
         [&](int y, int x) {
           if ((inside >> (y * Side + x) & 1) == 0) return Vec{};
-          return load(image + (pixel_at(p, y, x) * p.channels + c), lanes);
+          return load(image + (p.pixel(y, x) * p.channels + c), lanes);
         },
         [](auto& line) { spread(line); },
         [&](int y, int x, Vec value) { store(to + (y * Side + x) * stride + c, value); });
@@ -99,9 +95,59 @@ template <int Side>
         [](auto& line) { gather(line); },
         [&](int y, int x, Vec value) {
           if (y >= p.bottom || x >= p.right) return;
-          const int64_t pixel = pixel_at(p, y, x);
+          const int64_t pixel = p.pixel(y, x);
           store(image + pixel * p.channels + c, finished(value, finish, pixel, c, lanes), lanes);
         });
+  });
+}
+
+// Along one axis, the three taps from the points 0, 1, -1 and infinity.
+template <int Side>
+GRAPHKILN_INLINE void solve(Vec (&u)[Side]) {
+  u[0] *= Side == 4 ? 1.0F : 4.0F;
+  u[1] = (u[1] - u[2]) * (Side == 4 ? 1.0F : -3.0F);
+  u[2] = u[Side - 1];
+}
+
+template <int Side>
+[[gnu::flatten]] void recover(const float* from, int64_t stride, float* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec taps[9];
+    Vec total{};
+    transform_square<Side, 3>(
+        [&](int y, int x) { return load(from + (y * Side + x) * stride + i); },
+        [](auto& line) { solve(line); },
+        [&](int y, int x, Vec tap) { total += abs(taps[y * 3 + x] = tap); });
+    // What is mere rounding was a zero, and must stay one beside a huge input.
+    for (int tap = 0; tap < 9; ++tap)
+      store(to + tap * count + i, abs(taps[tap]) < total * 0x1p-21F ? Vec{} : taps[tap]);
+  }
+}
+
+[[gnu::flatten]] void energies(const float* image, const float* gains, int64_t channels,
+                               int64_t pixels, float* to) {
+  // Several pixels at once hide the latency of the sums, and share the work of adding up lanes.
+  for (int64_t first = 0; first < pixels; first += kLanes) {
+    const int64_t count = least(kLanes, pixels - first);
+    Vec sums[kLanes] = {};
+    for_vectors(channels, [&](int64_t c, int64_t lanes) {
+      const Vec gain = load(gains + c, lanes);
+      GRAPHKILN_UNROLL
+      for (int p = 0; p < kLanes; ++p) {
+        const Vec x = load(image + (first + least(p, count - 1)) * channels + c, lanes);
+        sums[p] += x * x * gain;
+      }
+    });
+    transpose(sums);
+    GRAPHKILN_UNROLL
+    for (int lane = 1; lane < kLanes; ++lane) sums[0] += sums[lane];
+    store(to + first, sums[0], count);
+  }
+}
+
+[[gnu::flatten]] void add_squares(const float* x, float* sums, int64_t count) {
+  for_vectors(count, [&](int64_t i, int64_t lanes) {
+    store(sums + i, load(sums + i, lanes) + load(x + i, lanes) * load(x + i, lanes), lanes);
   });
 }
 
@@ -109,7 +155,10 @@ template <int Side>
 
 template <>
 WinogradRoutines WinogradRoutines::built_for<kIsa>() {
-  return {{input<4>, output<4>}, {input<6>, output<6>}};
+  return {{input<4>, output<4>, recover<4>},
+          {input<6>, output<6>, recover<6>},
+          cpu::energies,
+          cpu::add_squares};
 }
 
 }  // namespace graphkiln::cpu
