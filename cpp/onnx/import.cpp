@@ -4,6 +4,7 @@
 
 #include "base/flat_map.h"
 #include "base/watch.h"
+#include "onnx/attribute_check.h"
 #include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/upgrade.h"
@@ -15,6 +16,7 @@ namespace graphkiln {
 namespace {
 
 constexpr size_t kMostListed = 50;
+constexpr int64_t kNewestMlOpset = 5;
 // Functions can make a small file stand for a graph of any size and depth.
 constexpr size_t kDeepestNesting = 128, kSpareNodes = 500'000, kNodesPerNode = 8;
 constexpr size_t kSpareBytes = 128 << 20, kBytesPerByte = 64, kBytesPerOperand = 64;
@@ -23,9 +25,6 @@ constexpr size_t kSpareBytes = 128 << 20, kBytesPerByte = 64, kBytesPerOperand =
 struct Refusal {
   std::string message;
 };
-
-// A node's attributes by name, once references to its caller's are resolved.
-using Arguments = std::map<std::string_view, const AttributeProto*>;
 
 // The function whose nodes are being imported, or the model itself.
 struct Caller {
@@ -68,6 +67,8 @@ Scope open_scope(Graph& graph, const Caller& caller, const GraphProto& proto) {
 Arguments arguments_of(const NodeProto& proto, const Caller& caller) {
   Arguments arguments;
   for (const AttributeProto& attribute : proto.attributes) {
+    if (arguments.contains(attribute.name))
+      fail("it has the attribute ", quote(attribute.name), " twice");
     if (attribute.reference.empty()) {
       arguments[attribute.name] = &attribute;
     } else if (caller.arguments.contains(attribute.reference)) {
@@ -83,7 +84,8 @@ int64_t version_of(std::string_view domain, const Caller* caller) {
   for (; caller != nullptr; caller = caller->outer) {
     if (caller->opsets.contains(domain)) return caller->opsets.at(domain);
   }
-  return 1;
+  // As in ONNX Runtime, a model that does not import this domain gets LabelEncoder's newer forms.
+  return domain == "ai.onnx.ml" ? kNewestMlOpset : 1;
 }
 
 // The branch that an If takes, if its condition is a constant.
@@ -248,6 +250,7 @@ class Importer {
       const auto local = model_.functions.find({proto.type, proto.overload});
       if (local != model_.functions.end()) return call(local->second, site);
     }
+    screen_attributes(site);
     if (op == nullptr || site.version < op->since) {
       if (const auto message = ask_standard(site)) return call_standard(*message, site);
     }
@@ -265,6 +268,17 @@ class Importer {
                     site);
     }
     return add_operator(*op, site);
+  }
+
+  // The graphs that we made keep the attributes of older opsets, and a plan has some of its own.
+  void screen_attributes(Site& site) const {
+    try {
+      if (dialect_ == Dialect::Standard && !site.proto.restated)
+        check_attributes(site.proto.type, site.version, site.arguments);
+    } catch (const Error& error) {
+      throw Refusal{cat(site.origin, ": ", error.what())};
+    }
+    if (dialect_ != Dialect::Lowered) drop_strays(site.proto.type, site.arguments);
   }
 
   // Puts a graph's nodes in place of one node. They see what that node reads and captures.

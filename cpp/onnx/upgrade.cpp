@@ -1,5 +1,6 @@
 #include "onnx/upgrade.h"
 
+#include <algorithm>
 #include <array>
 
 #include "onnx/upgrade_math.h"
@@ -107,6 +108,13 @@ void check_supported(std::string_view type, int64_t version) {
   if (op == nullptr) unsupported("this operator is not supported");
   if (version < op->since)
     unsupported("opset ", version, " is older than ", op->since, ", the first that is supported");
+}
+
+bool became_input(std::string_view type, std::string_view attribute) {
+  if (attribute == "paddings") return false;  // it was first renamed
+  return std::ranges::any_of(kMoves, [&](const Move& move) {
+    return matches(move.type, type) && move.attribute == attribute;
+  });
 }
 
 Values upgrade(Graph& graph, Node& node, int64_t version) {

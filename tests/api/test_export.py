@@ -70,7 +70,7 @@ def test_tables_of_strings_stay_apart(tmp_path):
 def test_a_type_that_no_opset_allows_costs_no_attribute():
     text = """g (float[2, 2] x) => (y) {
         y = QuantizeLinear <axis = 1, output_dtype = 3> (x, s) }"""
-    copy = graphkiln.load(parse(text, s=np.float64(0.5))).to_onnx()
+    copy = graphkiln.load(parse(text, 21, s=np.float64(0.5))).to_onnx()
     y = graphkiln.load(copy).run({"x": np.float32([[-1, 1], [-2, 2]])})["y"]
     assert y.tolist() == [[-2, 2], [-4, 4]]
 

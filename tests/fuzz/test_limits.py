@@ -108,7 +108,7 @@ REFUSALS = {
     "functions' nesting": (lambda: functions(128, "y = F(x)"), ModelError, "more than 128 deep"),
     "functions' nodes": (lambda: functions(60, TWICE), ModelError, r"more than \d+ nodes"),
     "functions' attributes": (
-        lambda: functions(17, TWICE, f"y = Neg<a = {[1] * 20_000}>(x)"),
+        lambda: functions(17, TWICE, f"y = Neg<__a = {[1] * 20_000}>(x)"),
         ModelError,
         r"expand to more than \d+ bytes",
     ),

@@ -41,7 +41,7 @@ def test_a_transposed_conv_cannot_crop_more_than_it_has():
     ],
 )
 def test_no_window_of_a_convolution_passes_the_padding(op_type, x, w):
-    with pytest.raises(graphkiln.ModelError, match="cannot have a ceil_mode"):
+    with pytest.raises(graphkiln.ModelError, match='no attribute "ceil_mode"'):
         run(*single(op_type, x, w, constant=[1], strides=[2], ceil_mode=1))
 
 
@@ -54,7 +54,8 @@ def test_narrow_groups_take_zero_points_of_a_free_size(count):
 def test_a_formula_is_not_taken_from_a_model():
     operands = normal(2, 1, 3), normal(1, 4, 3), normal(1, 4, 4)
     model, feeds = single("RNN", *operands, constant=[1, 2], formula=[0, 2**30, 1, 2])
-    assert "graphkiln.RNN" in check_against_portable(model, feeds)
+    with pytest.raises(graphkiln.ModelError, match='no attribute "formula"'):
+        run(model, feeds)
 
 
 def test_an_activation_with_a_users_kernel_is_not_taken_into_levels():
