@@ -1,8 +1,10 @@
 #include "bindings/collectives.h"
 
+#include "base/memory.h"
 #include "base/thread_pool.h"
 #include "bindings/arrays.h"
 #include "bindings/gil.h"
+#include "bindings/handles.h"
 #include "ops/call.h"
 #include "ops/collectives.h"
 
@@ -27,6 +29,14 @@ int64_t call_mpi(const Call& call) {
 void bind_collectives(nb::module_& module) {
   set_transport(call_mpi);
   module.def("available_cores", available_cores, "By affinity and cgroup quota.");
+  module.def(
+      "release_pages",
+      [](const ValueHandle& value) {
+        const Tensor& weight = value.get().constant();
+        release_pages(weight.owner, weight.data, weight.bytes());
+      },
+      nb::arg("constant"),
+      "Drops from memory what has been read of it, if it is in a mapped file.");
 }
 
 }  // namespace graphkiln

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from graphkiln.model import Model
 
 lockstep: "Callable[[Model], AbstractContextManager[None]] | None" = None
+# Tells the job of a time limit, which must also end its waits for other ranks.
+on_time_limit: ContextVar[Callable[[float], None] | None] = ContextVar("limit", default=None)
 
 
 def in_step(model: "Model") -> AbstractContextManager[None]:
@@ -24,4 +27,6 @@ def time_limit(seconds: object) -> AbstractContextManager[None]:
         return nullcontext()
     if not (isinstance(seconds, int | float | np.integer | np.floating) and 0 < seconds < 2**63):
         raise InputError(f"timeout must be a number of seconds, not {seconds!r}")
+    if announce := on_time_limit.get():
+        announce(float(seconds))
     return _core.TimeLimit(float(seconds))

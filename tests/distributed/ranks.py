@@ -1,6 +1,7 @@
 """What each rank runs: `mpiexec -n N python ranks.py FUNCTION [ARGUMENT...]`."""
 
 import contextlib
+import json
 import os
 import pickle
 import shutil
@@ -10,11 +11,13 @@ from pathlib import Path
 
 import networks
 import numpy as np
+import onnx
 import pytest
 from networks import build, noise
 
 import graphkiln
 from graphkiln import distributed
+from graphkiln.export import standard
 
 
 def assert_same(actual, expected):
@@ -93,7 +96,9 @@ def files_of_another_set():
         folder = Path(f"{strategy}-{rank}")
         distributed.shard(source, folder, distributed.job.joined().size, strategy)
         manifest = folder / "shards.json"
-        manifest.write_text(manifest.read_text().replace('"y"', '"scores"'))
+        fields = json.loads(manifest.read_text().replace('"y"', '"scores"'))
+        del fields["seal"]
+        manifest.write_text(json.dumps(fields))
         with pytest.raises(graphkiln.ModelError, match='lack the output "scores"'):
             distributed.load(folder)
 
@@ -111,6 +116,79 @@ def misplaced_files():
         shutil.copy(stray, ours / "rank-1.onnx")
         with pytest.raises(graphkiln.ModelError, match=r"rank-1\.onnx.* belongs to another"):
             distributed.load(ours)
+
+
+def damaged_files():
+    standard.LARGEST_INLINE_WEIGHTS = 0  # as for a model of several gigabytes
+    rank, ranks = distributed.init_comm(), distributed.job.joined().size
+    source = build("g (float[1, 4] x) => (y) { y = MatMul(x, w) }", w=(4, 1200))
+    folder, feeds = Path(f"damaged-{rank}"), {"x": noise(1, 4)}
+    distributed.shard(source, folder, ranks)
+    data, graph = folder / "rank-1.onnx.data", folder / "rank-1.onnx"
+    for path, damage in [
+        (data, lambda _: (folder / "rank-0.onnx.data").read_bytes()),
+        (data, lambda good: good[:2000] + bytes(4) + good[2004:]),
+        (data, lambda good: good[:-1]),
+        (graph, lambda good: good.replace(b"MatMul", b"Concat")),
+    ]:
+        good = path.read_bytes()
+        path.write_bytes(damage(good))
+        with pytest.raises(graphkiln.ModelError, match=f'{path.name}" is damaged'):
+            distributed.load(folder)
+        path.write_bytes(good)
+    assert_same(distributed.load(folder).run(feeds), graphkiln.load(source).run(feeds))
+    data.unlink()
+    with pytest.raises(graphkiln.ModelError, match=f'lacks "{data.name}"'):
+        distributed.load(folder)
+
+
+def differing_models():
+    rank = distributed.init_comm()
+    text = """g (float[1, 4] x, bool c, float[1] d = {%d}) => (y) { h = MatMul(x, w)
+        y = If<then_branch = a () => (p) { p = Elu<alpha = %d.0>(h) },
+               else_branch = b () => (q) { q = Add(d, v) }>(c) }"""
+    path = Path(f"model-{rank}.onnx")
+    for changed in range(4):
+        default, alpha, w, v = (1 + (rank == 1 and place == changed) for place in range(4))
+        weights = {"w": noise(4, 600), "v": noise(1, 600)}
+        weights["w"][3, 599], weights["v"][0, 0] = w, v
+        source = build(text % (default, alpha), **weights)
+        onnx.save(source, path, save_as_external_data=True, location=f"{changed}-{rank}.data")
+        for strategy in ("tensor", "pipeline"):
+            with pytest.raises(graphkiln.InputError, match="nodes and weights with checksum"):
+                distributed.load(path, strategy)
+
+
+def one_element_differs():
+    source = build("g (float[n] x) => (y) { y = Neg(x) }")
+    for strategy, optimize in [("tensor", True), ("tensor", False), ("pipeline", True)]:
+        model = distributed.load(source, strategy, optimize=optimize)
+        for place in (1, 500_000, 999_999):
+            x = np.zeros(2_000_000, np.float32)[:: 2 if model.rank else 1][:1_000_000]
+            assert not model.run({"x": x})["y"].any()
+            x[place] = model.rank == 1
+            with pytest.raises(graphkiln.InputError, match='out of step: rank 0 has input "x"'):
+                model.run({"x": x})
+
+
+def sessions_out_of_step():
+    """Only the last rank divides by zero, and nothing travels, so the others finish."""
+    text = """g (int64[1, 2] x, int64[1] n) => (y, m) {
+        h = MatMul(x, w)  y = Div(h, h)  m = Add(n, one) }"""
+    model = distributed.load(build(text, w=[[1, 1, 1], [1, 1, -1]], one=[1]))
+    session, other, good = model.session({"m": "n"}), model.session({"m": "n"}), {"x": [[2, 1]]}
+    with pytest.raises(graphkiln.InputError, match="out of step"):
+        (other if model.rank == 1 else session).run(good)
+    with pytest.raises(graphkiln.InputError, match="zero"):
+        session.run({"x": [[1, 1]]})
+    with pytest.raises(graphkiln.InputError, match="reset"):
+        session.run(good)
+    session.reset()
+    assert session.run(good)["y"].tolist() == [[1, 1, 1]]
+    if model.rank == 1:
+        session.reset()
+    with pytest.raises(graphkiln.InputError, match="out of step"):
+        session.run(good)
 
 
 def one_rank_has_a_bad_input():
@@ -211,6 +289,8 @@ def healthy():
         scenario()
     for scenario in (bad_inputs, differing_lists, one_share_fails, files_of_another_set):
         scenario()
+    for scenario in (damaged_files, differing_models, one_element_differs, sessions_out_of_step):
+        scenario()
     misplaced_files()
     changed_leading_sizes()
     one_rank_has_a_bad_input()
@@ -219,11 +299,15 @@ def healthy():
 def trouble(how):
     source, feeds = networks.mlp()
     model = distributed.load(source)
+    take = "g () => (y) { y = Recv<source = 1, destination = 0, shape = [2], dataType = 1>() }"
     if how == "cannot_send":
         send = "g (float[2] x) => (y) { y = Send<source = 1, destination = 0>(x) }"
-        take = "g () => (y) { y = Recv<source = 1, destination = 0, shape = [2], dataType = 1>() }"
         with contextlib.suppress(graphkiln.Error):
             graphkiln.load(build(send if model.rank else take)).run({})
+        return
+    if how == "sends_another_type":
+        send = "g (int32[2] x) => (y) { y = Send<source = 1, destination = 0>(x) }"
+        graphkiln.load(build(send if model.rank else take)).run({"x": [1, 2]} if model.rank else {})
         return
     if model.rank == 1:
         if how == "dies":
@@ -232,8 +316,7 @@ def trouble(how):
             raise KeyError("the caller's own bug")
         return
     if how == "never_sends":
-        text = "g () => (y) { y = Recv<source = 1, destination = 0, shape = [2], dataType = 1>() }"
-        graphkiln.load(build(text)).run({})
+        graphkiln.load(build(take)).run({})
     model.run(feeds)
 
 

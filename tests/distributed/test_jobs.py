@@ -29,11 +29,31 @@ def test_collective_operators(mpiexec):
         ("raises", "the caller's own bug"),
         ("exits", "rank 1 has left the job"),
         ("cannot_send", '"x" is missing'),
+        ("sends_another_type", "8 bytes of float32, but rank 1 sent 8 of int32"),
         ("never_sends", "rank 1 has left the job"),
     ],
 )
 def test_a_lost_rank_ends_the_job(mpiexec, how, message):
     status, output = mpiexec(2, RANKS, "trouble", how)
+    assert status != 0 and message in output
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_timeout_stops_every_rank_and_the_job_goes_on(mpiexec, ranks):
+    assert mpiexec(ranks, HERE / "timeouts.py", "recoverable") == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("waits_in_recv", "passed its timeout"),
+        ("waits_in_send", "passed its timeout"),
+        ("never_returns", "stuck 0.1 s after its timeout"),
+        ("is_interrupted", "KeyboardInterrupt took it out of step"),
+    ],
+)
+def test_a_rank_that_cannot_get_back_in_step_ends_the_job(mpiexec, how, message):
+    status, output = mpiexec(2, HERE / "timeouts.py", "fatal", how)
     assert status != 0 and message in output
 
 

@@ -69,6 +69,8 @@ def test_a_share_does_not_run_outside_a_job():
         ({"ranks": "2", "cut_inputs": {}, "cut_outputs": {}}, graphkiln.ModelError),
         ({"strategy": "data"}, graphkiln.ModelError),
         ({"shares": ["one"]}, graphkiln.ModelError),
+        ({"files": [{}]}, graphkiln.ModelError),
+        ({"files": ["a", "b"]}, graphkiln.ModelError),
         ({"inputs": []}, graphkiln.ModelError),
         (
             {"cut_outputs": {"logits": {"name": "logits", "axis": 3, "bounds": [0, 6, 11]}}},
@@ -81,4 +83,14 @@ def test_a_damaged_manifest_is_refused(tmp_path, change, error):
     manifest = tmp_path / shards.MANIFEST
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(error, match=shards.MANIFEST):
+        shards.read_plan(tmp_path)
+
+
+def test_a_manifest_is_checked_against_its_seal(tmp_path):
+    distributed.shard(networks.decoder()[0], tmp_path, 2)
+    manifest = tmp_path / shards.MANIFEST
+    manifest.write_text(json.dumps(json.loads(manifest.read_text())))
+    assert shards.read_plan(tmp_path).cut_outputs["logits"].axis == 2
+    manifest.write_text(manifest.read_text().replace('"axis": 2', '"axis": 1'))
+    with pytest.raises(graphkiln.ModelError, match="does not match its seal"):
         shards.read_plan(tmp_path)

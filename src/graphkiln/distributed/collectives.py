@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln import _values
+from graphkiln.distributed import waiting
 from graphkiln.distributed.job import FAREWELL, Job, joined
 from graphkiln.errors import ModelError, ResourceError
 
@@ -61,20 +63,34 @@ def _check_parts(job: Job, given: Array, results: list[Array]) -> None:
         raise ModelError(f"AllGather is given {given.shape}, not {results[job.rank].shape}")
 
 
+def _tag(array: Array) -> int:
+    return FAREWELL + _values.type_code(array.dtype)
+
+
 def _send(job: Job, given: Array, destination: int) -> None:
-    request = job.comm.Isend(_bytes(given), destination)
-    while not request.Test():
-        # A send cannot be taken back, and an error would free its buffer under it.
+    request = job.comm.Isend(_bytes(given), destination, _tag(given))
+
+    def has_gone() -> bool:
         if job.comm.Iprobe(destination, FAREWELL) and not request.Test():
-            job.abort(f"rank {destination} has left, and will not take what Send has for it")
+            raise ResourceError(f"rank {destination} has left, and will not take what Send has")
+        return bool(request.Test())
+
+    try:
+        waiting.until(has_gone)
+    except BaseException as error:
+        # A send cannot be taken back, and an error would free its buffer under it.
+        job.abort(f"{type(error).__name__}: {error}")
 
 
 def _receive(job: Job, result: Array, source: int) -> None:
     status = job.mpi.Status()
-    job.comm.Probe(source, job.mpi.ANY_TAG, status)
+    waiting.until(lambda: job.comm.Iprobe(source, job.mpi.ANY_TAG, status))
     if status.tag == FAREWELL:
         raise ResourceError(f"rank {source} has left the job")
-    if status.count != result.nbytes:
+    if (status.count, status.tag) != (result.nbytes, _tag(result)):
         job.comm.Recv(bytearray(status.count), source, status.tag)
-        raise ModelError(f"Recv takes {result.nbytes} bytes, but rank {source} sent {status.count}")
+        raise ModelError(
+            f"Recv takes {result.nbytes} bytes of {result.dtype}, but rank {source} sent "
+            f"{status.count} of {_values.numpy_type(status.tag - FAREWELL)}"
+        )
     job.comm.Recv(_bytes(result), source, status.tag)

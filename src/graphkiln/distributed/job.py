@@ -1,7 +1,8 @@
 """The processes of an MPI job, and how they stay in step or fail together.
 
 A roll call comes before every exchange. A rank that has failed or is exiting answers the next one
-with that news, so the others raise an error where they would have waited forever.
+with that news, so the others raise an error where they would have waited forever. A rank that has
+a timeout waits no longer than that.
 """
 
 import atexit
@@ -15,16 +16,17 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
 from graphkiln import _core, _guards, errors
+from graphkiln.distributed import waiting
 from graphkiln.distributed.graphs import collectives_of
+from graphkiln.distributed.relay import Relay
+from graphkiln.distributed.roll_call import RollCall
 from graphkiln.errors import Error, InputError, ResourceError
 from graphkiln.model import Model
 
 # The tag of the message that an exiting rank leaves for those that Send to it or Recv from it.
 FAREWELL = 1
-_EXITING, _RUN_END = "exiting", "the end of a run"
+_EXITING = "exiting"
 
 
 class _Answer(NamedTuple):
@@ -47,12 +49,14 @@ class Job:
         self.comm: Any = MPI.COMM_WORLD.Dup()  # the caller's own messages stay apart
         # Carries Python objects, and the arrays in them without a copy.
         self.objects: Any = pkl5.Intracomm(MPI.COMM_WORLD.Dup())
+        self.relay = Relay(self.objects)
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
         self.cores = self._share_of_cores()
         self._lock = threading.RLock()
         self._shared: BaseException | None = None  # the last error that all ranks know of
-        self._ballot = np.zeros(2, np.int64)
+        self._votes = RollCall(MPI)
+        self._interruption = ""  # what has left this rank out of step for good
         self._depth = 0  # of `together` blocks
         self._collectives = weakref.WeakKeyDictionary[Model, set[str]]()
         if self.size > 1:
@@ -60,11 +64,16 @@ class Job:
             atexit.register(self._leave)
             self._report_uncaught, sys.excepthook = sys.excepthook, self._end_on_uncaught
 
+    @property
+    def shortest_timeout(self) -> float | None:
+        """Of any rank, when they last agreed."""
+        return self._votes.shortest_timeout
+
     def agree(self, step: str) -> None:
         """Returns once every rank is at this step. Otherwise it raises on all of them."""
-        if answers := self._roll_call(_Answer(step)):
-            self._shared = _explain(answers)
-            raise self._shared
+        if error := self._roll_call(_Answer(step)):
+            self._shared = error
+            raise error
 
     @contextlib.contextmanager
     def together(self, step: str) -> Iterator[None]:
@@ -78,9 +87,18 @@ class Job:
                     self._roll_call(_Answer(step, type(error).__name__, str(error)))
                     self._shared = error
                 raise
+            except BaseException as interruption:
+                self._interruption = type(interruption).__name__
+                raise
             finally:
                 self._depth -= 1
             self.agree(step)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The same for a run. A time limit that starts in the block ends its waits too."""
+        with waiting.timed(self.abort), self.together("the end of a run"):
+            yield
 
     @contextlib.contextmanager
     def _running(self, model: Model) -> Iterator[None]:
@@ -88,15 +106,17 @@ class Job:
         if (kinds := self._collectives.get(model)) is None:
             kinds = self._collectives[model] = collectives_of(model._core.graph())
         if not kinds:
-            yield
+            with waiting.timed(None):
+                yield
         elif kinds & {"Send", "Recv"}:
             # The others may be in no run at all, or wait where no roll call reaches them.
             try:
-                yield
-            except Exception as error:
+                with waiting.timed(self.abort):
+                    yield
+            except BaseException as error:
                 self.abort(f"a run with Send or Recv failed: {type(error).__name__}: {error}")
         else:
-            with self._lock, contextlib.nullcontext() if self._depth else self.together(_RUN_END):
+            with self._lock, contextlib.nullcontext() if self._depth else self.running():
                 yield
 
     def abort(self, reason: str) -> NoReturn:
@@ -106,12 +126,20 @@ class Job:
         self.mpi.COMM_WORLD.Abort(1)
         raise SystemExit(1)
 
-    def _roll_call(self, answer: _Answer) -> list[_Answer]:
-        """Every rank's answer, or nothing if they are all the same and none is an error."""
+    def _roll_call(self, answer: _Answer) -> Error | None:
+        """Nothing if every rank gives the same answer, and it is no error."""
+        if self._interruption and self.size > 1:
+            self.abort(f"{self._interruption} took it out of step with the others")
         key = zlib.crc32(answer.step.encode(errors="replace"))
-        self._ballot[:] = (key, 1) if answer.error_type else (key, -key)
-        self.comm.Allreduce(self.mpi.IN_PLACE, self._ballot, self.mpi.MAX)
-        return [] if self._ballot[0] == -self._ballot[1] else self.comm.allgather(answer)
+        try:
+            if self._votes.is_unanimous(key, failed=bool(answer.error_type)):
+                return None
+            return _explain(self.comm.allgather(answer))
+        except ResourceError as timeout:
+            return timeout
+        except BaseException as interruption:
+            self._interruption = type(interruption).__name__
+            raise
 
     def _share_of_cores(self) -> int:
         host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
@@ -132,6 +160,8 @@ class Job:
         farewells = [self.comm.Isend(b"", rank, FAREWELL) for rank in others]
         while self._roll_call(_Answer(_EXITING)):
             pass
+        self._votes.close()
+        self.relay.close()
         farewells += [self.comm.Irecv(bytearray(), rank, FAREWELL) for rank in others]
         self.mpi.Request.Waitall(farewells)
 

@@ -40,6 +40,7 @@ def load(
                     f'"{source}" is a {plan.strategy} shard set for {plan.ranks} ranks, but this '
                     f"is a {strategy or plan.strategy} job of {job.size}"
                 )
+            shards.check_files(plan, source, job.rank)
             path = shards.rank_file(source, job.rank)
             local = loading.load(path, device, threads, optimize, fallback, disable=disable)
             shards.check_share(local, plan, source, job.rank)

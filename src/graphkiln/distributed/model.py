@@ -2,14 +2,15 @@
 
 import abc
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from graphkiln import _values
+from graphkiln import _guards, _values
+from graphkiln._inputs import conformed
 from graphkiln._names import check_known, in_order, quoted, several
+from graphkiln.distributed.checksums import fingerprint
 from graphkiln.distributed.job import Job
 from graphkiln.distributed.plan import Cut, Plan
 from graphkiln.errors import InputError, ModelError, UnsupportedError
@@ -18,21 +19,18 @@ from graphkiln.model import Model, Placement, ValueSpec
 Feeds: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = dict[str, Any]
 
-_MOST_COMPARED = 1 << 18  # elements of an input; reading a whole cache costs as much as a run
 _serial_numbers = itertools.count(1)
 
 
-def _fingerprint(value: Any) -> str:
-    if value is None:
-        return "nothing"
-    if isinstance(value, list | tuple | Mapping):
-        items = value.items() if isinstance(value, Mapping) else value
-        checksum = zlib.crc32(" ".join(map(_fingerprint, items)).encode())
-        return f"a {type(value).__name__} of {len(value)} with checksum {checksum:08x}"
-    array = _values.as_array(value)
-    sample = array.reshape(-1)[:: array.size // _MOST_COMPARED | 1]
-    data = repr(sample.tolist()).encode() if array.dtype.kind in "OT" else sample.tobytes()
-    return f"{array.dtype} {array.shape} with checksum {zlib.crc32(data):08x}"
+def _describe(feeds: Feeds) -> list[str]:
+    """Ranks that were given different inputs would compute nonsense, so they compare these."""
+    lines = []
+    for name, value in feeds.items():
+        try:
+            lines.append(f"input {quoted(name)} as {fingerprint(value)}")
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise InputError(f"input {quoted(name)}: {error}") from None
+    return sorted(lines)
 
 
 class DistributedModel(abc.ABC):
@@ -41,7 +39,9 @@ class DistributedModel(abc.ABC):
     def __init__(self, job: Job, plan: Plan, local: Model) -> None:
         self._job, self._plan, self._local = job, plan, local
         self._name = f"model {next(_serial_numbers)}"
-        job.agree("\n".join([self._name, *(f"{k} {v}" for k, v in plan._asdict().items())]))
+        self._sessions = itertools.count(1)
+        lines = [self._name, f"nodes and weights with checksum {plan.checksum}"]
+        job.agree("\n".join([*lines, *(f"{k} {v}" for k, v in plan._asdict().items())]))
         shares = job.objects.allgather(set(local.outputs))
         made = set.intersection(*shares) if plan.strategy == "tensor" else set.union(*shares)
         if absent := [name for name in plan.outputs if name not in made]:
@@ -73,25 +73,38 @@ class DistributedModel(abc.ABC):
         """`Model.placement` of this rank's share."""
         return self._local.placement
 
-    def run(self, feeds: Feeds, outputs: Iterable[str] | None = None) -> Results:
-        """Like `Model.run`. Outputs that are not asked for do not travel."""
-        return self.run_many([feeds], outputs)[0]
+    def run(
+        self, feeds: Feeds, outputs: Iterable[str] | None = None, timeout: float | None = None
+    ) -> Results:
+        """Like `Model.run`. Outputs that are not asked for do not travel.
+
+        After `timeout` seconds the run stops on all ranks with a `ResourceError`.
+        """
+        return self.run_many([feeds], outputs, timeout)[0]
 
     def run_many(
-        self, batches: Iterable[Feeds], outputs: Iterable[str] | None = None
+        self,
+        batches: Iterable[Feeds],
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
     ) -> list[Results]:
-        """Runs micro-batches, which the stages of a pipeline work on at the same time."""
-        return self._run(self._local.run, batches, outputs)
+        """Runs micro-batches, which the stages of a pipeline work on at the same time.
+
+        `timeout` is for all of them together.
+        """
+        with self._job.running(), _guards.time_limit(timeout):
+            return self._run(self._name, self._local.run, batches, outputs)
 
     def session(self, state: Mapping[str, str]) -> "DistributedSession":
         """Like `Model.session`. Each rank keeps its own part of the state, which never travels."""
-        with self._job.together(f"a session of {self._name} with {state}"):
+        name = f"session {next(self._sessions)} of {self._name}"
+        with self._job.together(f"{name} with {state}"):
             if self._plan.strategy != "tensor":
                 raise UnsupportedError("a pipeline has no sessions: feed its state to each run")
             in_order("output", state, self._plan.outputs)
             check_known("input", state.values(), self._plan.inputs)
-            local_state = {output: self._fed_by(output, name) for output, name in state.items()}
-            return DistributedSession(self, local_state)
+            local_state = {output: self._fed_by(output, fed) for output, fed in state.items()}
+            return DistributedSession(self, local_state, name)
 
     def _fed_by(self, output: str, name: str) -> str:
         """This rank's name for an input that is state."""
@@ -105,29 +118,30 @@ class DistributedModel(abc.ABC):
 
     def _run(
         self,
+        runner: str,
         run_share: Callable[[Feeds], Results],
         batches: Iterable[Feeds],
         outputs: Iterable[str] | None,
     ) -> list[Results]:
-        with self._job.together("the end of a run"):
-            batches = list(several(batches, Mapping))
-            names = list(several(self._plan.outputs if outputs is None else outputs))
-            check_known("output", names, self._plan.outputs)
-            lines = [f"{len(batches)} run(s) of {self._name} for {names}"]
-            self._job.agree("\n".join(itertools.chain(lines, *map(self._describe, batches))))
+        batches = [self._with_arrays(feeds) for feeds in several(batches, Mapping)]
+        names = list(several(self._plan.outputs if outputs is None else outputs))
+        check_known("output", names, self._plan.outputs)
+        lines = [f"{len(batches)} run(s) of {runner} for {names}"]
+        self._job.agree("\n".join(itertools.chain(lines, *map(_describe, batches))))
+        with _guards.time_limit(self._job.shortest_timeout):
             results = self._compute(run_share, batches, names)
         return [{name: result[name] for name in names} for result in results]
 
-    def _describe(self, feeds: Feeds) -> list[str]:
-        """Ranks that were given different inputs would compute nonsense, so they compare these."""
+    def _with_arrays(self, feeds: Feeds) -> Feeds:
+        """Lists of numbers become arrays, which are quick to compare and can be cut."""
         in_order("input", feeds, self._plan.inputs)  # which checks the names
-        lines = []
+        result = dict(feeds)
         for name, value in feeds.items():
-            try:
-                lines.append(f"input {quoted(name)} as {_fingerprint(value)}")
-            except (TypeError, ValueError, BufferError, RuntimeError) as error:
-                raise InputError(f"input {quoted(name)}: {error}") from None
-        return sorted(lines)
+            if isinstance(value, list | tuple):
+                dtype, _, kind, _ = self._plan.inputs[name].spec
+                if dtype is not None and kind != "map":
+                    result[name] = conformed(name, value, dtype, kind == "sequence")
+        return result
 
     @abc.abstractmethod
     def _compute(
@@ -144,17 +158,33 @@ class DistributedModel(abc.ABC):
 class DistributedSession:
     """From `DistributedModel.session`."""
 
-    def __init__(self, model: DistributedModel, state: Mapping[str, str]) -> None:
-        self._model, self._local = model, model._local.session(state)
-        self._results = [name for name in model.outputs if name not in state]
+    def __init__(self, model: DistributedModel, state: Mapping[str, str], name: str) -> None:
+        self._model, self._local, self._name = model, model._local.session(state), name
+        self._results = [output for output in model.outputs if output not in state]
+        # Since the last reset: the runs of this rank's share, and those that all ranks finished.
+        self._steps = self._shared_steps = 0
 
-    def run(self, feeds: Feeds) -> Results:
-        """Like `Session.run`."""
-        return self._model._run(self._local.run, [feeds], self._results)[0]
+    def run(self, feeds: Feeds, timeout: float | None = None) -> Results:
+        """Like `Session.run`. If it fails after a rank has done its share, `reset` must follow."""
+        with self._model._job.running(), _guards.time_limit(timeout):
+            if self._steps != self._shared_steps:
+                raise InputError(
+                    "the session's last run failed after it had changed the state: call reset()"
+                )
+            runner = f"{self._name} after {self._steps} steps"
+            (results,) = self._model._run(runner, self._run_share, [feeds], self._results)
+        self._shared_steps = self._steps
+        return results
+
+    def _run_share(self, feeds: Feeds) -> Results:
+        results = self._local.run(feeds)
+        self._steps += 1
+        return results
 
     def reset(self) -> None:
         """Drops the state, so that the next run starts a new sequence."""
         self._local.reset()
+        self._steps = self._shared_steps = 0
 
 
 class TensorModel(DistributedModel):
@@ -191,30 +221,26 @@ class PipelineModel(DistributedModel):
     def _compute(
         self, run_share: Callable[[Feeds], Results], batches: list[Feeds], names: list[str]
     ) -> list[Results]:
-        objects, taken, results = self._job.objects, self._local.inputs.keys(), []
+        relay, taken, results = self._job.relay, self._local.inputs.keys(), []
+        is_first, is_last = self.rank == 0, self.rank + 1 == self.ranks
         failure: Exception | None = None
-        # One message is left under way, so that a stage's hiccup stalls no other.
-        sending: Any = None
         for feeds in batches:
             # None stands for a failure. Every message is still passed on, so that nobody waits.
-            edges = objects.recv(source=self.rank - 1) if self.rank > 0 else {}
             made = None
-            if edges is not None and failure is None:
-                try:
+            try:
+                edges = {} if is_first else relay.receive()
+                if edges is not None and failure is None:
                     made = run_share({**feeds, **{x: edges[x] for x in edges.keys() & taken}})
-                except Exception as error:
-                    failure = error
-            if made is not None:
-                results.append({name: made[name] for name in names if name in made})
-                made = {name: made[name] for name in made if name not in self._plan.outputs}
-            if self.rank + 1 < self.ranks:
-                earlier, sending = sending, objects.isend(made, self.rank + 1)
-                if earlier is not None:
-                    earlier.wait()
-        if sending is not None:
-            sending.wait()
+                    results.append({name: made[name] for name in names if name in made})
+                    made = {name: made[name] for name in made if name not in self._plan.outputs}
+                    # One message is left under way, so that a stage's hiccup stalls no other.
+                    relay.flush()
+            except Exception as error:
+                failure = failure or error
+            if not is_last:
+                relay.send(made)
         if failure is not None:
             raise failure
         self._job.agree("the gathering of outputs")
-        shares = zip(*objects.allgather(results), strict=True)
+        shares = zip(*self._job.objects.allgather(results), strict=True)
         return [{name: x for part in parts for name, x in part.items()} for parts in shares]

@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from graphkiln._core import Graph, Value
+from graphkiln.distributed import checksums
 from graphkiln.model import ValueSpec, _spec
 
 Strategy: TypeAlias = Literal["tensor", "pipeline"]
@@ -32,11 +33,13 @@ class Port(NamedTuple):
 class Plan(NamedTuple):
     strategy: Strategy
     ranks: int
+    checksum: str  # of the whole model
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     cut_inputs: dict[str, Cut]
     cut_outputs: dict[str, Cut]
     shares: tuple[str, ...] = ()  # in a shard set, the name of the graph in each rank's file
+    files: tuple[dict[str, str], ...] = ()  # and the checksums of each rank's files, by name
 
 
 def _output_port(value: Value, row: tuple[Any, ...]) -> Port:
@@ -48,11 +51,14 @@ def _output_port(value: Value, row: tuple[Any, ...]) -> Port:
     return Port(value.codes[0] or code, item, None if shape is None else tuple(shape), optional)
 
 
-def ports(graph: Graph) -> tuple[dict[str, Port], dict[str, Port]]:
+def ports(graph: Graph) -> tuple[str, dict[str, Port], dict[str, Port]]:
+    """The whole model's checksum, inputs and outputs."""
     inputs, outputs, _ = graph.signature()
-    return {
+    takes = {
         name: Port(
             code, item, None if shape is None else tuple(shape), optional or given is not None
         )
         for name, code, item, _, optional, shape, given in inputs
-    }, {row[0]: _output_port(x, row) for x, row in zip(graph.outputs, outputs, strict=True)}
+    }
+    gives = {row[0]: _output_port(x, row) for x, row in zip(graph.outputs, outputs, strict=True)}
+    return checksums.of_graph(graph), takes, gives

@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -11,12 +10,12 @@ from graphkiln._core import Graph
 from graphkiln._files import DAMAGED_JSON, checked_path, replacing
 from graphkiln._names import quoted
 from graphkiln._recipe import Recipe
-from graphkiln.distributed import pipeline, tensor
+from graphkiln.distributed import checksums, pipeline, tensor
 from graphkiln.distributed.graphs import outline, size_in_bytes
 from graphkiln.distributed.plan import Cut, Plan, Port, Strategy, ports
 from graphkiln.errors import InputError, ModelError, ResourceError, UnsupportedError
 from graphkiln.export import standard
-from graphkiln.export.writer import Writer, weights
+from graphkiln.export.writer import weights
 from graphkiln.loading import Source, opened_source
 from graphkiln.model import Model
 
@@ -84,20 +83,14 @@ def shard(
             draft.mkdir()
             written = (_write_share(source, strategy, rank, ranks, draft) for rank in range(ranks))
             plans, names, loads = zip(*written, strict=True)
-            _write_plan(plans[0]._replace(shares=names), draft)
+            if len({plan.checksum for plan in plans}) > 1:
+                raise ModelError("the model changed while it was being divided")
+            files = tuple(_checksums_of_files(draft, rank) for rank in range(ranks))
+            _write_plan(plans[0]._replace(shares=names, files=files), draft)
             draft.rename(folder)
     except OSError as error:
         raise ResourceError(f'cannot write "{folder}": {error.strerror or error}') from error
     return list(loads)
-
-
-def _checksum(graph: Graph) -> int:
-    """Of the nodes and the weights. Unlike a random mark, it lets each host write its own copy."""
-
-    def store(data: memoryview) -> tuple[str, int]:
-        return "", zlib.crc32(data)
-
-    return zlib.crc32(Writer(graph, store).write({}).SerializeToString())
 
 
 def _write_share(
@@ -106,9 +99,33 @@ def _write_share(
     graph, plan = share(source, strategy, rank, ranks)
     graph.simplify()
     load = _load_of(graph, plan)
-    name = f"rank {rank} of {ranks} with checksum {_checksum(graph):08x}"
+    # Unlike a random mark, a checksum lets each host write its own copy.
+    name = f"rank {rank} of {ranks} with checksum {checksums.of_graph(graph)}"
     standard.export(graph, {"graph_name": name}, rank_file(folder, rank))
     return plan, name, load
+
+
+def _checksums_of_files(folder: str | os.PathLike[str], rank: int) -> dict[str, str]:
+    paths = rank_file(folder, rank), rank_file(folder, rank).with_suffix(".onnx.data")
+    return {path.name: checksums.of_file(path) for path in paths if path.is_file()}
+
+
+def check_files(plan: Plan, folder: str | os.PathLike[str], rank: int) -> None:
+    """Compares a rank's files with the manifest's checksums, if it has them."""
+    if not plan.files:
+        return
+    try:
+        found = _checksums_of_files(folder, rank)
+    except OSError as error:
+        raise ModelError(f'cannot read the files of rank {rank} in "{folder}": {error}') from None
+    for name, checksum in plan.files[rank].items():
+        if name not in found:
+            raise ModelError(f'"{folder}" lacks {quoted(name)}, which {MANIFEST} lists')
+        if found[name] != checksum:
+            raise ModelError(
+                f'"{Path(folder, name)}" is damaged, or belongs to another rank or shard set: '
+                f"it does not match its checksum in {MANIFEST}"
+            )
 
 
 def check_share(model: Model, plan: Plan, folder: str | os.PathLike[str], rank: int) -> None:
@@ -121,15 +138,19 @@ def check_share(model: Model, plan: Plan, folder: str | os.PathLike[str], rank: 
         )
 
 
+def _seal(fields: dict[str, Any]) -> str:
+    return f"{checksums.crc32([json.dumps(fields, separators=(',', ':')).encode()]):08x}"
+
+
 def _write_plan(plan: Plan, folder: Path) -> None:
-    fields = {
+    fields = {"format": FORMAT} | {
         key: {name: entry._asdict() for name, entry in value.items()}
         if isinstance(value, dict)
         else value
         for key, value in plan._asdict().items()
     }
     with replacing(folder / MANIFEST) as file:
-        file.write(json.dumps({"format": FORMAT, **fields}, indent=1).encode() + b"\n")
+        file.write(json.dumps(fields | {"seal": _seal(fields)}, indent=1).encode() + b"\n")
 
 
 def _port(entry: dict[str, Any]) -> Port:
@@ -159,6 +180,8 @@ def read_plan(folder: str | os.PathLike[str]) -> Plan:
             raise UnsupportedError(
                 f'"{path}" has format {fields["format"]!r}, and this Graphkiln reads {FORMAT}'
             )
+        if "seal" in fields and fields.pop("seal") != _seal(fields):
+            raise ValueError("it is damaged: it does not match its seal")
         check_strategy(fields["strategy"])
         _check_ranks(ranks := fields["ranks"])
         inputs, outputs = (
@@ -169,9 +192,13 @@ def read_plan(folder: str | os.PathLike[str]) -> Plan:
             {name: _cut(entry, whole[name], ranks) for name, entry in fields[key].items()}
             for key, whole in (("cut_inputs", inputs), ("cut_outputs", outputs))
         )
-        shares = tuple(fields.get("shares", ()))  # which older sets lack
-        if len(shares) not in (0, ranks):
-            raise ValueError(f"it lists {len(shares)} shares for {ranks} ranks")
-        return Plan(fields["strategy"], ranks, inputs, outputs, cut_inputs, cut_outputs, shares)
+        # Older sets lack these.
+        checksum, shares = str(fields.get("checksum", "")), tuple(fields.get("shares", ()))
+        files = tuple(dict(entry.items()) for entry in fields.get("files", ()))
+        for listed in (shares, files):
+            if len(listed) not in (0, ranks):
+                raise ValueError(f"it lists {len(listed)} shares for {ranks} ranks")
+        cuts = cut_inputs, cut_outputs
+        return Plan(fields["strategy"], ranks, checksum, inputs, outputs, *cuts, shares, files)
     except (*DAMAGED_JSON, InputError) as error:
         raise ModelError(f'cannot read "{path}": {type(error).__name__}: {error}') from None
