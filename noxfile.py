@@ -345,7 +345,7 @@ def format_sources(session):
 
 @nox.session
 def bench(session):
-    """Obtain the suite's models and time them against ONNX Runtime and OpenVINO."""
+    """Time suites of models against other engines, or another build: -- core wide language."""
     space = built(session, *group("bench"))
     space.install("--no-deps", "openvino")  # Its one other dependency is its telemetry.
     space.run("python", "tests/benchmarks/run.py", *space.words)
@@ -356,16 +356,17 @@ def soak(session):
     """Mix models, shapes, threads and errors for ten minutes, and check results and memory."""
     space = built(session, *group("test"))
     space.variables["PYTHONPATH"] = str(ROOT / "tests" / "onnx")
-    space.run("python", "tests/benchmarks/soak.py", *space.words)
+    space.run("python", "tests/acceptance/soak.py", *space.words)
 
 
 @nox.session
 def agreement(session):
     """Check published models against ONNX Runtime, and generated text against PyTorch."""
     space = built(session, *group("bench"))
-    space.run("python", "tests/benchmarks/agreement.py", *space.words)
+    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "benchmarks")
+    space.run("python", "tests/acceptance/agreement.py", *space.words)
     if not space.words:
-        space.run("python", "tests/benchmarks/generation.py")
+        space.run("python", "tests/acceptance/generation.py")
 
 
 @nox.session
@@ -374,7 +375,8 @@ def libraries(session):
     space = built(session, *group("bench", "libraries"))
     # These ask for a desktop OpenCV and for torchaudio, and need neither.
     space.install("--no-deps", "rapidocr-onnxruntime==1.4.4", "silero-vad==6.3")
-    space.run("python", "tests/benchmarks/libraries.py")
+    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "benchmarks")
+    space.run("python", "tests/acceptance/libraries.py")
 
 
 @nox.session

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from graphkiln import _core
 from graphkiln.benchmark.results import mean_ratio
+from graphkiln.cli.bench import milliseconds
 
 DOCS = Path(__file__).parents[2] / "docs"
 MEASURED = re.compile(r"(<!-- measured -->\n).*(<!-- end -->)", re.DOTALL)
@@ -32,10 +33,8 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def per_engine(comparison, measure, unit, style):
-    return [
-        "fails" if r.failure else f"{r.median(measure) / unit:{style}}" for r in comparison.results
-    ]
+def per_engine(comparison, measure, cell):
+    return ["fails" if r.failure else cell(r.median(measure)) for r in comparison.results]
 
 
 def times(ratio):
@@ -46,16 +45,25 @@ def with_interval(ratio):
     return [times(ratio), f"{ratio.low:.2f}–{ratio.high:.2f}" if ratio and ratio.interval else ""]
 
 
-def speed_table(comparisons):
+def speed_table(comparisons, engines=ENGINES):
     def row(name, c):
         error = f"{c.ours.error:.0e}" if c.ours.cosine is None else f"cos {c.ours.cosine:.3f}"
-        return [name, *per_engine(c, "seconds", 1e-3, ".4g"), *with_interval(c.ratio()), error]
+        return [name, *per_engine(c, "seconds", milliseconds), *with_interval(c.ratio()), error]
 
     rows = [row(*entry) for entry in comparisons.items()]
     rows.append(
         ["Geometric mean", "", "", "", *with_interval(mean_ratio(comparisons.values())), ""]
     )
-    return table(["Model", *(f"{e}, ms" for e in ENGINES), "Ratio", "95% interval", "Error"], rows)
+    return table(["Model", *(f"{e}, ms" for e in engines), "Ratio", "95% interval", "Error"], rows)
+
+
+def language_section(comparisons):
+    versions = " and ".join(
+        f"{package} {importlib.metadata.version(package)}"
+        for package in ("onnxruntime-genai", "llama-cpp-python")
+    )
+    engines = ("Graphkiln", "onnxruntime-genai", "llama.cpp")
+    return "## A language model", f"Against {versions}.", speed_table(comparisons, engines)
 
 
 def start_table(comparisons):
@@ -63,7 +71,7 @@ def start_table(comparisons):
     rows = [
         [
             name,
-            *per_engine(c, measures[0], 1e-3, ".0f"),
+            *per_engine(c, measures[0], lambda seconds: f"{seconds * 1e3:.0f}"),
             *(times(c.ratio(measure=m)) for m in measures),
         ]
         for name, c in comparisons.items()
@@ -78,7 +86,7 @@ def memory_table(comparisons):
         return f"{ours.arena_bytes / ours.lower_bound_bytes:.3f}" if ours.lower_bound_bytes else ""
 
     rows = [
-        [name, *per_engine(c, "peak_bytes", 1e6, ".0f"), arena(c.ours)]
+        [name, *per_engine(c, "peak_bytes", lambda size: f"{size / 1e6:.0f}"), arena(c.ours)]
         for name, c in comparisons.items()
     ]
     return table(["Model", *(f"{e}, MB" for e in ENGINES), "Arena / lower bound"], rows)
@@ -126,6 +134,7 @@ def publish(suites):
         speed_table(suites["core"]),
         "## The wide suite",
         speed_table(suites["wide"]),
+        *(language_section(suites["language"]) if "language" in suites else ()),
         "## From import to first result",
         start_table(suites["core"]),
         "## Peak memory",

@@ -6,9 +6,11 @@ With --search, it searches each model first, and times the results.
 import argparse
 import sys
 
+import language
 import numpy as np
 import publishing
 from further import FURTHER
+from language import LANGUAGE
 from searched import SEARCHED
 from suite import CORE, obtain
 from wide import WIDE
@@ -19,8 +21,9 @@ from graphkiln.benchmark.results import FASTER_PEER, MEASURES, is_build, mean_ra
 from graphkiln.cli import bench, loading, terminal
 from graphkiln.search import timing
 
-SUITES = {"core": CORE, "wide": WIDE}
-MODELS = CORE | WIDE | FURTHER | SEARCHED
+SUITES = {"core": CORE, "wide": WIDE, "language": LANGUAGE}
+MODELS = CORE | WIDE | LANGUAGE | FURTHER | SEARCHED
+ALL_PEERS = (*PEERS, *language.PEERS)
 CHOICES = ", ".join(SUITES | MODELS)
 
 
@@ -32,14 +35,16 @@ def parse():
     parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
     parser.add_argument("--search", action="store_true", help="search each model first")
     parser.add_argument("--budget", type=loading.positive, default=search.DEFAULT_BUDGET)
-    bench.add_method_arguments(parser)
-    parser.set_defaults(against=PEERS)
+    bench.add_method_arguments(parser, ALL_PEERS)
+    parser.set_defaults(against=ALL_PEERS)
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.names if name not in SUITES | MODELS]:
         parser.error(f"there is no {', '.join(unknown)}; there are {CHOICES}")
     if arguments.publish:
-        if {*arguments.names} - {*SUITES} or arguments.search or arguments.against != PEERS:
+        if {*arguments.names} - {*SUITES} or arguments.search or arguments.against != ALL_PEERS:
             parser.error("--publish takes whole suites, as they are, against all the peers")
+        if "language" in arguments.names and (missing := language.missing_peers()):
+            parser.error(f"--publish needs {' and '.join(missing)} installed")
         arguments.names = ["core", "wide", *arguments.names]
     return arguments
 
@@ -67,15 +72,28 @@ def search_and_save(name, model, feeds, arguments):
     return str(path)
 
 
+def measure_language(name, arguments):
+    method = bench.method_from(arguments, arguments.threads, min_cosine=MODELS[name].min_cosine)
+    rivals = [rival for rival in arguments.against if rival not in PEERS]
+    with terminal.progress(name, animate=False) as show:
+        return dict(
+            language.compare(name, rivals, method, arguments.rounds, lambda s: show(f"{name}: {s}"))
+        )
+
+
 def measure(name, arguments):
+    """Comparisons by title."""
+    if name in LANGUAGE:
+        return measure_language(name, arguments)
     model, inputs = obtain(name, MODELS)
     feeds = dict(np.load(inputs))
     options = {"path": search_and_save(name, model, feeds, arguments)} if arguments.search else {}
     method = bench.method_from(
         arguments, arguments.threads, min_cosine=MODELS[name].min_cosine, options=options
     )
+    rivals = [rival for rival in arguments.against if rival not in language.PEERS]
     with terminal.progress(name, animate=False) as show:
-        return compare(model, feeds, arguments.against, method, lambda s: show(f"{name}: {s}"))
+        return {name: compare(model, feeds, rivals, method, lambda s: show(f"{name}: {s}"))}
 
 
 def geometric_means(comparisons, arguments):
@@ -116,7 +134,7 @@ def main():
         return 0
     measured, status = {}, 0
     for title, names in groups.items():
-        measured[title] = {name: measure(name, arguments) for name in names}
+        measured[title] = {k: c for name in names for k, c in measure(name, arguments).items()}
         if not arguments.json:
             print_group(title, measured[title], arguments)
         status |= bench.conclude(measured[title])

@@ -18,10 +18,14 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grap
 MINILM = "Xenova/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its tools make several of the models.
+
 
 def exported(name, script="exports.py"):
     script = Path(__file__).with_name(script)
-    return lambda path: subprocess.run([sys.executable, script, name, path], check=True)
+    return lambda path: subprocess.run(
+        [sys.executable, script, name, path], stdout=sys.stderr, check=True
+    )
 
 
 def from_hub(repository, file):
@@ -62,7 +66,6 @@ def spectrogram(_model):
 
 def next_token(model, prompt=256):
     """One token, with the key/value cache that the prompt before it really leaves."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     ids = samples.tokens(SMOLLM2, prompt + 1)
@@ -127,20 +130,22 @@ CORE = {
 }
 
 
+def make(path, write):
+    """Makes a missing file, whole or not at all, with any others that `write` puts beside it."""
+    if path.exists():
+        return
+    print(f"Making {path}", file=sys.stderr)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        write(Path(staging, path.name))
+        # The file whose presence means "done" moves last, after any external weights.
+        for draft in sorted(Path(staging).iterdir(), key=lambda p: p.name == path.name):
+            draft.replace(path.with_name(draft.name))
+
+
 def obtain(name, entries=CORE):
     """Returns the paths of a suite model and its inputs, making whichever is missing."""
-    entry, folder = entries[name], CACHE / name
-    model, inputs = folder / "model.onnx", folder / "inputs.npz"
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, write in (
-        (model, entry.fetch),
-        (inputs, lambda draft: np.savez(draft, **entry.make_inputs(model))),
-    ):
-        if not path.exists():
-            print(f"Making {path}", file=sys.stderr)
-            with tempfile.TemporaryDirectory(dir=folder) as staging:
-                write(Path(staging, path.name))
-                # The file whose presence means "done" moves last, after any external weights.
-                for draft in sorted(Path(staging).iterdir(), key=lambda p: p.name == path.name):
-                    draft.replace(folder / draft.name)
+    entry, model, inputs = entries[name], CACHE / name / "model.onnx", CACHE / name / "inputs.npz"
+    make(model, entry.fetch)
+    make(inputs, lambda draft: np.savez(draft, **entry.make_inputs(model)))
     return model, inputs

@@ -66,7 +66,9 @@ class Comparison:
             if result.engine == rival or (rival == FASTER_PEER and not is_build(result.engine))
             if not result.failure and result.samples.get(theirs)
         ]
-        if not (rivals and self.ours.right and self.ours.samples.get(measure)):
+        if not (
+            rivals and self.ours.right and not self.ours.failure and self.ours.samples.get(measure)
+        ):
             return None
         # Chosen once: the better of each round would be faster than any engine is.
         best = min(rivals, key=lambda result: result.median(theirs))

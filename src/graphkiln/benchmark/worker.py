@@ -105,6 +105,7 @@ class Server:
 def serve(server: object) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    sys.dont_write_bytecode = False  # Or an editable install would compile itself at each start.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever an engine prints must not mix with the replies.
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

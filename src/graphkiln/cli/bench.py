@@ -88,12 +88,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     feeds.add_arguments(parser)
 
 
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.4g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
 def _cells(comparison: Comparison, result: Result) -> Iterator[str]:
     yield result.engine
     if result.failure:
         yield "failed"
         return
-    yield f"{result.median() * 1e3:.4g}"
+    yield milliseconds(result.median())
     yield f"{result.spread:.0%}"
     yield str(len(result.samples["seconds"]))
     ratio = comparison.ratio(result.engine)
