@@ -50,6 +50,12 @@ Value* scaled_scores(Builder& b, Value* q, Value* keys, std::optional<float> giv
   return b.op("Mul", {b.op("MatMul", {q, keys}), b.cast(scale, q->fact.dtype)});
 }
 
+// Whether an additive mask leaves a query no key at all.
+Value* hidden_rows(Builder& b, Value* bias) {
+  if (rank_of(bias) > 0) bias = b.op("ReduceMax", {bias, b.ints({-1})});
+  return b.op("Equal", {bias, b.scalar(-HUGE_VAL, bias)});
+}
+
 Value* softmax_with_sink(Builder& b, Value* scores, Value* sink) {
   Value* rows = b.op("Shape", {scores}, {{"end", int64_t{-1}}});
   Value* column = b.op("Expand", {sink, concat(b, {rows, b.ints({1})}, 0)});
@@ -144,11 +150,16 @@ Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& options) 
       options.sink != nullptr
           ? softmax_with_sink(b, scores, grouping.group(reshape(b, wide(options.sink), {-1, 1, 1})))
           : b.op("Softmax", {scores});
-  if (options.may_hide_rows)
-    weights = b.op("Where", {b.op("IsNaN", {weights}), b.scalar(0, weights), weights});
   weights = pass(Stage::Normalized, wide(weights));
-  Value* output = b.op("MatMul", {weights, grouping.share(wide(v))});
-  return {b.cast(grouping.ungroup(output), dtype), reported};
+  Value* output = grouping.ungroup(b.op("MatMul", {weights, grouping.share(wide(v))}));
+  if (options.may_hide_rows) {
+    // The mask tells which rows are hidden. The weights cannot, since any NaN may reach them.
+    Value* hidden = hidden_rows(b, b.cast(options.bias, scores->fact.dtype));
+    const auto cleared = [&](Value* x) { return b.op("Where", {hidden, b.scalar(0, x), x}); };
+    output = cleared(output);
+    if (options.report == Stage::Normalized) reported = cleared(reported);
+  }
+  return {b.cast(output, dtype), reported};
 }
 
 Value* rotate(Builder& b, Value* x, Value* cos, Value* sin, Size size, bool interleaved) {

@@ -231,3 +231,16 @@ def test_ranks_may_be_unknown_at_load(op_type, shapes, attributes):
     check(model, feeds)
     with pytest.raises(graphkiln.InputError, match='"node"'):
         graphkiln.load(model).run(feeds | {"x0": inputs[0][None]})
+
+
+@pytest.mark.parametrize("shared", [HEADS, SHARED])
+def test_only_the_mask_turns_a_row_into_zeros(shared):
+    q, k, v = headed(3), headed(5, shared, 1), headed(5, shared, 2)
+    mask = np.zeros((3, 5), np.float32)
+    mask[1] = -np.inf
+    model, feeds = single("Attention", q, k, v, mask, opset=23)
+    expected = graphkiln.load(model, optimize=False).run(feeds)["y0"]
+    assert np.isfinite(expected).all()
+    assert not expected[:, :, 1].any()
+    k[0, 0, 2, 0] = expected[0, : HEADS // shared, ::2] = np.nan
+    assert "graphkiln.Attention" in check(fix_shapes(model, feeds), feeds, [expected])
