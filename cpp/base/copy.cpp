@@ -79,14 +79,35 @@ auto plane_copier(DType dtype) {
   }
 }
 
+// Calls `body(offset, count)` with the byte offset and the length of pieces that cover `count`
+// elements. Only what takes long is split.
+void in_pieces(DType dtype, int64_t count, auto body) {
+  constexpr int64_t kWhole = 1 << 20;
+  if (count <= 0) return;
+  if (count * copy_work(dtype) <= kWhole) return body(0, count);
+  parallel_ranges(count, copy_work(dtype),
+                  [&](int64_t begin, int64_t end) { body(begin * size_of(dtype), end - begin); });
+}
+
 }  // namespace
 
 void copy_elements(DType dtype, const void* from, void* to, int64_t count) {
-  if (!is_plain(dtype)) {
-    plane_copier(dtype)(from, to, {1, count, 0, 1, 0, 1});
-  } else if (count > 0) {
-    std::memcpy(to, from, count * size_of(dtype));
-  }
+  in_pieces(dtype, count, [&](size_t offset, int64_t length) {
+    const std::byte* source = static_cast<const std::byte*>(from) + offset;
+    std::byte* target = static_cast<std::byte*>(to) + offset;
+    if (is_plain(dtype)) {
+      std::memcpy(target, source, length * size_of(dtype));
+    } else {
+      plane_copier(dtype)(source, target, {1, length, 0, 1, 0, 1});
+    }
+  });
+}
+
+void zero_elements(DType dtype, void* to, int64_t count) {
+  if (!is_plain(dtype)) return;
+  in_pieces(dtype, count, [&](size_t offset, int64_t length) {
+    std::memset(static_cast<std::byte*>(to) + offset, 0, length * size_of(dtype));
+  });
 }
 
 StridedCopy::StridedCopy(DType dtype, const Layout& from, const Layout& to) : dtype_(dtype) {
@@ -124,7 +145,8 @@ void StridedCopy::operator()(const void* from, void* to) const {
   const auto size = static_cast<int64_t>(size_of(dtype_));
   const auto copy = plane_copier(dtype_);
   const int64_t planes = count / (plane.rows * plane.columns);
-  parallel_ranges(planes * tiles, tile_rows * tile_columns, [&](int64_t begin, int64_t end) {
+  const int64_t work = tile_rows * tile_columns * copy_work(dtype_);
+  parallel_ranges(planes * tiles, work, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t r = i % tiles / across * tile_rows;
       const int64_t c = i % across * tile_columns;

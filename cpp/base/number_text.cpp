@@ -6,6 +6,8 @@
 #include <cstdlib>
 
 #include "base/convert.h"
+#include "base/thread_pool.h"
+#include "base/watch.h"
 
 namespace graphkiln {
 namespace {
@@ -59,20 +61,27 @@ void format_numbers(const Tensor& numbers, const Tensor& strings) {
   const DType wide = numbers.dtype == DType::Bool ? DType::Int64 : widened(numbers.dtype);
   const Tensor source = converted(numbers, wide);
   dispatch_numbers(wide, [&]<class T>() {
-    std::ranges::transform(source.span<T>(), strings.as<std::string>(), format<T>);
+    constexpr int64_t kWorkPerNumber = 128;
+    parallel_ranges(source.count(), kWorkPerNumber, [&](int64_t begin, int64_t end) {
+      std::transform(source.as<T>() + begin, source.as<T>() + end,
+                     strings.as<std::string>() + begin, format<T>);
+    });
   });
 }
 
 Tensor parse_numbers(const Tensor& strings, DType target) {
   const bool whole = is(target, Integers);
   Tensor numbers = Tensor::empty(whole ? DType::UInt64 : DType::Float64, strings.shape);
-  for (int64_t i = 0; const std::string& text : strings.span<std::string>()) {
+  // In order, so that an error always names the first bad string.
+  watched_for(strings.count(), [&](int64_t i) {
+    const std::string& text = strings.as<std::string>()[i];
+    watch_before(std::ssize(text));
     if (whole) {
-      numbers.as<uint64_t>()[i++] = parse_integer(bare(text));
+      numbers.as<uint64_t>()[i] = parse_integer(bare(text));
     } else {
-      numbers.as<double>()[i++] = parse_real(bare(text));
+      numbers.as<double>()[i] = parse_real(bare(text));
     }
-  }
+  });
   return numbers;
 }
 

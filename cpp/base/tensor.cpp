@@ -15,7 +15,8 @@ Tensor Tensor::empty(DType dtype, Shape shape) {
   std::shared_ptr<void> owner = allocate(bytes);
   if (dtype == DType::String) {
     auto* strings = static_cast<std::string*>(owner.get());
-    std::uninitialized_default_construct_n(strings, count);
+    // If this is stopped, empty strings have nothing to free.
+    watched_for(count, [&](int64_t i) { std::construct_at(strings + i); });
     owner = {strings, [memory = owner, count](std::string* s) { std::destroy_n(s, count); }};
   }
   return {dtype, std::move(shape), owner.get(), owner};
@@ -23,7 +24,7 @@ Tensor Tensor::empty(DType dtype, Shape shape) {
 
 Tensor Tensor::zeros(DType dtype, Shape shape) {
   Tensor tensor = empty(dtype, std::move(shape));
-  if (is_plain(dtype)) std::memset(tensor.data, 0, tensor.bytes());
+  zero_elements(dtype, tensor.data, tensor.count());
   return tensor;
 }
 
@@ -45,13 +46,13 @@ const std::vector<Tensor>& Tensor::items() const {
 }
 
 Ints Tensor::to_ints() const {
-  Ints values(count());
+  Ints values = watched_vector<int64_t>(count());
   convert(*this, {DType::Int64, shape, values.data(), nullptr});
   return values;
 }
 
 std::vector<double> Tensor::to_doubles() const {
-  std::vector<double> values(count());
+  std::vector<double> values = watched_vector<double>(count());
   convert(*this, {DType::Float64, shape, values.data(), nullptr});
   return values;
 }

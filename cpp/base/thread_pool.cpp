@@ -25,7 +25,7 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 constexpr int64_t kWorthSharing = 32768;  // element operations; a few microseconds
-constexpr int64_t kWorthWatching = int64_t{1} << 24;
+constexpr int64_t kWorthWatching = int64_t{1} << 22;
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
 thread_local int thread_limit = 1;
@@ -39,6 +39,9 @@ void relax(unsigned spins) {
   asm volatile("yield");
 #endif
 }
+
+// Ends a task whose loop has failed on another thread.
+struct Abandoned {};
 
 class Pool {
  public:
@@ -59,7 +62,12 @@ class Pool {
     work(0);
     // A worker that has not joined by now is not waited for.
     state_.fetch_sub(kOpen);
-    for (unsigned spins = 0; state_.load() % kOpen != 0; ++spins) relax(spins);
+    for (unsigned spins = 1; state_.load() % kOpen != 0; ++spins) {
+      relax(spins);
+      // Only this thread has the run's watches.
+      if (spins % 1024 == 0 && !failed_) attempt(Watch::check);
+    }
+    if (failure_) failed_ = false;
     const std::exception_ptr failure = std::exchange(failure_, nullptr);
     taken_.store(false, std::memory_order_release);
     if (failure) std::rethrow_exception(failure);
@@ -86,8 +94,23 @@ class Pool {
     return threads;
   }
 
-  void work(int thread) {
+  // The first failure stops the loop, and is the one reported.
+  void attempt(auto action) {
     try {
+      action();
+    } catch (...) {
+      if (failed_.exchange(true)) return;
+      failure_ = std::current_exception();
+      for (int i = 0; i < threads_; ++i)
+        shares_[i].next.store(shares_[i].end, std::memory_order_relaxed);
+    }
+  }
+
+  void work(int thread) {
+    const Watch others(0, [this] {
+      if (failed_) throw Abandoned{};
+    });
+    attempt([&] {
       for (int i = 0; i < threads_; ++i) {
         Share& share = shares_[(thread + i) % threads_];
         while (true) {
@@ -96,12 +119,7 @@ class Pool {
           (*task_)(index, thread);
         }
       }
-    } catch (...) {
-      for (int i = 0; i < threads_; ++i)
-        shares_[i].next.store(shares_[i].end, std::memory_order_relaxed);
-      const std::scoped_lock lock(mutex_);
-      failure_ = std::current_exception();
-    }
+    });
   }
 
   void await_loop_after(uint64_t seen) {
@@ -139,6 +157,7 @@ class Pool {
   alignas(64) std::atomic<uint64_t> state_ = 0;
   const FunctionRef<void(int64_t, int)>* task_ = nullptr;
   int threads_ = 1;
+  std::atomic<bool> failed_ = false;
   alignas(64) std::atomic<bool> taken_ = false;
   std::atomic<int> sleepers_ = 0;
   int hired_ = 1;
@@ -148,17 +167,13 @@ class Pool {
 };
 
 // Never destroyed, so that exit need not stop the workers. A forked child starts a new one.
-Pool& pool() {
-  static Pool* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
-    return new Pool;
-  }();
-  return *instance;
-}
+Pool& pool = *new Pool;
+[[maybe_unused]] const int forks_handled =
+    pthread_atfork(nullptr, nullptr, [] { new (&pool) Pool; });
 
 void share(int64_t count, int64_t work, FunctionRef<void(int64_t, int)> task) {
   const int64_t threads = std::min({int64_t{thread_limit}, count, 2 * (work / kWorthSharing)});
-  if (threads > 1 && pool().run(count, static_cast<int>(threads), task)) return;
+  if (threads > 1 && pool.run(count, static_cast<int>(threads), task)) return;
   for (int64_t index = 0; index < count; ++index) task(index, 0);
 }
 
@@ -182,8 +197,8 @@ void parallel_for(int64_t count, int64_t work, FunctionRef<void(int64_t, int)> t
   if (std::max(count, work) < kWorthWatching) return share(count, work, task);
   WorkLimit::check(std::max(count, work));
   share(count, work, [&](int64_t index, int thread) {
-    if (thread == 0) Watch::check();
     task(index, thread);
+    if (thread == 0) Watch::check();
   });
 }
 

@@ -25,6 +25,7 @@ class ThreadLimit {
 // Calls `task(index, thread)` for each index below `count`, with `thread` below the current limit.
 // Each thread starts on its own consecutive share, then helps the others. `work` estimates the
 // whole loop in element operations: a small loop wakes nobody. An exception reaches the caller.
+// The caller's watches stop a long loop between tasks, and on any thread wherever a task looks.
 void parallel_for(int64_t count, int64_t work, FunctionRef<void(int64_t, int)> task);
 
 // Calls `body(begin, end)` on ranges that cover `count` items of `item_work` operations each.

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 
@@ -75,9 +76,10 @@ void pack(Call& call) {
   const int64_t count = call.in(0).shape[axis];
   const auto pack_row = [&]<class Word>(const uint8_t* codes, Word* words, int64_t stride) {
     constexpr uint64_t word_bits = 8 * sizeof(Word);
-    for (int64_t i = 0; i < call.out().shape[axis]; ++i) words[i * stride] = 0;
+    watched_for(call.out().shape[axis], [&](int64_t i) { words[i * stride] = 0; });
     uint64_t bit = 0;
-    for (int64_t first = 0; first < count; first += coding.group) {
+    watched_for(ceil_div(count, coding.group), [&](int64_t group) {
+      const int64_t first = group * coding.group;
       uint64_t number = 0;
       for (int64_t i = std::min(first + coding.group, count); i-- > first;) {
         const int code = codes[i * stride];
@@ -86,7 +88,7 @@ void pack(Call& call) {
       }
       for (int64_t k = 0; k < coding.width; ++k, ++bit)
         words[bit / word_bits * stride] |= (number >> k & 1) << bit % word_bits;
-    }
+    });
   };
   for_each_row(call.in(0), call.out(), axis, pack_row);
 }
@@ -111,7 +113,8 @@ void unpack(Call& call) {
   const auto unpack_row = [&]<class Word>(uint8_t* codes, const Word* words, int64_t stride) {
     constexpr uint64_t word_bits = 8 * sizeof(Word);
     uint64_t bit = 0;
-    for (int64_t first = 0; first < count; first += coding.group) {
+    watched_for(ceil_div(count, coding.group), [&](int64_t group) {
+      const int64_t first = group * coding.group;
       uint64_t number = 0;
       for (int64_t k = 0; k < coding.width; ++k, ++bit)
         number |= (uint64_t{words[bit / word_bits * stride]} >> bit % word_bits & 1) << k;
@@ -119,7 +122,7 @@ void unpack(Call& call) {
         codes[i * stride] = number % coding.radix;
         number /= coding.radix;
       }
-    }
+    });
   };
   for_each_row(call.out(), call.in(0), axis, unpack_row);
 }

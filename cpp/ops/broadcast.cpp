@@ -1,5 +1,6 @@
 #include "ops/broadcast.h"
 
+#include "base/copy.h"
 #include "base/thread_pool.h"
 
 namespace graphkiln {
@@ -12,18 +13,19 @@ void for_each_run(const Tensor& result, std::span<const Tensor* const> operands,
   coalesce(layouts);
   const size_t last = layouts[0].rank() - 1;
   const int64_t length = layouts[0].shape[last];
-  parallel_ranges(result.count(), 4, [&](int64_t begin, int64_t end) {
-    for (Run run{.first = begin}; run.first < end; run.first += run.count) {
-      const int64_t row = run.first / length;
-      const int64_t column = run.first % length;
-      run.count = std::min(length - column, end - run.first);
-      for (size_t i = 0; i < layouts.size(); ++i) {
-        run.steps[i] = layouts[i].strides[last];
-        run.offsets[i] = offset_of(layouts[i], row, last) + column * run.steps[i];
-      }
-      body(run);
-    }
-  });
+  parallel_ranges(result.count(), 4 * copy_work(operands[0]->dtype),
+                  [&](int64_t begin, int64_t end) {
+                    for (Run run{.first = begin}; run.first < end; run.first += run.count) {
+                      const int64_t row = run.first / length;
+                      const int64_t column = run.first % length;
+                      run.count = std::min(length - column, end - run.first);
+                      for (size_t i = 0; i < layouts.size(); ++i) {
+                        run.steps[i] = layouts[i].strides[last];
+                        run.offsets[i] = offset_of(layouts[i], row, last) + column * run.steps[i];
+                      }
+                      body(run);
+                    }
+                  });
 }
 
 void expect_broadcasts_to(const Dims& shape, const Dims& target, std::string_view what) {

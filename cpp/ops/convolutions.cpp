@@ -2,13 +2,14 @@
 
 #include <cmath>
 
+#include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/call.h"
 #include "ops/choice.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
-#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/panel.h"
 #include "ops/sampler.h"
@@ -191,13 +192,13 @@ void spread(Call& call, const ConvGeometry& conv, const Sweep& sweep, int64_t im
   T* y = call.out().as<T>() + (image * conv.filters + first) * sweep.inputs;
   for (int64_t f = 0; f < count; ++f) {
     const T bias = call.has(2) ? call.in(2).as<T>()[group * conv.filters + first + f] : 0;
-    std::fill_n(y + f * sweep.inputs, sweep.inputs, bias);
+    watched_fill(y + f * sweep.inputs, sweep.inputs, bias);
   }
   if (conv.channels == 0) return;
   const int64_t most = items_at_once(kTileWidth, count * sweep.taps);
   for (int64_t begin = 0; begin < sweep.outputs; begin += most) {
     const int64_t width = std::min(most, sweep.outputs - begin);
-    watch_before(width * count * sweep.taps * conv.channels);
+    Watch::check();
     Panel<T> panel(conv.channels, width);
     for (int64_t c = 0; c < conv.channels; ++c)
       std::copy_n(x + c * sweep.outputs + begin, width, panel.row(c));
@@ -219,7 +220,7 @@ void conv_transpose(Call& call) {
   const int64_t blocks = ceil_div(conv.filters, kFilters);
   const int64_t work = work_of({call.in(0).count(), sweep.taps, conv.filters});
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    parallel_long_for(conv.batch * conv.groups * blocks, work, [&](int64_t task, int) {
+    parallel_for(conv.batch * conv.groups * blocks, work, [&](int64_t task, int) {
       const int64_t first = task % blocks * kFilters;
       spread<T>(call, conv, sweep, task / blocks, first, std::min(kFilters, conv.filters - first));
     });
@@ -243,17 +244,22 @@ void infer_col2im(Inference& rule) {
 
 void col2im(Call& call) {
   const Sweep sweep(slide(call.attributes, call.in(1).to_ints(), call.in(2).to_ints()));
-  const Sweep::Tile tile = sweep.tile(0, sweep.outputs);
   const int64_t per_plane = sweep.taps * sweep.outputs;
-  dispatch_numbers(call.in(0).dtype, [&]<class T>() {
-    parallel_ranges(call.out().count() / sweep.inputs, per_plane, [&](int64_t begin, int64_t end) {
-      for (int64_t plane = begin; plane < end; ++plane) {
-        T* y = call.out().as<T>() + plane * sweep.inputs;
-        std::fill_n(y, sweep.inputs, T{});
-        fold(sweep, tile, call.in(0).as<T>() + plane * per_plane, sweep.outputs, y);
-      }
+  const int64_t most = items_at_once(std::max<int64_t>(sweep.outputs, 1), sweep.taps);
+  zero_elements(call.out().dtype, call.out().data, call.out().count());
+  for (int64_t first = 0; first < sweep.outputs; first += most) {
+    Watch::check();
+    const Sweep::Tile tile = sweep.tile(first, std::min(sweep.outputs, first + most));
+    dispatch_numbers(call.in(0).dtype, [&]<class T>() {
+      parallel_ranges(call.out().count() / sweep.inputs, sweep.taps * most,
+                      [&](int64_t begin, int64_t end) {
+                        for (int64_t plane = begin; plane < end; ++plane) {
+                          fold(sweep, tile, call.in(0).as<T>() + plane * per_plane + first,
+                               sweep.outputs, call.out().as<T>() + plane * sweep.inputs);
+                        }
+                      });
     });
-  });
+  }
 }
 
 bool ends_in_silu(const Attributes& attributes) {
@@ -284,7 +290,7 @@ void causal_conv(Call& call) {
   const bool silu = ends_in_silu(call.attributes);
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
     const auto body = [&](int64_t begin, int64_t end) {
-      std::vector<T> samples(history + length);
+      std::vector<T> samples = watched_vector<T>(history + length);
       for (int64_t row = begin; row < end; ++row) {
         if (call.has(3)) std::copy_n(call.in(3).as<T>() + row * history, history, samples.data());
         std::copy_n(call.in(0).as<T>() + row * length, length, samples.data() + history);
@@ -292,15 +298,15 @@ void causal_conv(Call& call) {
         const T* weights = call.in(1).as<T>() + row % channels * taps;
         const T bias = call.has(2) ? call.in(2).as<T>()[row % channels] : 0;
         T* y = call.out().as<T>() + row * length;
-        for (int64_t t = 0; t < length; ++t) {
+        watched_for(length, [&](int64_t t) {
           watch_before(taps);
           T sum = bias;
           for (int64_t k = 0; k < taps; ++k) sum += weights[k] * samples[t + k * dilation];
           y[t] = silu ? sum / (1 + std::exp(-sum)) : sum;
-        }
+        });
       }
     };
-    parallel_long_ranges(call.in(0).shape[0] * channels, work_of({length, taps}) + history, body);
+    parallel_ranges(call.in(0).shape[0] * channels, work_of({length, taps}) + history, body);
   });
 }
 

@@ -1,5 +1,6 @@
 // Running sums and products along an axis.
 
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/rows.h"
@@ -22,12 +23,12 @@ void running(Call& call) {
   dispatch_numbers(call.in(0).dtype, [&]<class T>() {
     map_rows<T>(call.in(0), call.out(), only(axis), [&](auto x, auto y, int64_t) {
       Total<T> total = Start;
-      for (size_t step = 0; step < x.size(); ++step) {
+      watched_for(std::ssize(x), [&](int64_t step) {
         const size_t i = reverse ? x.size() - 1 - step : step;
         const Total<T> next = Combine(total, static_cast<Total<T>>(x[i]));
         y[i] = static_cast<T>(exclusive ? total : next);
         total = next;
-      }
+      });
     });
   });
 }
@@ -41,10 +42,10 @@ void running_log_sum_exp(Call& call) {
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
     map_rows<T>(call.in(0), call.out(), only(call.axis(0)), [](auto x, auto y, int64_t) {
       double total = kLowest<double>;
-      for (size_t i = 0; i < x.size(); ++i) {
+      watched_for(std::ssize(x), [&](int64_t i) {
         total = log_add_exp<double>(total, x[i]);
         y[i] = static_cast<T>(total);
-      }
+      });
     });
   });
 }

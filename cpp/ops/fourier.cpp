@@ -1,5 +1,5 @@
 #include "ops/fourier.h"
-#include "ops/long_tasks.h"
+#include "base/watch.h"
 #include "ops/scratch.h"
 
 #include <bit>
@@ -36,18 +36,20 @@ Fourier::Fourier(int64_t length) : length_(length) {
   // Roots, a signal and its next pass. A convolution adds a filter, and is up to 4 times as long.
   expect_scratch({length, rest == 1 ? 3 : 16, sizeof(Complex)});
   if (rest == 1) {
-    roots_.resize(length);
-    for (int64_t k = 0; k < length; ++k) roots_[k] = root_of_unity(k, length);
+    roots_.reserve(length);
+    watched_for(length, [&](int64_t k) { roots_.push_back(root_of_unity(k, length)); });
     return;
   }
   const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(2 * length - 1)));
   padded_ = std::make_unique<Fourier>(size);
-  chirp_.resize(length);
-  filter_.resize(size);
-  for (int64_t k = 0, square = 0; k < length; square = (square + 2 * k++ + 1) % (2 * length)) {
+  chirp_ = watched_vector<Complex>(length);
+  filter_ = watched_vector<Complex>(size);
+  int64_t square = 0;
+  watched_for(length, [&](int64_t k) {
     chirp_[k] = root_of_unity(square, 2 * length);
     filter_[k] = filter_[(size - k) % size] = std::conj(chirp_[k]) / static_cast<double>(size);
-  }
+    square = (square + 2 * k + 1) % (2 * length);
+  });
   filter_ = (*padded_)(std::move(filter_));
 }
 
@@ -58,12 +60,14 @@ Fourier::Signal Fourier::operator()(Signal signal) const {
 // Stockham's ordering: each pass splits `stride` interleaved transforms into `factor` times as
 // many.
 Fourier::Signal Fourier::by_factors(Signal signal) const {
-  Signal next(length_);
+  Signal next = watched_vector<Complex>(length_);
   int64_t stride = 1;
   for (const int64_t factor : factors_) {
-    watch_before(length_);
+    Watch::check();
     const int64_t part = length_ / factor;
-    for (int64_t start = 0; start < part; start += stride) {
+    watched_for(part / stride, [&](int64_t group) {
+      const int64_t start = group * stride;
+      watch_before(stride);
       for (int64_t k = 0; k < factor; ++k) {
         Complex* sums = &next[start * factor + k * stride];
         for (int64_t term = 0, root = k * start; term < factor; ++term) {
@@ -74,7 +78,7 @@ Fourier::Signal Fourier::by_factors(Signal signal) const {
           if (root >= length_) root -= length_;
         }
       }
-    }
+    });
     signal.swap(next);
     stride *= factor;
   }
@@ -83,13 +87,13 @@ Fourier::Signal Fourier::by_factors(Signal signal) const {
 
 // Bluestein's algorithm. The way back from the spectrum is a forward transform of conjugates.
 Fourier::Signal Fourier::by_convolution(Signal signal) const {
-  for (int64_t k = 0; k < length_; ++k) signal[k] = times(signal[k], chirp_[k]);
-  signal.resize(filter_.size());
-  signal = padded_->by_factors(std::move(signal));
-  for (size_t k = 0; k < signal.size(); ++k) signal[k] = std::conj(times(signal[k], filter_[k]));
-  signal = padded_->by_factors(std::move(signal));
-  signal.resize(length_);
-  for (int64_t k = 0; k < length_; ++k) signal[k] = times(std::conj(signal[k]), chirp_[k]);
+  Signal wide = watched_vector<Complex>(std::ssize(filter_));
+  watched_for(length_, [&](int64_t k) { wide[k] = times(signal[k], chirp_[k]); });
+  wide = padded_->by_factors(std::move(wide));
+  watched_for(std::ssize(wide),
+              [&](int64_t k) { wide[k] = std::conj(times(wide[k], filter_[k])); });
+  wide = padded_->by_factors(std::move(wide));
+  watched_for(length_, [&](int64_t k) { signal[k] = times(std::conj(wide[k]), chirp_[k]); });
   return signal;
 }
 

@@ -1,5 +1,6 @@
 // Operators that read elements by index.
 
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
@@ -26,7 +27,8 @@ void infer_gather(Inference& rule) {
 void gather(Call& call) {
   const AxisSplit split(call.in(0).shape, call.axis(0));
   Ints picks = call.in(1).to_ints();
-  for (int64_t& pick : picks) pick = checked_index(pick, split.length);
+  watched_for(std::ssize(picks),
+              [&](int64_t i) { picks[i] = checked_index(picks[i], split.length); });
   take(call.in(0), split, picks, call.out());
 }
 
@@ -70,12 +72,14 @@ void reverse_sequence(Call& call) {
   const Ints strides{shape[1], 1};
   const Ints lengths = sequence_lengths(call.in(1), steps);
   IndexedRows rows{first_integers(shape[0] * shape[1]), AxisSplit(shape, 1).inner};
-  for (int64_t item = 0; item < std::ssize(lengths); ++item) {
+  watched_for(std::ssize(lengths), [&](int64_t item) {
     const auto row = [&](int64_t t) {
       return item * strides[batch_axis] + t * strides[1 - batch_axis];
     };
-    for (int64_t t = 0; t < lengths[item]; ++t) rows.numbers[row(t)] = row(lengths[item] - 1 - t);
-  }
+    watch_before(lengths[item]);
+    watched_for(lengths[item],
+                [&](int64_t t) { rows.numbers[row(t)] = row(lengths[item] - 1 - t); });
+  });
   take_rows(call.in(0), rows, call.out());
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/convert.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/call.h"
 #include "ops/choice.h"
@@ -52,8 +53,9 @@ void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const T
   const AxisSplit from(x.shape, 1);
   const AxisSplit to(y.shape, 1);
   for (int64_t item = 0; item < from.outer; ++item) {
+    Watch::check();
     std::vector<Picks> picks{Picks::all(from.length), {}};
-    for (int64_t point = 0; point < to.inner; ++point) {
+    watched_for(to.inner, [&](int64_t) {
       int64_t pick = 0;
       grid += plane.size();
       for (int64_t axis = 0; axis < std::ssize(plane) && pick != kOutside; ++axis) {
@@ -62,7 +64,7 @@ void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const T
         pick = index == kOutside ? kOutside : pick * plane[axis] + index;
       }
       picks[1].append(pick);
-    }
+    });
     const auto image = [item](const Tensor& t, AxisSplit split) {
       return Tensor{t.dtype, {split.length, split.inner}, t.at(item * split.length * split.inner)};
     };
@@ -128,25 +130,24 @@ void affine_grid(Call& call) {
   std::vector<std::vector<double>> centres(rank);
   for (int64_t axis = 0; axis < rank; ++axis) {
     const auto size = static_cast<double>(plane[axis]);
-    for (int64_t index = 0; index < plane[axis]; ++index) {
+    watched_for(plane[axis], [&](int64_t index) {
       const auto i = static_cast<double>(index);
       centres[axis].push_back((corners ? 2 * i / std::max(size - 1, 1.0) : (2 * i + 1) / size) - 1);
-    }
+    });
   }
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
     T* y = call.out().as<T>();
-    for (int64_t item = 0; item < shape[0]; ++item) {
-      const T* theta = call.in(0).as<T>() + item * rank * (rank + 1);
-      Ints position(rank);
-      do {
-        for (const T* row = theta; row < theta + rank * (rank + 1); row += rank + 1) {
-          double sum = row[rank];
-          for (int64_t axis = 0; axis < rank; ++axis)
-            sum += row[rank - 1 - axis] * centres[axis][position[axis]];
-          *y++ = static_cast<T>(sum);
-        }
-      } while (advance(position, plane));
-    }
+    const T* theta = call.in(0).as<T>();
+    Ints position(rank);
+    watched_for(call.out().count() / rank, [&](int64_t) {
+      for (const T* row = theta; row < theta + rank * (rank + 1); row += rank + 1) {
+        double sum = row[rank];
+        for (int64_t axis = 0; axis < rank; ++axis)
+          sum += row[rank - 1 - axis] * centres[axis][position[axis]];
+        *y++ = static_cast<T>(sum);
+      }
+      if (!advance(position, plane)) theta += rank * (rank + 1);
+    });
   });
 }
 

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/inference.h"
 
 namespace graphkiln {
@@ -13,8 +15,9 @@ void refuse_index(int64_t index, int64_t size) {
 }
 
 Ints first_integers(int64_t count) {
-  Ints integers(count);
-  std::iota(integers.begin(), integers.end(), 0);
+  Ints integers;
+  integers.reserve(count);
+  watched_for(count, [&](int64_t i) { integers.push_back(i); });
   return integers;
 }
 
@@ -46,19 +49,21 @@ void take(const Tensor& data, AxisSplit split, const Ints& picks, const Tensor& 
   const int64_t count = std::ssize(picks);
   const int64_t inner = split.inner;
   dispatch_storage(data.dtype, [&]<class T>() {
-    parallel_ranges(split.outer * count, inner, [&](int64_t begin, int64_t end) {
-      const T* from = elements_of<T>(data) + begin / count * split.length * inner;
-      T* to = elements_of<T>(result) + begin * inner;
-      for (int64_t first = begin % count; begin < end; first = 0, from += split.length * inner) {
-        const auto part = std::span(picks).subspan(first, std::min(count - first, end - begin));
-        if (inner == 1) {
-          for (const int64_t pick : part) *to++ = from[pick];
-        } else {
-          for (const int64_t pick : part) to = std::copy_n(from + pick * inner, inner, to);
-        }
-        begin += std::ssize(part);
-      }
-    });
+    parallel_ranges(
+        split.outer * count, inner * copy_work(data.dtype), [&](int64_t begin, int64_t end) {
+          const T* from = elements_of<T>(data) + begin / count * split.length * inner;
+          T* to = elements_of<T>(result) + begin * inner;
+          for (int64_t first = begin % count; begin < end;
+               first = 0, from += split.length * inner) {
+            const auto part = std::span(picks).subspan(first, std::min(count - first, end - begin));
+            if (inner == 1) {
+              for (const int64_t pick : part) *to++ = from[pick];
+            } else {
+              for (const int64_t pick : part) to = watched_copy(from + pick * inner, inner, to);
+            }
+            begin += std::ssize(part);
+          }
+        });
   });
 }
 
@@ -68,7 +73,7 @@ void take_rows(const Tensor& data, const IndexedRows& rows, const Tensor& result
 }
 
 IndexedRows element_rows(const Shape& data, const Tensor& indices, size_t axis) {
-  IndexedRows rows{Ints(indices.count()), 1};
+  IndexedRows rows{watched_vector<int64_t>(indices.count()), 1};
   visit_indexed_elements(data, indices, axis,
                          [&](int64_t i, int64_t offset) { rows.numbers[i] = offset; });
   return rows;
@@ -91,14 +96,14 @@ IndexedRows tuple_rows(const Shape& data, const Tensor& indices, size_t batch_ax
   const auto addressed = std::span(data).subspan(batch_axes, indices.shape.back());
   const auto leading = std::span(indices.shape).first(indices.rank() - 1);
   const int64_t per_batch = count_of(leading.subspan(batch_axes));
-  IndexedRows rows{Ints(count_of(leading)),
+  IndexedRows rows{watched_vector<int64_t>(count_of(leading)),
                    count_of(std::span(data).subspan(batch_axes + addressed.size()))};
   auto index = tuples.begin();
-  for (int64_t i = 0; i < std::ssize(rows.numbers); ++i) {
+  watched_for(std::ssize(rows.numbers), [&](int64_t i) {
     int64_t number = batch_axes > 0 ? i / per_batch : 0;
     for (const int64_t size : addressed) number = number * size + checked_index(*index++, size);
     rows.numbers[i] = number;
-  }
+  });
   return rows;
 }
 

@@ -73,21 +73,20 @@ void visit_indexed_elements(const Shape& data, const Tensor& indices, size_t axi
   const Tensor wide = converted(indices, DType::Int64);
   Layout others{indices.shape, dense_strides(data)};
   const int64_t axis_stride = std::exchange(others.strides[axis], 0);
-  parallel_ranges(indices.count() / indices.shape.back(), indices.shape.back(),
-                  [&](int64_t begin, int64_t end) {
-                    // Copies that no store can alias.
-                    const int64_t stride = axis_stride;
-                    const int64_t size = data[axis];
-                    const int64_t width = others.shape.back();
-                    const int64_t step = others.strides.back();
-                    const int64_t* index = wide.as<int64_t>();
-                    for (int64_t row = begin; row < end; ++row) {
-                      int64_t offset = offset_of(others, row, others.rank() - 1);
-                      for (int64_t i = row * width; i < (row + 1) * width; ++i, offset += step) {
-                        visit(i, offset + checked_index(index[i], size) * stride);
-                      }
-                    }
-                  });
+  parallel_ranges(indices.count(), 2, [&](int64_t begin, int64_t end) {
+    // Copies that no store can alias.
+    const int64_t stride = axis_stride;
+    const int64_t size = data[axis];
+    const int64_t width = others.shape.back();
+    const int64_t step = others.strides.back();
+    const int64_t* index = wide.as<int64_t>();
+    for (int64_t i = begin, row = begin / width; i < end; ++row) {
+      int64_t offset = offset_of(others, row, others.rank() - 1) + (i - row * width) * step;
+      for (const int64_t stop = std::min(end, (row + 1) * width); i < stop; ++i, offset += step) {
+        visit(i, offset + checked_index(index[i], size) * stride);
+      }
+    }
+  });
 }
 
 // The same offsets, as rows of one element.

@@ -4,6 +4,7 @@
 
 #include "base/convert.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/matrices.h"
@@ -23,6 +24,7 @@ void multiply_rows(const int16_t* a, int64_t rows, const int16_t* b, int64_t col
                    int32_t* y, int64_t y_stride) {
   depth = depth / kLanes * kLanes;  // no change, but now the compiler knows
   for (int64_t m = 0; m < rows; ++m) {
+    watch_before(columns * depth);
     for (int64_t n = 0; n < columns; ++n) {
       uint32_t sum = 0;
       for (int64_t k = 0; k < depth; ++k) sum += a[m * depth + k] * b[n * depth + k];

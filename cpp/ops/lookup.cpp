@@ -1,4 +1,5 @@
 #include "ops/lookup.h"
+#include "base/watch.h"
 
 #include <bit>
 #include <cmath>
@@ -44,22 +45,26 @@ Lookup::Lookup(const Tensor& keys) : keys_(keys ? keys : Tensor::of(Ints{})) {
 
 Ints Lookup::bits_of(const Tensor& numbers) const {
   if (!is(keys_.dtype, Floats)) return numbers.to_ints();
+  const std::vector<double> reals = numbers.to_doubles();
   Ints bits;
-  for (const double number : numbers.to_doubles())
+  bits.reserve(reals.size());
+  watched_for(std::ssize(reals), [&](int64_t i) {
+    const double number = reals[i];
     bits.push_back(std::isnan(number) ? -1 : number == 0 ? 0 : std::bit_cast<int64_t>(number));
+  });
   return bits;
 }
 
 Ints Lookup::find(const Tensor& elements) const {
-  Ints positions(elements.count(), size());
+  Ints positions = watched_vector(elements.count(), size());
   if (positions.empty() || size() == 0) return positions;
   require((elements.dtype == DType::String) == (keys_.dtype == DType::String), "it cannot look up ",
           elements.dtype, " among keys of type ", keys_.dtype);
   const auto search = [&](const auto& table, const auto& wanted) {
-    for (size_t i = 0; i < positions.size(); ++i) {
+    watched_for(std::ssize(positions), [&](int64_t i) {
       const auto found = table.find(wanted[i]);
       if (found != table.end()) positions[i] = found->second;
-    }
+    });
   };
   if (keys_.dtype == DType::String) {
     search(strings_, elements.span<std::string>());

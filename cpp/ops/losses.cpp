@@ -1,5 +1,6 @@
 // Losses of classification.
 
+#include "base/watch.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
@@ -33,13 +34,15 @@ void likelihood_loss_as(Call& call) {
   const std::string_view reduction = reduction_of(call.attributes);
   std::optional<int64_t> ignored;
   if (call.attributes.has("ignore_index")) ignored = call.attributes.get<int64_t>("ignore_index");
-  const auto [items, classes, places] = AxisSplit(call.in(0).shape, 1);
+  const AxisSplit split(call.in(0).shape, 1);
+  const int64_t classes = split.length;
+  const int64_t places = split.inner;
   const T* scores = call.in(0).as<T>();
   const auto* labels = call.in(1).as<int64_t>();
   T* losses = call.out().as<T>();
   double total = 0;
   double weights = 0;
-  for (int64_t i = 0; i < items * places; ++i) {
+  watched_for(split.outer * places, [&](int64_t i) {
     const int64_t label = labels[i];
     T loss = 0;
     if (label != ignored) {
@@ -51,7 +54,7 @@ void likelihood_loss_as(Call& call) {
     }
     total += loss;
     if (reduction == "none") losses[i] = loss;
-  }
+  });
   if (reduction != "none") *losses = static_cast<T>(reduction == "sum" ? total : total / weights);
 }
 

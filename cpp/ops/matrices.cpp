@@ -8,12 +8,12 @@
 #include "base/convert.h"
 #include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/broadcast.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
-#include "ops/long_tasks.h"
 #include "ops/panel.h"
 #include "ops/scalar_math.h"
 
@@ -39,7 +39,7 @@ template <class T>
 void multiply_block(const T* a, const T* b, T* c, int64_t rows, int64_t depth, int64_t columns,
                     int64_t pitch) {
   Panel<T> panel(depth, columns);
-  for (int64_t k = 0; k < depth; ++k) std::copy_n(b + k * pitch, columns, panel.row(k));
+  watched_for(depth, [&](int64_t k) { std::copy_n(b + k * pitch, columns, panel.row(k)); });
   for (int64_t i = 0; i < rows; ++i) std::fill_n(c + i * pitch, columns, 0);
   panel.multiply_add({a, depth, 1}, rows, c, pitch);
 }
@@ -106,18 +106,23 @@ void grouped_matmul(Call& call) {
   const int64_t width = call.out().shape[2];
   const int64_t groups = call.in(1).shape[0];
   std::map<int64_t, Ints> places_by_group;
-  for (int64_t place = 0; const int64_t group : call.in(2).to_ints()) {
+  const Ints choices = call.in(2).to_ints();
+  watched_for(std::ssize(choices), [&](int64_t place) {
+    const int64_t group = choices[place];
     require(group >= 0 && group < groups, "group ", group, " is out of range for ", groups,
             " groups");
-    places_by_group[group].push_back(place++);
-  }
-  for (const auto& [group, places] : places_by_group) {
+    places_by_group[group].push_back(place);
+  });
+  for (const auto& chosen : places_by_group) {
+    const int64_t group = chosen.first;
+    const Ints& places = chosen.second;
     const int64_t count = std::ssize(places);
     watch_before(work_of({count, depth, width}));
     const Tensor rows = Tensor::empty(dtype, {count, depth});
     const Tensor products = Tensor::empty(dtype, {count, width});
-    for (int64_t i = 0; i < count; ++i)
+    watched_for(count, [&](int64_t i) {
       copy_elements(dtype, tokens.at(places[i] / selections * depth), rows.at(i * depth), depth);
+    });
     Tensor weights = item_of(call.in(1), group);
     if (call.attributes.flag("transB"))
       weights = weights.gathered(weights.layout().transposed({1, 0}));
@@ -127,8 +132,9 @@ void grouped_matmul(Call& call) {
         map_elements<T, T>(products, plus, products, item_of(call.in(3), group));
       });
     }
-    for (int64_t i = 0; i < count; ++i)
+    watched_for(count, [&](int64_t i) {
       copy_elements(dtype, products.at(i * width), call.out().at(places[i] * width), width);
+    });
   }
 }
 
@@ -177,6 +183,8 @@ void infer_det(Inference& rule) {
 
 // By elimination with partial pivoting, which destroys the matrix.
 double determinant(double* matrix, int64_t n) {
+  // Elimination ends at a zero pivot, perhaps ahead of a NaN.
+  if (std::any_of(matrix, matrix + n * n, is_nan<double>)) return NAN;
   double result = 1;
   for (int64_t k = 0; k < n && result != 0; ++k) {
     watch_before(n * n);
@@ -199,7 +207,7 @@ void det(Call& call) {
   const int64_t n = call.in(0).shape.back();
   std::vector<double> matrices = call.in(0).to_doubles();
   const Tensor results = Tensor::empty(DType::Float64, call.out().shape);
-  parallel_long_for(results.count(), work_of({call.in(0).count(), n}), [&](int64_t i, int) {
+  parallel_for(results.count(), work_of({call.in(0).count(), n}), [&](int64_t i, int) {
     results.as<double>()[i] = determinant(matrices.data() + i * n * n, n);
   });
   convert(results, call.out());

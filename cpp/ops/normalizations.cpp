@@ -4,12 +4,13 @@
 #include <numeric>
 
 #include "base/convert.h"
+#include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/broadcast.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
-#include "ops/long_tasks.h"
 #include "ops/rows.h"
 
 namespace graphkiln {
@@ -29,15 +30,17 @@ std::vector<Moments> standardize(Call& call, const Shape& shape, AxisSet axes, b
   const Tensor input = call.in(0).reshaped(shape);
   int64_t rows = 1;
   for (size_t axis = 0; axis < input.rank(); ++axis) rows *= axes[axis] ? 1 : input.shape[axis];
-  std::vector<Moments> moments(rows);
+  std::vector<Moments> moments = watched_vector<Moments>(rows);
   dispatch_floats(input.dtype, [&]<class T>() {
     map_rows<T>(input, call.out().reshaped(shape), axes, [&](auto x, auto y, int64_t row) {
       const auto count = static_cast<double>(x.size());
-      const double mean = centre ? std::accumulate(x.begin(), x.end(), 0.0) / count : 0;
+      double sum = 0;
+      if (centre) watched_for(std::ssize(x), [&](int64_t i) { sum += x[i]; });
+      const double mean = centre ? sum / count : 0;
       double squares = 0;
-      for (const T value : x) squares += (value - mean) * (value - mean);
+      watched_for(std::ssize(x), [&](int64_t i) { squares += (x[i] - mean) * (x[i] - mean); });
       const double factor = 1 / std::sqrt(squares / count + epsilon);
-      for (size_t i = 0; i < x.size(); ++i) y[i] = static_cast<T>((x[i] - mean) * factor);
+      watched_for(std::ssize(x), [&](int64_t i) { y[i] = static_cast<T>((x[i] - mean) * factor); });
       moments[row] = {mean, factor};
     });
   });
@@ -215,13 +218,15 @@ void lp_norm(Call& call) {
     map_rows<T>(call.in(0), call.out(), only(call.axis(-1)), [&](auto x, auto y, int64_t) {
       // In units of the largest element, the sum neither overflows nor vanishes.
       double unit = 0;
-      for (const double value : x) unit = std::max(unit, std::abs(value));
+      watched_for(std::ssize(x), [&](int64_t i) { unit = std::max<double>(unit, std::abs(x[i])); });
       if (unit == 0 || std::isinf(unit)) unit = 1;
       double total = 0;
-      for (const T value : x)
-        total += squares ? value / unit * (value / unit) : std::abs(value / unit);
+      watched_for(std::ssize(x), [&](int64_t i) {
+        const double part = x[i] / unit;
+        total += squares ? part * part : std::abs(part);
+      });
       const double norm = total == 0 ? 1 : squares ? std::sqrt(total) : total;
-      for (size_t i = 0; i < x.size(); ++i) y[i] = static_cast<T>(x[i] / unit / norm);
+      watched_for(std::ssize(x), [&](int64_t i) { y[i] = static_cast<T>(x[i] / unit / norm); });
     });
   });
 }
@@ -242,17 +247,17 @@ void lrn(Call& call) {
   const Rows from = Rows::reading(call.in(0), only(1));
   const Rows to = Rows::writing(call.out(), only(1));
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    parallel_long_for(
+    parallel_for(
         call.out().count() / channels, work_of({call.out().count(), work}), [&](int64_t row, int) {
           const std::span<T> x = from.row<T>(row);
           const std::span<T> y = to.row<T>(row);
-          for (int64_t channel = 0; channel < channels; ++channel) {
+          watched_for(channels, [&](int64_t channel) {
             watch_before(work);
             const auto first = x.begin() + std::max<int64_t>(channel - (size - 1) / 2, 0);
             const auto end = x.begin() + std::min<int64_t>(channel + size / 2 + 1, channels);
             const double squares = std::inner_product(first, end, first, 0.0);
             y[channel] = x[channel] / std::pow(static_cast<T>(bias + alpha * squares), T{beta});
-          }
+          });
         });
   });
   to.store();

@@ -1,5 +1,6 @@
 // Operators that add borders, or cut them off.
 
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/choice.h"
 #include "ops/indexing.h"
@@ -31,9 +32,10 @@ Picks sources(int64_t size, int64_t before, int64_t length, Mode mode) {
   };
   Picks picks;
   const int64_t lead = kept > 0 ? before + first : length;
-  for (int64_t i = -lead; i < 0; ++i) picks.append(source(i));
+  watched_for(lead, [&](int64_t i) { picks.append(source(i - lead)); });
   picks.append(first, kept);
-  for (int64_t i = std::max<int64_t>(kept, 0); i < length - lead; ++i) picks.append(source(i));
+  const int64_t after = std::max<int64_t>(kept, 0);
+  watched_for(length - lead - after, [&](int64_t i) { picks.append(source(after + i)); });
   return picks;
 }
 

@@ -5,6 +5,7 @@
 #include "base/convert.h"
 #include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
@@ -42,7 +43,7 @@ void range(Call& call) {
     const T start = *call.in(0).as<T>();
     const T step = *call.in(2).as<T>();
     const std::span<T> y = call.out().span<T>();
-    for (size_t i = 0; i < y.size(); ++i) y[i] = start + static_cast<T>(i) * step;
+    watched_for(std::ssize(y), [&](int64_t i) { y[i] = start + static_cast<T>(i) * step; });
   });
 }
 
@@ -83,19 +84,20 @@ void trilu(Call& call) {
   const int64_t k = std::clamp(call.has(1) ? call.in(1).to_int() : 0, -split.length, columns);
   const bool upper = call.attributes.flag("upper", true);
   dispatch_storage(x.dtype, [&]<class T>() {
-    parallel_ranges(split.outer * split.length, columns, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const int64_t edge =
-            std::clamp<int64_t>(row % split.length + k + (upper ? 0 : 1), 0, columns);
-        const T* from = elements_of<T>(x) + row * columns;
-        T* to = elements_of<T>(call.out()) + row * columns;
-        if (upper) {
-          std::copy(from + edge, from + columns, std::fill_n(to, edge, T{}));
-        } else {
-          std::fill_n(std::copy_n(from, edge, to), columns - edge, T{});
-        }
-      }
-    });
+    parallel_ranges(
+        split.outer * split.length, columns * copy_work(x.dtype), [&](int64_t begin, int64_t end) {
+          for (int64_t row = begin; row < end; ++row) {
+            const int64_t edge =
+                std::clamp<int64_t>(row % split.length + k + (upper ? 0 : 1), 0, columns);
+            const T* from = elements_of<T>(x) + row * columns;
+            T* to = elements_of<T>(call.out()) + row * columns;
+            if (upper) {
+              watched_copy(from + edge, columns - edge, watched_fill(to, edge, T{}));
+            } else {
+              watched_fill(watched_copy(from, edge, to), columns - edge, T{});
+            }
+          }
+        });
   });
 }
 
@@ -114,16 +116,17 @@ void infer_one_hot(Inference& rule) {
 
 void one_hot(Call& call) {
   const Tensor& y = call.out();
-  const auto [outer, depth, inner] =
-      AxisSplit(y.shape, normalize_axis(call.attributes.integer("axis", -1), y.rank()));
+  const AxisSplit split(y.shape, normalize_axis(call.attributes.integer("axis", -1), y.rank()));
+  const int64_t depth = split.length;
+  const int64_t inner = split.inner;
   const Ints indices = call.in(0).to_ints();
   const int64_t lowest = is(call.in(0).dtype, Unsigned) ? 0 : -depth;
   fill(y, call.in(2).at(0));
-  for (int64_t i = 0; i < outer * inner; ++i) {
-    if (indices[i] < lowest || indices[i] >= depth) continue;
+  watched_for(split.outer * inner, [&](int64_t i) {
+    if (indices[i] < lowest || indices[i] >= depth) return;
     const int64_t row = i / inner * depth + checked_index(indices[i], depth);
     copy_elements(y.dtype, call.in(2).at(1), y.at(row * inner + i % inner), 1);
-  }
+  });
 }
 
 const Operators registered{

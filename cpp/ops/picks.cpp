@@ -4,6 +4,7 @@
 
 #include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/indexing.h"
 
 namespace graphkiln {
@@ -22,15 +23,16 @@ class RowPicker {
   template <class T>
   void operator()(const T* from, const T& fill, T* to) const {
     if (doubles_) return write_twice(from, std::ssize(indices_) / 2, to);
-    for (const int64_t index : indices_) *to++ = index == kOutside ? fill : from[index];
+    watched_for(std::ssize(indices_),
+                [&](int64_t i) { to[i] = indices_[i] == kOutside ? fill : from[indices_[i]]; });
     if (!indices_.empty()) return;
     for (const auto& [start, count] : picks_.pieces()) {
       const int64_t elements = count * inner_;
       if (elements == 1) {
         *to++ = start == kOutside ? fill : from[start];
       } else {
-        to = start == kOutside ? std::fill_n(to, elements, fill)
-                               : std::copy_n(from + start * inner_, elements, to);
+        to = start == kOutside ? watched_fill(to, elements, fill)
+                               : watched_copy(from + start * inner_, elements, to);
       }
     }
   }
@@ -83,9 +85,12 @@ bool Picks::is_all(int64_t size) const {
 
 Ints Picks::indices() const {
   Ints indices;
-  for (const auto& [start, count] : pieces_) {
-    for (int64_t i = 0; i < count; ++i) indices.push_back(start == kOutside ? kOutside : start + i);
-  }
+  watched_for(std::ssize(pieces_), [&](int64_t number) {
+    const Piece piece = pieces_[number];
+    watched_for(piece.count, [&](int64_t i) {
+      indices.push_back(piece.start == kOutside ? kOutside : piece.start + i);
+    });
+  });
   return indices;
 }
 
@@ -102,7 +107,7 @@ void take_per_axis(const Tensor& data, const std::vector<Picks>& picks, const Te
   std::vector<Ints> indices(last);
   for (size_t axis = 0; axis < last; ++axis) indices[axis] = picks[axis].indices();
   dispatch_storage(data.dtype, [&]<class T>() {
-    parallel_ranges(split.outer, width, [&](int64_t begin, int64_t end) {
+    parallel_ranges(split.outer, width * copy_work(data.dtype), [&](int64_t begin, int64_t end) {
       const T filler = *elements_of<T>(fill);
       Ints position = position_of(begin, rows);
       int64_t previous = kOutside;
@@ -110,9 +115,9 @@ void take_per_axis(const Tensor& data, const std::vector<Picks>& picks, const Te
         const int64_t offset = picked_offset(indices, position, strides);
         T* to = elements_of<T>(result) + row * width;
         if (offset == kOutside) {
-          std::fill_n(to, width, filler);
+          watched_fill(to, width, filler);
         } else if (offset == previous) {
-          std::copy_n(to - width, width, to);
+          watched_copy(to - width, width, to);
         } else {
           pick_row(elements_of<T>(data) + offset, filler, to);
         }

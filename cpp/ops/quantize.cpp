@@ -5,6 +5,7 @@
 
 #include "base/convert.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
@@ -84,7 +85,7 @@ void for_each_scaled(const Call& call, auto body) {
     int64_t along = begin % split.length;
     for (int64_t row = begin; row < end; ++row) {
       const int64_t first = block > 0 ? (outer * blocks + along / block) * split.inner : along;
-      for (int64_t i = 0; i < split.inner; ++i) body(row * split.inner + i, first + i * step);
+      watched_for(split.inner, [&](int64_t i) { body(row * split.inner + i, first + i * step); });
       if (++along == split.length) {
         along = 0;
         ++outer;
@@ -170,10 +171,10 @@ void dynamic_quantize(Call& call) {
   const std::span<const float> x = input.span<float>();
   float least = 0;
   float most = 0;
-  for (const float value : x) {
-    least = std::min(least, value);
-    most = std::max(most, value);
-  }
+  watched_for(std::ssize(x), [&](int64_t i) {
+    least = std::min(least, x[i]);
+    most = std::max(most, x[i]);
+  });
   const float scale = least == most ? 1 : (most - least) / 255;
   const float zero = to_level(-least / scale, 0.0F, 0.0F, 255.0F);
   auto* y = call.out().as<uint8_t>();

@@ -7,6 +7,7 @@
 
 #include "base/convert.h"
 #include "base/function_ref.h"
+#include "base/watch.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
@@ -56,7 +57,8 @@ class Generator {
 void fill(Call& call, FunctionRef<double(Generator&, int64_t)> draw) {
   Generator generator(call.attributes);
   const Tensor draws = Tensor::empty(DType::Float64, call.out().shape);
-  for (int64_t i = 0; double& number : draws.span<double>()) number = draw(generator, i++);
+  auto* numbers = draws.as<double>();
+  watched_for(draws.count(), [&](int64_t i) { numbers[i] = draw(generator, i); });
   convert(draws, call.out());
 }
 
@@ -106,12 +108,14 @@ void multinomial(Call& call) {
   const int64_t classes = call.in(0).shape[1];
   const int64_t samples = call.out().shape[1];
   std::vector<double> totals = call.in(0).to_doubles();
-  for (auto first = totals.begin(); first != totals.end(); first += classes) {
+  watched_for(call.in(0).shape[0], [&](int64_t row) {
+    watch_before(classes);
+    const auto first = totals.begin() + row * classes;
     const double top = std::accumulate(first, first + classes, kLowest<double>, larger);
     require(std::isfinite(top), "the largest log-probability of a row is ", top);
     double total = 0;
-    for (double& entry : std::span(first, classes)) entry = total += std::exp(entry - top);
-  }
+    watched_for(classes, [&](int64_t i) { first[i] = total += std::exp(first[i] - top); });
+  });
   fill(call, [&](Generator& generator, int64_t i) {
     const auto first = totals.begin() + i / samples * classes;
     const auto last = first + classes - 1;
@@ -145,7 +149,8 @@ void dropout(Call& call) {
   fill(call, [&](Generator& generator, int64_t i) {
     const bool kept = generator.uniform() >= ratio;
     if (mask != nullptr) mask[i] = kept;
-    return kept ? values[i] / (1 - ratio) : 0;
+    // The standard multiplies by the mask, so a NaN stays.
+    return values[i] * (kept ? 1 : 0) / (1 - ratio);
   });
 }
 

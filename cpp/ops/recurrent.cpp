@@ -2,9 +2,10 @@
 
 #include <cmath>
 
+#include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/indexing.h"
-#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/panel.h"
 #include "ops/recurrence.h"
@@ -93,26 +94,29 @@ class Direction {
                         : t * layer_.directions * batch + slot,
             values);
     };
-    std::vector<T> gates(length * width_);
-    for (int64_t t = 0; t < length; ++t) std::copy_n(biases_.data(), width_, &gates[t * width_]);
+    std::vector<T> gates;
+    gates.reserve(length * width_);
+    watched_for(length, [&](int64_t) {
+      gates.insert(gates.end(), biases_.begin(), biases_.begin() + width_);
+    });
     const T* x = call_.in(kX).as<T>() + item * shape[2] * (batch_first ? steps : 1);
     const int64_t pitch = shape[2] * (batch_first ? 1 : batch);
     constexpr int64_t kSteps = 16;
     for (int64_t t = 0; t < length; t += kSteps) {
-      watch_before(shape[2] * width_);
+      Watch::check();
       input_weights_.multiply_add({x + t * pitch, pitch, 1}, std::min(kSteps, length - t),
                                   &gates[t * width_], width_);
     }
 
     State state{slice_or_zeros(kHidden, slot, hidden_), slice_or_zeros(kCell, slot, hidden_)};
-    for (int64_t i = 0; i < length; ++i) {
+    watched_for(length, [&](int64_t i) {
       const int64_t t = layer_.runs_backwards(direction_) ? length - 1 - i : i;
       watch_before(hidden_ * width_);
       step(&gates[t * width_], state);
       emit(t, state.hidden);
-    }
+    });
     const std::vector<T> zeros(hidden_);
-    for (int64_t t = length; t < steps; ++t) emit(t, zeros);
+    watched_for(steps - length, [&](int64_t i) { emit(length + i, zeros); });
     store(1, slot, length > 0 ? state.hidden : zeros);
     store(2, slot, length > 0 ? state.cell : zeros);
   }
@@ -128,6 +132,7 @@ class Direction {
     const T* weights = call_.in(input).as<T>() + (direction_ * width_ + begin) * depth;
     Panel<T> panel(depth, end - begin);
     for (int64_t column = 0; column < end - begin; ++column) {
+      watch_before(depth);
       for (int64_t k = 0; k < depth; ++k) panel.row(k)[column] = *weights++;
     }
     return panel;
@@ -205,7 +210,7 @@ void recurrent(Call& call) {
   dispatch_floats(call.in(kX).dtype, [&]<class T>() {
     std::vector<Direction<T>> directions;
     for (int64_t d = 0; d < layer.directions; ++d) directions.emplace_back(call, layer, d);
-    parallel_long_for(layer.directions * batch, work, [&](int64_t task, int) {
+    parallel_for(layer.directions * batch, work, [&](int64_t task, int) {
       directions[task / batch].run(task % batch, lengths[task % batch]);
     });
   });

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/convert.h"
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/rows.h"
@@ -75,11 +76,15 @@ void reduce_reals(Call& call) {
   convert(results, call.out());
 }
 
+template <class T, class Result>
+Result fold(Row<T> row, Result result, const auto& combine) {
+  watched_for(std::ssize(row), [&](int64_t i) { result = combine(result, row[i]); });
+  return result;
+}
+
 template <class T>
 Total<T> sum_of(Row<T> row, const auto& term) {
-  Total<T> total = 0;
-  for (const T x : row) total += term(x);
-  return total;
+  return fold(row, Total<T>{0}, [&](Total<T> total, T x) { return total + term(x); });
 }
 
 constexpr auto sum = []<class T>(Row<T> row) { return sum_of(row, std::identity{}); };
@@ -99,16 +104,10 @@ constexpr auto mean = []<class T>(Row<T> row) {
 };
 
 constexpr auto multiplied = []<class T>(Row<T> row) {
-  Total<T> total = 1;
-  for (const T x : row) total *= x;
-  return total;
+  return fold(row, Total<T>{1}, std::multiplies<Total<T>>());
 };
-constexpr auto largest = []<class T>(Row<T> row) {
-  return std::accumulate(row.begin(), row.end(), kLowest<T>, larger);
-};
-constexpr auto smallest = []<class T>(Row<T> row) {
-  return std::accumulate(row.begin(), row.end(), kHighest<T>, smaller);
-};
+constexpr auto largest = []<class T>(Row<T> row) { return fold(row, kLowest<T>, larger); };
+constexpr auto smallest = []<class T>(Row<T> row) { return fold(row, kHighest<T>, smaller); };
 
 constexpr auto log_sum_exp = []<class T>(Row<T> row) -> double {
   const T top = largest(row);
@@ -170,9 +169,9 @@ void find_position(Call& call) {
     rows.for_each([&](int64_t index) {
       const auto row = rows.row<T>(index);
       int64_t best = 0;
-      for (int64_t i = 1; i < std::ssize(row); ++i) {
+      watched_for(std::ssize(row), [&](int64_t i) {
         if (last ? !beats(row[best], row[i]) : beats(row[i], row[best])) best = i;
-      }
+      });
       positions[index] = best;
     });
   });

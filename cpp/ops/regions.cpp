@@ -5,13 +5,15 @@
 #include <limits>
 
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/call.h"
 #include "ops/choice.h"
-#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/sampler.h"
+#include "ops/scalar_math.h"
 #include "ops/scratch.h"
+#include "ops/sorting.h"
 
 namespace graphkiln {
 namespace {
@@ -44,6 +46,7 @@ void pool_bins(Call& call, int64_t region, int64_t item, const auto& rows, const
   T* y = call.out().as<T>() + region * images.length * rows.size() * columns.size();
   for (int64_t c = 0; c < images.length; ++c, plane += images.inner) {
     for (const auto& row : rows) {
+      watch_before(std::ssize(rows) * std::ssize(columns));
       for (const auto& column : columns) *y++ = pool(plane, row, column);
     }
   }
@@ -114,7 +117,8 @@ T pool_samples(const T* plane, const Samples<T>& rows, const Samples<T>& columns
   for (const auto& [row, row_weight] : rows.taps) {
     for (const auto& [column, column_weight] : columns.taps) {
       const T term = row_weight * column_weight * plane[row + column];
-      total = maximum ? std::max(total, term) : total + term;
+      // An infinite element of no weight gives a NaN term, which a maximum passes over.
+      total = maximum && !std::isnan(plane[row + column]) ? std::max(total, term) : total + term;
     }
   }
   return maximum ? total : total / (rows.count * columns.count);
@@ -147,7 +151,7 @@ void roi_align(Call& call) {
   const int64_t work = work_of(
       {y[0], y[1], 4, most_samples(how, call.in(1), y[2]), most_samples(how, call.in(1), y[3])});
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    parallel_long_for(y[0], work, [&](int64_t region, int) {
+    parallel_for(y[0], work, [&](int64_t region, int) {
       const T* box = call.in(1).as<T>() + region * 4;
       pool_bins<T>(call, region, items[region], aligned_bins(how, box[1], box[3], y[2], x[2], x[3]),
                    aligned_bins(how, box[0], box[2], y[3], x[3], 1),
@@ -185,7 +189,8 @@ void max_roi_pool(Call& call) {
       if (rows.end <= rows.begin || columns.end <= columns.begin) return T{};
       T most = -std::numeric_limits<T>::infinity();
       for (const T* row = plane + rows.begin * x[3]; row < plane + rows.end * x[3]; row += x[3]) {
-        most = std::max(most, *std::max_element(row + columns.begin, row + columns.end));
+        watch_before(columns.end - columns.begin);
+        most = std::accumulate(row + columns.begin, row + columns.end, most, larger);
       }
       return most;
     };
@@ -234,24 +239,25 @@ struct Suppression {
 
   // The boxes that one class keeps, best first.
   Ints keep(const float* boxes, std::span<const float> scores) const {
-    Ints candidates;
-    for (int64_t i = 0; i < std::ssize(scores); ++i) {
-      if (threshold ? scores[i] > *threshold : !std::isnan(scores[i])) candidates.push_back(i);
-    }
-    // A heap, since most candidates are usually never looked at.
-    const auto worse = [&](int64_t a, int64_t b) {
-      return scores[a] != scores[b] ? scores[a] < scores[b] : a > b;
-    };
-    std::ranges::make_heap(candidates, worse);
+    std::vector<Keyed> candidates;
+    watched_for(std::ssize(scores), [&](int64_t i) {
+      if (threshold ? scores[i] > *threshold : !std::isnan(scores[i]))
+        candidates.push_back({~sort_key(scores[i]), i});
+    });
     Ints kept;
     std::vector<Box> kept_boxes;
-    for (; !candidates.empty() && std::ssize(kept) < most; candidates.pop_back()) {
-      watch_before(std::ssize(kept));
-      std::ranges::pop_heap(candidates, worse);
-      const Box box(boxes + candidates.back() * 4, centred);
+    for (int64_t i = 0, sorted = 0; i < std::ssize(candidates) && std::ssize(kept) < most; ++i) {
+      if (i == sorted) {
+        // Most candidates are usually never looked at.
+        const int64_t more = 256 + 8 * sorted;
+        sort_by_key(std::span(candidates).subspan(i), more);
+        sorted += more;
+      }
+      watch_before(i);
+      const Box box(boxes + candidates[i].index * 4, centred);
       if (std::ranges::any_of(kept_boxes, [&](const Box& b) { return b.overlaps(box, overlap); }))
         continue;
-      kept.push_back(candidates.back());
+      kept.push_back(candidates[i].index);
       kept_boxes.push_back(box);
     }
     return kept;
@@ -279,7 +285,7 @@ void non_max_suppression(Call& call) {
   std::vector<Ints> kept(boxes > 0 ? scores.shape[0] * classes : 0);
   const int64_t work =
       work_of({scores.count(), 4 + std::clamp<int64_t>(suppression.most, 0, boxes)});
-  parallel_long_for(std::ssize(kept), work, [&](int64_t i, int) {
+  parallel_for(std::ssize(kept), work, [&](int64_t i, int) {
     kept[i] = suppression.keep(call.in(0).as<float>() + i / classes * boxes * 4,
                                scores.span<float>().subspan(i * boxes, boxes));
   });

@@ -5,6 +5,7 @@
 
 #include "base/convert.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/choice.h"
@@ -198,7 +199,7 @@ Picks picks_along(const Axis& axis, const Method& method) {
   if (!axis.changes()) return Picks::all(axis.output);
   const auto last = static_cast<double>(axis.input - 1);
   Picks picks;
-  for (int64_t i = 0; i < axis.output; ++i) {
+  watched_for(axis.output, [&](int64_t i) {
     const double x = bounded(axis.source(method.mapping, i));
     if (method.mapping == Mapping::Crop && (x < 0 || x > last)) {
       picks.append(kOutside);
@@ -207,7 +208,7 @@ Picks picks_along(const Axis& axis, const Method& method) {
     } else {
       picks.append(i);
     }
-  }
+  });
   return picks;
 }
 
@@ -221,7 +222,9 @@ class Pass {
     const bool cubic = method.mode == Mode::Cubic;
     width_ = 2 * static_cast<int64_t>(std::ceil((cubic ? 2 : 1) / squeeze));
     std::vector<double> weights(width_);
-    for (int64_t output = 0; output < outputs_; ++output) {
+    taps_.reserve(checked_multiply(outputs_, width_));
+    watched_for(outputs_, [&](int64_t output) {
+      watch_before(width_);
       const double x = bounded(axis.source(method.mapping, output));
       const int64_t first = static_cast<int64_t>(std::floor(x)) + 1 - width_ / 2;
       for (int64_t k = 0; k < width_; ++k) {
@@ -234,7 +237,7 @@ class Pass {
         taps_.push_back({resolved(first + k, axis.input, Beyond::Border) * split.inner,
                          static_cast<T>(total != 0 ? weights[k] / total : 0)});
       }
-    }
+    });
   }
 
   int64_t result_size() const { return split_.outer * outputs_ * split_.inner; }
@@ -284,7 +287,7 @@ class Pass {
   }
 
   void along_row(const T* x, T* y) const {
-    for (int64_t i = 0; i < outputs_; ++i) blend<1>(x, &taps_[i * width_], y + i);
+    watched_for(outputs_, [&](int64_t i) { blend<1>(x, &taps_[i * width_], y + i); });
   }
 
   void blend_rows(const T* x, const Tap* taps, T* y) const {
@@ -346,8 +349,9 @@ void round_into_range(std::span<double> values, DType dtype) {
   const bool is_signed = is(dtype, Signed);
   const double limit = std::ldexp(1, bits_of(dtype) - (is_signed ? 1 : 0));
   const double most = std::floor(std::nextafter(limit, 0));
-  for (double& value : values)
-    value = std::clamp(std::nearbyint(value), is_signed ? -limit : 0, most);
+  watched_for(std::ssize(values), [&](int64_t i) {
+    values[i] = std::clamp(std::nearbyint(values[i]), is_signed ? -limit : 0, most);
+  });
 }
 
 void interpolate_any_type(const Tensor& x, const std::vector<Axis>& axes, const Method& method,

@@ -6,6 +6,7 @@
 #include "base/convert.h"
 #include "base/copy.h"
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/choice.h"
@@ -34,11 +35,12 @@ void update_rows(const Tensor& target, const IndexedRows& rows, const Tensor& up
   const int64_t count = target.count() / length;
   const int64_t work = length < 64 ? 0 : ceil_div(updates.count(), count);
   parallel_ranges(count, work, [&](int64_t begin, int64_t end) {
-    const T* from = elements_of<T>(updates);
-    for (const int64_t number : rows.numbers) {
-      if (number >= begin && number < end) apply(elements_of<T>(target) + number * length, from);
-      from += length;
-    }
+    watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+      const int64_t number = rows.numbers[i];
+      if (number < begin || number >= end) return;
+      watch_before(length);
+      apply(elements_of<T>(target) + number * length, elements_of<T>(updates) + i * length);
+    });
   });
 }
 
@@ -48,7 +50,7 @@ void put_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updat
       if (length == 1) {
         *to = *from;
       } else {
-        std::copy_n(from, length, to);
+        watched_copy(from, length, to);
       }
     });
   });
@@ -59,18 +61,22 @@ template <class T>
 void average_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updates) {
   using Sum = std::conditional_t<std::is_integral_v<T>, __int128_t, long double>;
   const std::span<T> y = target.span<T>();
-  std::vector<Sum> sums(y.begin(), y.end());
-  Ints counts(y.size() / rows.length, 1);
+  std::vector<Sum> sums;
+  sums.reserve(y.size());
+  watched_for(std::ssize(y), [&](int64_t i) { sums.push_back(y[i]); });
+  Ints counts = watched_vector<int64_t>(std::ssize(y) / rows.length, 1);
   const T* update = updates.as<T>();
-  for (const int64_t number : rows.numbers) {
+  watched_for(std::ssize(rows.numbers), [&](int64_t row) {
+    watch_before(rows.length);
+    const int64_t number = rows.numbers[row];
     ++counts[number];
     for (int64_t i = 0; i < rows.length; ++i) sums[number * rows.length + i] += *update++;
-  }
-  for (size_t i = 0; i < y.size(); ++i) {
+  });
+  watched_for(std::ssize(y), [&](int64_t i) {
     const auto count = static_cast<Sum>(counts[i / rows.length]);
     if (std::is_integral_v<T> && sums[i] < 0) sums[i] -= count - 1;
     y[i] = static_cast<T>(sums[i] / count);
-  }
+  });
 }
 
 template <class T>
@@ -158,6 +164,7 @@ void tensor_scatter(Call& call) {
   const Ints starts = call.has(2) ? call.in(2).to_ints() : Ints(shape[0]);
   IndexedRows rows{{}, inner};
   for (int64_t i = 0; i < outer; ++i) {
+    watch_before(outer * steps);
     const int64_t start = starts[i / (outer / shape[0])];
     require(circular || (start >= 0 && start <= capacity - steps), "cannot write ", steps,
             " steps at ", start, " in a cache of ", capacity);
@@ -184,11 +191,12 @@ void max_unpool(Call& call) {
   const Tensor& y = call.out();
   const IndexedRows rows{call.in(1).to_ints(), 1};
   const int64_t count = y.count();
-  for (const int64_t index : rows.numbers) {
+  watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+    const int64_t index = rows.numbers[i];
     require(index >= 0 && index < count, "index ", index, " is out of range for ", count,
             " elements");
-  }
-  std::fill_n(y.at(0), y.bytes(), std::byte{});
+  });
+  zero_elements(y.dtype, y.data, count);
   put_rows(y, rows, call.in(0));
 }
 

@@ -1,13 +1,14 @@
 // Operators whose data decides how many elements they keep.
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/convert.h"
 #include "ops/call.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
-#include "ops/scratch.h"
+
+#include "base/watch.h"
+#include "ops/distinct.h"
 
 namespace graphkiln {
 namespace {
@@ -37,9 +38,12 @@ void select(Call& call, const Ints& picks) {
 Ints places_of_nonzeros(const Tensor& x) {
   Ints places;
   const auto collect = [&]<class T>(std::span<T> values) {
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
+    int64_t count = 0;
+    watched_for(std::ssize(values), [&](int64_t i) { count += values[i] != T{}; });
+    places.reserve(count);
+    watched_for(std::ssize(values), [&](int64_t i) {
       if (values[i] != T{}) places.push_back(i);
-    }
+    });
   };
   if (x.dtype == DType::String) {
     collect(x.span<std::string>());
@@ -73,10 +77,10 @@ void non_zero(Call& call) {
   const int64_t count = std::ssize(places);
   auto* y = call.allocate(0, {std::ssize(shape), count}).as<int64_t>();
   for (size_t axis = shape.size(); axis-- > 0;) {
-    for (int64_t i = 0; i < count; ++i) {
+    watched_for(count, [&](int64_t i) {
       y[axis * count + i] = places[i] % shape[axis];
       places[i] /= shape[axis];
-    }
+    });
   }
 }
 
@@ -91,57 +95,34 @@ void infer_unique(Inference& rule) {
   rule.set_shape(2, {rule.attributes.has("axis") ? shape[rule.axis(0)] : product(shape)});
 }
 
-// NaNs equal each other and come last.
-template <class T>
-bool precedes(const T& a, const T& b) {
-  if constexpr (std::is_floating_point_v<T>) return std::isnan(b) ? !std::isnan(a) : a < b;
-  return a < b;
-}
-
-// Orders the slices of `x` by their elements.
-std::function<bool(int64_t, int64_t)> slice_order(const Tensor& x, AxisSplit split) {
-  if (split.inner == 0) split.outer = 0;  // which may be vast
-  std::function<bool(int64_t, int64_t)> order;
-  dispatch<float, double, int64_t, uint64_t, bool, std::string>(x.dtype, [&]<class T>() {
-    order = [split, data = x.as<T>()](int64_t a, int64_t b) {
-      for (int64_t o = 0; o < split.outer; ++o) {
-        const T* left = data + (o * split.length + a) * split.inner;
-        const T* right = data + (o * split.length + b) * split.inner;
-        for (int64_t i = 0; i < split.inner; ++i) {
-          if (precedes(left[i], right[i])) return true;
-          if (precedes(right[i], left[i])) return false;
-        }
-      }
-      return false;
-    };
+void put_in_order_of_occurrence(Distinct& distinct) {
+  const int64_t count = std::ssize(distinct.groups);
+  std::vector<Keyed> firsts;
+  firsts.reserve(count);
+  watched_for(count, [&](int64_t i) {
+    firsts.push_back({sort_key(distinct.first_of(distinct.groups[i])), i});
   });
-  return order;
+  sort_by_key(firsts);
+  std::vector<Distinct::Group> groups;
+  groups.reserve(count);
+  watched_for(count, [&](int64_t i) { groups.push_back(distinct.groups[firsts[i].index]); });
+  distinct.groups = std::move(groups);
 }
 
 void unique(Call& call) {
-  const AxisSplit split = selection_axis(call);
-  expect_scratch({split.length, 3, sizeof(int64_t)});
-  const Tensor keys = converted(call.in(0), widened(call.in(0).dtype));
-  const auto less = slice_order(keys, split);
-  Ints sorted = first_integers(split.length);
-  std::ranges::stable_sort(sorted, std::cref(less));
-  Ints firsts;
-  Ints first_equal(split.length);
-  for (const int64_t slice : sorted) {
-    if (firsts.empty() || less(firsts.back(), slice)) firsts.push_back(slice);
-    first_equal[slice] = firsts.back();
-  }
-  if (!call.attributes.flag("sorted", true)) std::ranges::sort(firsts);
-  Ints inverse(split.length);
-  Ints counts(firsts.size());
-  for (int64_t i = 0; i < std::ssize(firsts); ++i) inverse[firsts[i]] = i;
-  for (int64_t slice = 0; slice < split.length; ++slice) {
-    inverse[slice] = inverse[first_equal[slice]];
-    ++counts[inverse[slice]];
-  }
+  Distinct distinct = distinct_slices(call.in(0), selection_axis(call));
+  if (!call.attributes.flag("sorted", true)) put_in_order_of_occurrence(distinct);
+  const int64_t count = std::ssize(distinct.groups);
+  Ints firsts = watched_vector<int64_t>(count);
+  watched_for(count, [&](int64_t i) { firsts[i] = distinct.first_of(distinct.groups[i]); });
   select(call, firsts);
-  const std::array lists{&firsts, &inverse, &counts};
-  for (size_t i = 1; i < call.output_count(); ++i) call.set(i, Tensor::of(*lists[i - 1]));
+  const auto list = [&](size_t output, int64_t length) {
+    return call.allocate(output, {length}).as<int64_t>();
+  };
+  if (call.output_count() > 1) watched_copy(firsts.data(), count, list(1, count));
+  if (call.output_count() > 2) distinct.number(list(2, std::ssize(distinct.order)));
+  if (call.output_count() > 3)
+    watched_for(count, [&, to = list(3, count)](int64_t i) { to[i] = distinct.groups[i].count; });
 }
 
 const Operators registered{

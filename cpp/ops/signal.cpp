@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "base/convert.h"
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/fourier.h"
 #include "ops/inference.h"
@@ -30,9 +31,10 @@ void check_parts(const Dim& parts, bool must_be_real) {
 // Cut, or padded with zeros, to `length`.
 template <class T>
 Fourier::Signal read_signal(std::span<const T> values, int64_t parts, int64_t length) {
-  Fourier::Signal signal(length);
-  for (int64_t i = 0; i < std::min(length, std::ssize(values) / parts); ++i)
+  Fourier::Signal signal = watched_vector<std::complex<double>>(length);
+  watched_for(std::min(length, std::ssize(values) / parts), [&](int64_t i) {
     signal[i] = {values[i * parts], parts == 2 ? values[2 * i + 1] : 0};
+  });
   return signal;
 }
 
@@ -151,14 +153,14 @@ void infer_window(Inference& rule) {
 
 // a - b cos(t) + c cos(2t) over one turn of t.
 void cosine_window(Call& call, double a, double b, double c = 0) {
-  std::vector<double> window(call.out().count());
+  const Tensor window = Tensor::empty(DType::Float64, call.out().shape);
   const double period =
-      static_cast<double>(window.size()) - (call.attributes.flag("periodic", true) ? 0 : 1);
-  for (size_t i = 0; i < window.size(); ++i) {
+      static_cast<double>(window.count()) - (call.attributes.flag("periodic", true) ? 0 : 1);
+  watched_for(window.count(), [&, values = window.as<double>()](int64_t i) {
     const double angle = 2 * std::numbers::pi * static_cast<double>(i) / period;
-    window[i] = a - b * std::cos(angle) + c * std::cos(2 * angle);
-  }
-  convert(Tensor::of(window), call.out());
+    values[i] = a - b * std::cos(angle) + c * std::cos(2 * angle);
+  });
+  convert(window, call.out());
 }
 
 void hann(Call& call) { cosine_window(call, 0.5, 0.5); }
@@ -183,21 +185,22 @@ Ints mel_corners(Call& call) {
   require(bins_per_hertz > 0 && lower >= 0 && lower <= upper &&
               upper * bins_per_hertz < static_cast<double>(bins + 1),
           "the band from ", lower, " to ", upper, " Hz does not lie within half the sample rate");
-  Ints corners(call.out().shape[1] + 2);
+  Ints corners = watched_vector<int64_t>(call.out().shape[1] + 2);
   const double first = std::log1p(lower / 700);
   const double step = (std::log1p(upper / 700) - first) / static_cast<double>(corners.size());
-  for (size_t i = 0; i < corners.size(); ++i) {
+  watched_for(std::ssize(corners), [&](int64_t i) {
     const double hertz = i == 0 ? lower : 700 * std::expm1(first + static_cast<double>(i) * step);
     corners[i] = std::min(static_cast<int64_t>(hertz * bins_per_hertz), bins - 1);
-  }
+  });
   return corners;
 }
 
 void mel_matrix(Call& call) {
   const Ints corners = mel_corners(call);
   const int64_t bands = call.out().shape[1];
-  std::vector<double> weights(call.out().count());
-  for (int64_t band = 0; band < bands; ++band) {
+  const Tensor matrix = Tensor::zeros(DType::Float64, call.out().shape);
+  auto* weights = matrix.as<double>();
+  watched_for(bands, [&](int64_t band) {
     const int64_t peak = corners[band + 1];
     for (int64_t bin = corners[band]; bin <= corners[band + 2]; ++bin) {
       const int64_t foot = corners[bin < peak ? band : band + 2];
@@ -205,8 +208,8 @@ void mel_matrix(Call& call) {
                                                 : static_cast<double>(std::abs(bin - foot)) /
                                                       static_cast<double>(std::abs(peak - foot));
     }
-  }
-  convert(Tensor::of(weights), call.out());
+  });
+  convert(matrix, call.out());
 }
 
 const Operators registered{

@@ -1,6 +1,7 @@
 #include "ops/sweep.h"
 
 #include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/scratch.h"
 
@@ -72,12 +73,13 @@ std::vector<double> window_sizes(const std::vector<WindowAxis>& axes, bool with_
   for (const WindowAxis& a : axes) {
     const int64_t before = with_padding ? 0 : a.pad_begin;
     const int64_t length = a.input + (with_padding ? a.pad_begin + a.pad_end : 0);
-    std::vector<double> next(sizes.size() * a.output);
-    for (int64_t o = 0; o < a.output; ++o) {
+    std::vector<double> next = watched_vector<double>(std::ssize(sizes) * a.output);
+    watched_for(a.output, [&](int64_t o) {
+      watch_before(std::ssize(sizes));
       const int64_t count = Inside(o * a.stride - before, a.dilation, a.kernel, length).count();
       for (size_t i = 0; i < sizes.size(); ++i)
         next[i * a.output + o] = sizes[i] * static_cast<double>(count);
-    }
+    });
     sizes = std::move(next);
   }
   return sizes;

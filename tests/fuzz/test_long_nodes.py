@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -110,6 +111,38 @@ def test_a_timeout_stops_it(name):
     loaded = graphkiln.load(model, optimize=name not in PORTABLE, threads=2)
     with pytest.raises(ResourceError, match="the run passed its timeout"):
         loaded.run(feeds, timeout=0.15)
+
+
+def texts(count):
+    return f"n = Constant<value_ints = [{count}]>() t = Expand(word, n)"
+
+
+# Their time is about proportional to their operands. None has more than one row to share out.
+LINEAR = {
+    "TopK": "n = Shape(x) v, z = TopK(x, n)",
+    "Unique": "z = Unique(x)",
+    "LogCumSumExp": "w = Concat<axis = 0>(x, x) z = LogCumSumExp(w)",
+    "RandomNormal": "z = RandomNormal<shape = [6000000]>()",
+    "BlackmanWindow": "n = Constant<value_int = 8000000>() z = BlackmanWindow(n)",
+    "Cast": "z = Cast<to = 8>(x)",
+    "StringNormalizer": texts(1_000_000) + ' z = StringNormalizer<case_change_action = "UPPER">(t)',
+    "StringSplit": texts(1_000_000) + " z = StringSplit(t)",
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("name", LINEAR)
+@capped
+def test_a_timeout_spares_most_of_the_work(name, threads):
+    text = f"g (float[n] x, string[1] word) => (f) {{ {LINEAR[name]} f = Gather(z, zero) }}"
+    model = graphkiln.load(parse(text, 29, zero=np.int64(0)), threads=threads)
+    feeds = {"x": normal(2_000_000), "word": np.array(["one two three"], object)}
+    start = time.process_time()
+    model.run(feeds)
+    whole = time.process_time() - start
+    with pytest.raises(ResourceError, match="the run passed its timeout"):
+        model.run(feeds, timeout=whole / 10)
+    assert time.process_time() - start - whole < 0.7 * whole
 
 
 @pytest.mark.parametrize("threads", [1, 2])

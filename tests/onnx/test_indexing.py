@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import check, normal, parse, single
+from harness import check, codes, normal, parse, single
 from spatial import floats, ints, refused
 
 import graphkiln
@@ -121,6 +121,42 @@ def test_unique_slices_and_strings(in_order):
     x = (normal(2, 30, 1) > 0).astype(np.int8)
     check(*single("Unique", x, outputs=4, axis=1, sorted=in_order))
     check(*single("Unique", numbered(object, 9)[::-1], outputs=4, sorted=in_order))
+
+
+def words(count):
+    """They share long beginnings, and some end in zero bytes."""
+    parts = np.random.default_rng(0).choice(6, (count, 3))
+    pieces = ["", "\0", "é", "abcdef", "abcdefg", "abcdefgh"]
+    return np.array(["".join(pieces[i] for i in row) for row in parts], object)
+
+
+MANY = {
+    "floats": np.where(normal(70_000) > 2, np.nan, normal(70_000, seed=1).round(3)),
+    "wide integers": np.resize(codes(np.int64, 3000), 5000),
+    "clusters": codes(np.int8, 5000) + (codes(np.int64, 5000) >> 62 << 62),
+    "booleans": normal(100) > 0,
+    "strings": words(2000),
+}
+
+
+@pytest.mark.parametrize("name", MANY)
+def test_unique_among_many(name):
+    x = MANY[name]
+    _, firsts, inverse, counts = np.unique(x, True, True, True)
+    check(*single("Unique", x, outputs=4), [x[firsts], firsts, inverse, counts], 0)
+    order = np.argsort(firsts)
+    expected = [x[firsts[order]], firsts[order], np.argsort(order)[inverse], counts[order]]
+    check(*single("Unique", x, outputs=4, sorted=0), expected, 0)
+
+
+def test_unique_among_many_slices():
+    x = codes(np.int8, 2, 900, 2) >> 6
+    expected = list(np.unique(x, True, True, True, axis=1))
+    check(*single("Unique", x, outputs=4, axis=1), expected)
+    texts = np.array(["a" * 7, "a" * 8, "a" * 15, "b"], object)
+    check(
+        *single("Unique", texts[x + 2], outputs=4, axis=1), [texts[expected[0] + 2], *expected[1:]]
+    )
 
 
 X = normal(2, 3)

@@ -79,6 +79,10 @@ def test_determinants():
     gives(np.float32([1, 1]), "Det", normal(2, 0, 0))
 
 
+def test_a_nan_reaches_the_determinant_of_a_singular_matrix():
+    gives(np.array(np.nan, "f"), "Det", np.float32([[0, 1], [0, np.nan]]))
+
+
 def test_grouped_matmul():
     x, weights, bias = normal(9, 4), normal(3, 5, 4), normal(3, 5)
     groups = np.random.default_rng(0).integers(3, size=(9, 2), dtype=np.int32)

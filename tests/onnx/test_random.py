@@ -88,6 +88,11 @@ def test_dropout_in_training():
     np.testing.assert_array_equal(y, 4 * x * mask)
 
 
+def test_dropout_keeps_every_nan():
+    x = np.full(100, np.nan, np.float32)
+    gives(x, "Dropout", x, np.float32(0.5), np.True_, seed=1)
+
+
 @pytest.mark.parametrize("constant", [(), (2,)])
 def test_dropout_outside_training(constant):
     x = normal(2, 3)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from expectations import gives, refuses
-from harness import check, normal, single
+from harness import check, codes, normal, single
 
 KINDS = ["Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
 
@@ -70,6 +70,23 @@ def test_running_sums_on_an_inner_axis(exclusive, reverse):
 def test_top_k_breaks_ties_by_position(k, largest):
     x = np.round(normal(2, 40, 3))
     check(*single("TopK", x, np.int64([k]), axis=1, largest=largest, outputs=2))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i4", "i8", "u2", "u8"])
+@pytest.mark.parametrize("k", [1, 32, 33, 700, 5000])
+def test_top_k_is_a_stable_sort(dtype, k):
+    """Of random, tied and rising rows. The last keep beating what was found before."""
+    if np.dtype(dtype).kind == "f":
+        row = normal(5000).astype(dtype)
+        row[::50] = np.resize([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0], 100)
+    else:
+        row = codes(dtype, 5000)
+    x = np.stack([row, np.resize(row[::50][:7], 5000), np.sort(row), np.sort(row)[::-1]], 1)
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    for largest in (0, 1):
+        order = np.argsort(-ranks if largest else ranks, 0, kind="stable")[:k]
+        expected = [np.take_along_axis(x, order, 0), order]
+        gives(expected, "TopK", x, np.int64([k]), axis=0, largest=largest, tolerance=0)
 
 
 def test_top_k_without_indices():

@@ -119,6 +119,19 @@ def test_roi_align(mode, sampling_ratio, mapping):
         check(*single("RoiAlign", *operands, opset=10, **options), expected)
 
 
+@pytest.mark.parametrize("place", range(4))
+def test_a_nan_is_the_maximum_of_its_region(place):
+    x, nan = normal(1, 1, 2, 2), floats([[[np.nan]]])
+    x.flat[place] = np.nan
+    check(*single("MaxRoiPool", x, floats([0, 0, 0, 1, 1]), pooled_shape=[1, 1]), [nan])
+    check(*single("RoiAlign", x, floats([0, 0, 2, 2]), ints(0), mode="max"), [nan])
+
+
+def test_suppression_reaches_the_last_of_many_candidates():
+    boxes, scores = abs(normal(1, 4000, 4)), normal(1, 1, 4000).round(2)
+    check(*single("NonMaxSuppression", boxes, scores, ints(4000), floats(0.4)))
+
+
 def test_max_roi_pool():
     regions = np.hstack([floats([1], [0], [1], [0]), REGIONS])
     options = {"pooled_shape": [2, 3], "spatial_scale": 0.5}

@@ -5,6 +5,9 @@
 
 #include "base/convert.h"
 #include "base/copy.h"
+#include "base/watch.h"
+#include "ops/distinct.h"
+#include "ops/indexing.h"
 #include "ops/lookup.h"
 #include "ops/ml/predictor.h"
 #include "ops/scratch.h"
@@ -75,9 +78,7 @@ void infer_encoder(Inference& rule) {
 void encode(Call& call) {
   const auto encoding = prepared<Encoding>(call.node);
   const auto& [keys, values] = encoding->from(call.in(0).dtype);
-  int64_t index = 0;
-  for (const int64_t position : keys.find(call.in(0)))
-    copy_elements(values.dtype, values.at(position), call.out().at(index++), 1);
+  take(values, {values.shape, 0}, keys.find(call.in(0)), call.out());
 }
 
 struct Categories : Lookup {
@@ -95,14 +96,16 @@ void infer_one_hot(Inference& rule) {
 void one_hot(Call& call) {
   const auto categories = prepared<Categories>(call.node);
   const bool allows_unknown = call.attributes.flag("zeros", true);
-  std::ranges::fill(call.out().span<float>(), 0.0F);
+  zero_elements(DType::Float32, call.out().data, call.out().count());
   auto* row = call.out().as<float>();
-  for (const int64_t position : categories->find(call.in(0))) {
+  const Ints positions = categories->find(call.in(0));
+  watched_for(std::ssize(positions), [&](int64_t i) {
+    const int64_t position = positions[i];
     require(position < categories->size() || allows_unknown,
             "a value is in none of its categories");
     if (position < categories->size()) row[position] = 1;
     row += categories->size();
-  }
+  });
 }
 
 struct Labels {
@@ -124,11 +127,12 @@ void zip_map(Call& call) {
   const Tensor values = call.in(0).retained();
   const int64_t rows = values.rank() == 2 ? values.shape[0] : 1;
   expect_scratch({rows, kTensorOverhead});
-  std::vector<Tensor> maps(rows);
-  for (int64_t i = 0; i < rows; ++i) {
+  std::vector<Tensor> maps;
+  maps.reserve(rows);
+  watched_for(rows, [&](int64_t i) {
     const Tensor row{values.dtype, keys.shape, values.at(i * keys.count()), values.owner};
-    maps[i] = Tensor::container(DType::Map, {keys, row});
-  }
+    maps.push_back(Tensor::container(DType::Map, {keys, row}));
+  });
   call.set(0, Tensor::container(DType::Sequence, std::move(maps)));
 }
 
@@ -152,17 +156,14 @@ Tensor recast(const Tensor& list, DType dtype) {
 
 // Fills a row with zeros, and then with a map's values. Those placed past its end are left out.
 void scatter(const Tensor& values, const Ints& places, const Tensor& row) {
-  if (is_plain(row.dtype)) std::fill_n(row.at(0), row.bytes(), std::byte{});
+  zero_elements(row.dtype, row.data, row.count());
   const Tensor typed = recast(values, row.dtype);
   for (int64_t i = 0; i < std::ssize(places); ++i) {
     if (places[i] < row.count()) copy_elements(row.dtype, typed.at(i), row.at(places[i]), 1);
   }
 }
 
-const std::vector<Tensor>& map_in(const Call& call) {
-  call.in(0).expect(DType::Map);
-  return call.in(0).items();
-}
+const std::vector<Tensor>& map_in(const Call& call) { return call.in(0).items(); }
 
 struct Vocabulary : Lookup {
   explicit Vocabulary(const Attributes& attributes)
@@ -196,13 +197,12 @@ void cast_map(Call& call) {
   if (is_sparse(call.attributes)) {
     for (const int64_t key : keys) require(key >= 0, "its map has the negative key ", key);
     if (call.out().dtype == DType::String)
-      std::ranges::fill(call.out().span<std::string>(), std::string("0"));
+      watched_fill(call.out().as<std::string>(), call.out().count(), std::string("0"));
     return scatter(map_in(call)[1], keys, call.out());
   }
-  Ints sorted = keys;
-  std::ranges::sort(sorted);
-  scatter(map_in(call)[1], Lookup(Tensor::of(sorted)).find(Tensor::of(keys)),
-          call.allocate(0, {1, std::ssize(keys)}));
+  Ints ranks(keys.size());
+  distinct_elements(map_in(call)[0]).number(ranks.data());
+  scatter(map_in(call)[1], ranks, call.allocate(0, {1, std::ssize(keys)}));
 }
 
 const Operators registered{

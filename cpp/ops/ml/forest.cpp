@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "ops/long_tasks.h"
+#include "base/watch.h"
 
 namespace graphkiln::ml {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/long_tasks.h"
+#include "base/watch.h"
 #include "ops/ml/predictor.h"
 
 namespace graphkiln::ml {
@@ -170,6 +170,7 @@ void couple(const Reals& odds, std::span<double> p) {
   };
   std::ranges::fill(p, 1.0 / static_cast<double>(k));
   for (int round = 0; round < 100; ++round) {
+    watch_before(std::ssize(q));
     double level = objective();
     double error = 0;
     for (size_t i = 0; i < k; ++i) error = std::max(error, std::abs(gradient(i) - level));

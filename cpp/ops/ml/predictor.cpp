@@ -6,8 +6,9 @@
 
 #include "base/convert.h"
 #include "base/copy.h"
+#include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
-#include "ops/long_tasks.h"
 #include "ops/lookup.h"
 
 namespace graphkiln::ml {
@@ -105,7 +106,7 @@ void Predictor::run(Call& call) const {
   const Tensor& output = call.out(labels ? 1 : 0);
   const int64_t rows = output.shape[0];
   const int64_t columns = input.shape.back();
-  parallel_long_for(ceil_div(rows, kRowsPerBlock), work_of({rows, work}), [&](int64_t block, int) {
+  parallel_for(ceil_div(rows, kRowsPerBlock), work_of({rows, work}), [&](int64_t block, int) {
     const int64_t first = block * kRowsPerBlock;
     const int64_t count = std::min(kRowsPerBlock, rows - first);
     std::vector<double> scores(count * width);

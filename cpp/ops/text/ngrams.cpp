@@ -1,9 +1,10 @@
 // TfIdfVectorizer, which counts n-grams.
 
+#include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/call.h"
 #include "ops/inference.h"
-#include "ops/long_tasks.h"
 #include "ops/lookup.h"
 #include "ops/prepared.h"
 
@@ -26,7 +27,7 @@ class Ngrams {
 
   void count(std::span<const int64_t> text, float* counts) const {
     const int64_t length = std::ssize(text);
-    std::fill_n(counts, width, 0.0F);
+    watched_fill(counts, width, 0.0F);
     for (int64_t skips = 0; skips <= most_skips(length); ++skips) {
       // Single tokens are the same however many are skipped, and count once.
       const int64_t shortest = std::max<int64_t>(shortest_, skips > 0 ? 2 : 1);
@@ -118,7 +119,7 @@ void tfidf(Call& call) {
   const int64_t length = call.in(0).shape.back();
   auto* counts = call.out().as<float>();
   const int64_t rows = call.out().count() / ngrams->width;
-  parallel_long_ranges(rows, ngrams->work(length) + ngrams->width, [&](int64_t begin, int64_t end) {
+  parallel_ranges(rows, ngrams->work(length) + ngrams->width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row)
       ngrams->count(std::span(tokens).subspan(row * length, length), counts + row * ngrams->width);
   });

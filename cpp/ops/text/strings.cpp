@@ -3,10 +3,11 @@
 #include <unordered_set>
 
 #include "base/budget.h"
+#include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/call.h"
 #include "ops/inference.h"
-#include "ops/long_tasks.h"
 #include "ops/prepared.h"
 #include "ops/text/regex.h"
 #include "ops/text/utf8.h"
@@ -64,13 +65,17 @@ void infer_normalizer(Inference& rule) {
 void normalize(Call& call) {
   const auto normalizer = prepared<Normalizer>(call.node);
   std::vector<std::string> kept;
-  for (const std::string& word : call.in(0).span<std::string>()) {
+  kept.reserve(call.in(0).count());
+  watched_for(call.in(0).count(), [&](int64_t i) {
+    const std::string& word = call.in(0).as<std::string>()[i];
+    watch_before(std::ssize(word));
     if (!normalizer->drops(word)) kept.push_back(normalizer->changed(word));
-  }
+  });
   if (kept.empty()) kept.emplace_back();
   Shape shape = call.in(0).shape;
   shape.back() = std::ssize(kept);
-  std::ranges::move(kept, call.allocate(0, shape).as<std::string>());
+  auto* words = call.allocate(0, shape).as<std::string>();
+  watched_for(std::ssize(kept), [&](int64_t i) { words[i] = std::move(kept[i]); });
 }
 
 void concat(Call& call) {
@@ -87,9 +92,11 @@ void concat(Call& call) {
   for (size_t input = 0; input < 2; ++input) {
     const Layout layout = call.in(input).layout().broadcast(result.shape);
     const auto* parts = call.in(input).as<std::string>();
-    int64_t index = 0;
-    for (std::string& text : result.span<std::string>())
-      text += parts[offset_of(layout, index++, layout.rank())];
+    watched_for(result.count(), [&, texts = result.as<std::string>()](int64_t i) {
+      const std::string& part = parts[offset_of(layout, i, layout.rank())];
+      watch_before(std::ssize(part));
+      texts[i] += part;
+    });
   }
 }
 
@@ -109,6 +116,7 @@ std::vector<std::string_view> pieces_of(std::string_view text, std::string_view 
   std::vector<std::string_view> pieces;
   if (delimiter.empty()) text = text.substr(0, text.find_last_not_of(whitespace) + 1);
   while (!delimiter.empty() || !text.empty()) {
+    watch_before(std::ssize(text));
     if (delimiter.empty()) text.remove_prefix(text.find_first_not_of(whitespace));
     const size_t end = std::ssize(pieces) == most_splits ? none
                        : delimiter.empty()               ? text.find_first_of(whitespace)
@@ -125,15 +133,18 @@ void split(Call& call) {
   const int64_t most_splits = call.attributes.integer("maxsplit", -1);
   std::vector<std::vector<std::string_view>> rows;
   int64_t width = 0;
-  for (const std::string& text : call.in(0).span<std::string>())
-    width = std::max(width, std::ssize(rows.emplace_back(pieces_of(text, delimiter, most_splits))));
+  watched_for(call.in(0).count(), [&, texts = call.in(0).as<std::string>()](int64_t i) {
+    rows.push_back(pieces_of(texts[i], delimiter, most_splits));
+    width = std::max(width, std::ssize(rows[i]));
+  });
   Shape shape = call.in(0).shape;
   shape.push_back(width);
   auto* pieces = call.allocate(0, shape).as<std::string>();
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    std::ranges::copy(rows[i], pieces + i * width);
+  watched_for(std::ssize(rows), [&](int64_t i) {
+    watch_before(width);
+    watched_for(std::ssize(rows[i]), [&](int64_t k) { pieces[i * width + k] = rows[i][k]; });
     if (call.output_count() > 1) call.out(1).as<int64_t>()[i] = std::ssize(rows[i]);
-  }
+  });
 }
 
 struct Pattern : Regex {
@@ -151,8 +162,8 @@ void match(Call& call) {
   auto* results = call.out().as<bool>();
   int64_t work = 0;
   for (const std::string& text : call.in(0).span<std::string>())
-    work = std::max(work, work_of({std::ssize(text) + 1, pattern->size()}));
-  parallel_long_ranges(call.out().count(), work, [&](int64_t begin, int64_t end) {
+    work = std::max(work, work_of({std::ssize(text) + 16, pattern->size() + 4}));
+  parallel_ranges(call.out().count(), work, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) results[i] = pattern->matches_whole(texts[i]);
   });
 }
