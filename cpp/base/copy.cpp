@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/sequence.h"
 #include "base/tensor.h"
 #include "base/thread_pool.h"
 
@@ -69,7 +70,8 @@ void copy_plane(const void* source, void* target, Plane p) {
 
 auto plane_copier(DType dtype) {
   if (is(dtype, Strings)) return copy_plane<std::string>;
-  if (is(dtype, Containers)) return copy_plane<std::vector<Tensor>>;
+  if (dtype == DType::Sequence) return copy_plane<Sequence>;
+  if (dtype == DType::Map) return copy_plane<std::vector<Tensor>>;
   switch (size_of(dtype)) {
     case 1: return copy_plane<uint8_t>;
     case 2: return copy_plane<uint16_t>;

@@ -5,6 +5,9 @@
 #include "base/convert.h"
 #include "base/copy.h"
 #include "base/memory.h"
+#include "base/sequence.h"
+
+#include "base/watch.h"
 
 namespace graphkiln {
 
@@ -32,6 +35,10 @@ Tensor Tensor::container(DType dtype, std::vector<Tensor> items) {
   for (Tensor& item : items) {
     if (!item.owner) item = item.clone();
   }
+  if (dtype == DType::Sequence) {
+    auto owner = std::make_shared<Sequence>(std::move(items));
+    return {dtype, {}, owner.get(), owner};
+  }
   auto owner = std::make_shared<std::vector<Tensor>>(std::move(items));
   return {dtype, {}, owner.get(), owner};
 }
@@ -41,7 +48,7 @@ void Tensor::expect(DType expected) const {
 }
 
 const std::vector<Tensor>& Tensor::items() const {
-  require(is(dtype, Containers), "an operand has type ", dtype, " where a sequence is needed");
+  expect(DType::Map);
   return *static_cast<const std::vector<Tensor>*>(data);
 }
 
@@ -83,7 +90,9 @@ Tensor Tensor::gathered(const Layout& layout) const {
 bool identical(const Tensor& a, const Tensor& b) {
   if (a.dtype != b.dtype || a.shape != b.shape) return false;
   if (a.data == b.data || a.count() == 0) return true;
-  if (is(a.dtype, Containers)) return std::ranges::equal(a.items(), b.items(), identical);
+  if (a.dtype == DType::Map) return std::ranges::equal(a.items(), b.items(), identical);
+  if (a.dtype == DType::Sequence)
+    return std::ranges::equal(Sequence::in(a).items(), Sequence::in(b).items(), identical);
   if (is(a.dtype, Strings)) return std::ranges::equal(a.span<std::string>(), b.span<std::string>());
   return std::memcmp(a.data, b.data, a.bytes()) == 0;
 }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "base/sequence.h"
 #include "bindings/gil.h"
 
 namespace graphkiln {
@@ -102,11 +103,19 @@ Tensor tensor_from(nb::handle value, nb::list& keep, int depth) {
   return tensor;
 }
 
+// Making millions of objects takes seconds, in which Ctrl-C must be heard.
+void extend(nb::list& list, nb::handle item) {
+  list.append(item);
+  if (list.size() % 4096 != 0) return;
+  const Locked locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // The elements as Python's own strings or numbers.
 nb::list elements_of(const Tensor& tensor) {
   nb::list elements;
   if (tensor.dtype == DType::String) {
-    for (const std::string& text : tensor.span<std::string>()) elements.append(to_python(text));
+    for (const std::string& text : tensor.span<std::string>()) extend(elements, to_python(text));
   } else if (is(tensor.dtype, Floats)) {
     for (const double number : tensor.to_doubles()) elements.append(number);
   } else {
@@ -140,7 +149,7 @@ nb::object to_python(const Tensor& tensor) {
   if (tensor.dtype == DType::Map) return dict_of(tensor);
   if (tensor.dtype == DType::Sequence) {
     nb::list items;
-    for (const Tensor& item : tensor.items()) items.append(to_python(item));
+    for (const Tensor& item : Sequence::in(tensor).items()) extend(items, to_python(item));
     return items;
   }
   // NumPy multiplies the other axes of an empty array all the same.

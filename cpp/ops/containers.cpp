@@ -3,9 +3,12 @@
 #include <numeric>
 
 #include "base/copy.h"
+#include "base/sequence.h"
+#include "base/watch.h"
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/scratch.h"
 
 namespace graphkiln {
 namespace {
@@ -17,20 +20,15 @@ void give_sequence(Inference& rule, DType item) {
   rule.out() = {.dtype = DType::Sequence, .item = item};
 }
 
-const std::vector<Tensor>& sequence_in(const Call& call) {
-  call.in(0).expect(DType::Sequence);
-  return call.in(0).items();
-}
+const Sequence& sequence_in(const Call& call) { return Sequence::in(call.in(0)); }
 
-// A sequence's shape is always known, so its list is there to be filled.
-std::vector<Tensor>& sequence_out(const Call& call) {
-  return *static_cast<std::vector<Tensor>*>(call.out().data);
-}
+// A sequence's shape is always known, so an empty one is there to be replaced.
+Sequence& sequence_out(const Call& call) { return Sequence::in(call.out()); }
 
 // A position that may count from the end. `spare` admits the one past the last item.
-ptrdiff_t position_in(const std::vector<Tensor>& items, const Tensor& position, int64_t spare = 0) {
+int64_t position_in(const Sequence& items, const Tensor& position, int64_t spare = 0) {
   const int64_t index = position.to_int();
-  const int64_t size = std::ssize(items);
+  const int64_t size = items.size();
   require(index >= -size && index < size + spare, "position ", index, " is outside a sequence of ",
           size);
   return index < 0 ? index + size : index;
@@ -49,8 +47,9 @@ void infer_construct(Inference& rule) {
 }
 
 void construct(Call& call) {
-  for (size_t i = 0; i < call.input_count(); ++i)
-    sequence_out(call).push_back(call.in(i).retained());
+  std::vector<Tensor> items(call.input_count());
+  for (size_t i = 0; i < items.size(); ++i) items[i] = call.in(i).retained();
+  sequence_out(call) = Sequence(std::move(items));
 }
 
 void infer_insert(Inference& rule) {
@@ -63,12 +62,10 @@ void infer_insert(Inference& rule) {
 }
 
 void insert(Call& call) {
-  const std::vector<Tensor>& items = sequence_in(call);
-  const ptrdiff_t position = call.has(2) ? position_in(items, call.in(2), 1) : std::ssize(items);
-  std::vector<Tensor>& result = sequence_out(call);
-  result.reserve(items.size() + 1);
-  result = items;
-  result.insert(result.begin() + position, call.in(1).retained());
+  const Sequence& items = sequence_in(call);
+  expect_scratch({items.size(), kTensorOverhead});
+  const int64_t position = call.has(2) ? position_in(items, call.in(2), 1) : items.size();
+  sequence_out(call) = items.with(position, call.in(1).retained());
 }
 
 void infer_erase(Inference& rule) {
@@ -77,9 +74,9 @@ void infer_erase(Inference& rule) {
 }
 
 void erase(Call& call) {
-  std::vector<Tensor>& result = sequence_out(call) = sequence_in(call);
+  const Sequence& items = sequence_in(call);
   const Tensor position = call.has(1) ? call.in(1) : Tensor::scalar(int64_t{-1});
-  result.erase(result.begin() + position_in(result, position));
+  sequence_out(call) = items.without(position_in(items, position));
 }
 
 void infer_at(Inference& rule) {
@@ -90,7 +87,7 @@ void infer_at(Inference& rule) {
 void at(Call& call) { call.set(0, sequence_in(call)[position_in(sequence_in(call), call.in(1))]); }
 
 void infer_length(Inference& rule) { rule.out() = {DType::Int64, Dims{}}; }
-void length(Call& call) { *call.out().as<int64_t>() = std::ssize(sequence_in(call)); }
+void length(Call& call) { *call.out().as<int64_t>() = sequence_in(call).size(); }
 
 void infer_split(Inference& rule) {
   if (rule.has(1)) rule.expect(1, Integers);
@@ -127,12 +124,15 @@ void split(Call& call) {
   const Tensor& input = call.in(0);
   const size_t axis = call.axis(0);
   Layout part = input.layout();
+  std::vector<Tensor> items;
   for (const int64_t size : part_lengths(input.shape[axis], call.has(1) ? call.in(1) : Tensor{})) {
+    Watch::check();
     part.shape[axis] = size;
-    Shape& shape = sequence_out(call).emplace_back(input.gathered(part)).shape;
+    Shape& shape = items.emplace_back(input.gathered(part)).shape;
     if (drops_axis(call.node)) shape.erase(shape.begin() + static_cast<ptrdiff_t>(axis));
     part.offset += size * part.strides[axis];
   }
+  sequence_out(call) = Sequence(std::move(items));
 }
 
 // The items of the node's first input as values, or none if they cannot be told at load. PyTorch
@@ -184,7 +184,7 @@ void expand_concat(Builder& b) {
 }
 
 void concat(Call& call) {
-  std::vector<Tensor> items = sequence_in(call);
+  std::vector<Tensor> items = sequence_in(call).items();
   require(!items.empty(), "its sequence is empty");
   const bool stacks = call.attributes.flag("new_axis");
   const size_t rank = items[0].rank() + (stacks ? 1 : 0);
@@ -205,6 +205,7 @@ void concat(Call& call) {
   const Tensor result = Tensor::empty(items[0].dtype, shape);
   Layout part = result.layout();
   for (const Tensor& item : items) {
+    Watch::check();
     part.shape = item.shape;
     StridedCopy(item.dtype, item.layout(), part)(item.data, result.data);
     part.offset += item.shape[axis] * part.strides[axis];

@@ -4,6 +4,9 @@
 #include <algorithm>
 
 #include "base/copy.h"
+#include "base/sequence.h"
+#include "base/watch.h"
+#include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/iteration.h"
@@ -344,17 +347,16 @@ void infer_sequence_map(Inference& rule) {
 }
 
 void run_sequence_map(Call& call) {
-  call.in(0).expect(DType::Sequence);
-  const size_t count = call.in(0).items().size();
+  const int64_t count = Sequence::in(call.in(0)).size();
   std::vector<std::vector<Tensor>> sequences(call.output_count());
-  for (size_t step = 0; step < count; ++step) {
+  for (int64_t step = 0; step < count; ++step) {
     const Iteration iteration(step);
     std::vector<Tensor> inputs = inputs_between(call, 0, own_inputs(call.node));
     for (Tensor& input : inputs) {
       if (input.dtype != DType::Sequence) continue;
-      require(input.items().size() == count, "its sequences have ", count, " and ",
-              input.items().size(), " items");
-      input = Tensor(input.items()[step]);
+      const Sequence items = Sequence::in(input);
+      require(items.size() == count, "its sequences have ", count, " and ", items.size(), " items");
+      input = items[step];
     }
     std::vector<Tensor> results = run_body(call, "body", std::move(inputs));
     for (size_t i = 0; i < sequences.size(); ++i) {

@@ -6,6 +6,7 @@
 #endif
 
 #include "base/copy.h"
+#include "base/sequence.h"
 #include "runtime/memory_check.h"
 
 namespace graphkiln {
@@ -32,7 +33,7 @@ void check_input(const ValueInfo& info, const Tensor& tensor) {
   if (tensor.dtype != info.dtype)
     refuse(" has type ", tensor.dtype, ", but the model takes ", info.dtype);
   if (tensor.dtype == DType::Sequence && info.item != DType::Undefined) {
-    for (const Tensor& item : tensor.items()) {
+    for (const Tensor& item : Sequence::in(tensor).items()) {
       if (item.dtype != info.item)
         refuse(" holds ", item.dtype, ", but the model takes ", info.item);
     }
@@ -80,7 +81,7 @@ Tensor exclusive(Tensor tensor) {
     Budget::discharge(tensor.owner);
     return tensor;
   }
-  std::vector<Tensor> items = tensor.items();
+  std::vector<Tensor> items = Sequence::in(tensor).items();
   const DType dtype = std::exchange(tensor, {}).dtype;
   for (Tensor& item : items) item = exclusive(std::move(item));
   return Tensor::container(dtype, std::move(items));

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 from harness import check, normal, parse
@@ -89,6 +91,62 @@ def test_returned_items_share_nothing():
             np.testing.assert_array_equal(item, normal(2))
             item[:] = 0
     np.testing.assert_array_equal(x, normal(2))
+
+
+def test_edits_leave_every_older_version_as_it_was():
+    """The Loop edits at random, and each trip also reads the version that it started with."""
+    model = parse(
+        """g (seq(int64[]) s, int64[n] places, bool[n] adds, int64 n) => (edited, reads, s) {
+            edited, reads = Loop<body = b (i, c, old) => (c, new, read) {
+                place = Gather(places, i)
+                add = Gather(adds, i)
+                new = If<then_branch = t () => (more) { more = SequenceInsert(old, i, place) },
+                         else_branch = e () => (less) { less = SequenceErase(old, place) }>(add)
+                read = SequenceAt(old, place)
+            }>(n, , s)
+        }"""
+    )
+    random, start = np.random.default_rng(0), [ints(-i) for i in range(100)]
+    items, places, adds, reads = list(start), [], random.random(2000) < 0.6, []
+    for i, add in enumerate(adds):
+        places.append(random.choice([0, -1, random.integers(len(items))]))
+        reads.append(items[places[i]])
+        items.insert(places[i], ints(i)) if add else items.pop(places[i])
+    feeds = {"s": start, "places": ints(places), "adds": adds, "n": ints(len(adds))}
+    check(model, feeds, [items, ints(reads), start])
+
+
+TRIPS = {
+    "append": "new = SequenceInsert(old, i)",
+    "prepend": "new = SequenceInsert(old, i, zero)",
+    "erase": "new = SequenceErase(old)",
+    "rotate": "x = SequenceAt(old, zero) r = SequenceErase(old, zero) new = SequenceInsert(r, x)",
+    "carry": """size = SequenceLength(old) some = Greater(size, i)
+        new = If<then_branch = t () => (a) { a = Identity(old) },
+                 else_branch = e () => (s) {}>(some)""",
+}
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("name", TRIPS)
+def test_a_trip_does_not_copy_the_sequence(name, optimize):
+    """With copies, a trip would take about 30 times as long in the long run."""
+    text = f"""g (int64 n) => (length) {{
+        numbers = Range(zero, n, one)
+        s = SplitToSequence(numbers)
+        last, steps = Loop<body = b (i, c, old) => (c, new, i) {{ {TRIPS[name]} }}>(n, , s)
+        mapped = SequenceMap<body = m (p) => (p) {{}}>(last)
+        length = SequenceLength(mapped)
+    }}"""
+    model = graphkiln.load(parse(text, zero=ints(0), one=ints(1)), optimize=optimize, threads=1)
+
+    def seconds_per_trip(trips):
+        start = time.thread_time()
+        length = model.run({"n": ints(trips)})["length"]
+        assert length == trips * {"append": 2, "prepend": 2, "erase": 0}.get(name, 1)
+        return (time.thread_time() - start) / trips
+
+    assert seconds_per_trip(6400) < 8 * seconds_per_trip(200)
 
 
 def test_sequence_map_takes_sequences_tensors_and_captures():
