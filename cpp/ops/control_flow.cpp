@@ -10,6 +10,7 @@
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/iteration.h"
+#include "ops/no_trips.h"
 #include "ops/scratch.h"
 
 namespace graphkiln {
@@ -139,7 +140,7 @@ struct Stack {
     require(!is(item.dtype, Containers), "it cannot stack values of type ", item.dtype);
     Fact stacked{.dtype = item.dtype};
     if (!item.shape) return stacked;
-    // With no iteration, a size that only the body knows comes out as zero.
+    // With no iteration, a size that only running the body tells comes out as zero.
     Dims& shape = stacked.shape.emplace();
     for (const Dim& size : *item.shape) shape.push_back(size.is_constant() ? size : Dim::unknown());
     shape.insert(shape.begin() + position(shape.size()), count);
@@ -163,6 +164,7 @@ struct Stack {
     place.strides.erase(place.strides.begin() + at);
     const StridedCopy copy(dtype, items[0].layout(), place);
     for (int64_t i = 0; i < std::ssize(items); ++i) {
+      Watch::check();
       items[i].expect(result.dtype);
       require(items[i].shape == place.shape, "its output ", output, " has shape ", place.shape,
               " in one iteration and ", items[i].shape, " in another");
@@ -174,6 +176,41 @@ struct Stack {
     return static_cast<ptrdiff_t>(normalize_axis(axis, item_rank + 1));
   }
 };
+
+// Adds the facts about some inputs, with the contents of those that may be shapes.
+void append_facts(const Call& call, size_t begin, size_t end, std::vector<Fact>& facts) {
+  for (size_t i = begin; i < end; ++i) {
+    const Tensor& x = call.in(i);
+    const bool small = is(x.dtype, Numbers | Bools) && x.count() <= Fact::kMostElements;
+    facts.push_back(small ? Fact::of(x) : Fact{x.dtype, to_dims(x.shape)});
+    if (call.node.inputs[i] != nullptr) facts.back().item = call.node.inputs[i]->fact.item;
+  }
+}
+
+// Takes from `more` what `fact` leaves open.
+void sharpen(Fact& fact, const Fact& more) {
+  if (fact.dtype == DType::Undefined) fact.dtype = more.dtype;
+  if (!fact.shape) fact.shape = more.shape;
+  if (!fact.shape || !more.shape || fact.shape->size() != more.shape->size()) return;
+  for (size_t axis = 0; axis < fact.shape->size(); ++axis) {
+    if (!(*fact.shape)[axis].is_constant()) (*fact.shape)[axis] = (*more.shape)[axis];
+  }
+}
+
+// The importer notes the shape that a body declares for its k-th output in the attribute
+// "declared_k". This takes those off. `axis_of(output)` is where an output is stacked.
+void apply_declarations(Builder& b, size_t lead, size_t carried, const auto& axis_of) {
+  Attributes plain = b.attributes;
+  const auto name = [](size_t k) { return cat("declared_", k); };
+  for (const Attributes::Entry& entry : b.attributes) {
+    if (entry.name.starts_with("declared_")) plain.erase(entry.name);
+  }
+  if (plain.end() - plain.begin() == b.attributes.end() - b.attributes.begin()) return;
+  Values results = b.op(b.node.type, b.node.inputs, std::move(plain), b.node.outputs.size());
+  for (size_t i = carried; i < results.size(); ++i)
+    results[i] = with_declared_sizes(b, results[i], axis_of(i), b.attributes.ints(name(lead + i)));
+  b.replace(results);
+}
 
 // The state and the collected outputs of a Loop or Scan while it runs.
 struct Iterations {
@@ -192,13 +229,24 @@ struct Iterations {
     }
   }
 
-  void finish(Call& call, const auto& stack_of) const {
+  // `stack_of(output, item)` describes an output. The body's own outputs have `lead` more in front.
+  // `entry()` gives the facts about its inputs other than the captured, had it run.
+  void finish(Call& call, size_t lead, const auto& stack_of, const auto& entry) const {
+    const Graph& body = *call.attributes.get<Body>("body");
+    std::vector<Fact> foreseen;
+    if (!collected.empty() && collected[0].empty()) {
+      std::vector<Fact> inputs = entry();
+      append_facts(call, own_inputs(call.node), call.input_count(), inputs);
+      foreseen = foreseen_outputs(body, inputs);
+    }
     for (size_t i = 0; i < call.output_count(); ++i) {
       if (i < state.size()) {
         call.set(i, state[i]);
-      } else {
-        stack_of(i).write(call, i, collected[i - state.size()]);
+        continue;
       }
+      Fact item = without_contents(body.outputs()[lead + i]->fact);
+      if (!foreseen.empty()) sharpen(item, foreseen[lead + i]);
+      stack_of(i, item).write(call, i, collected[i - state.size()]);
     }
   }
 };
@@ -238,8 +286,16 @@ void run_loop(Call& call) {
     proceed = holds(results[0]);
     iterations.take(std::span(results).subspan(1));
   }
-  const Values& outputs = call.attributes.get<Body>("body")->outputs();
-  iterations.finish(call, [&](size_t i) { return Stack{outputs[i + 1]->fact}; });
+  const auto entry = [&] {
+    std::vector<Fact> facts{{DType::Int64, Dims{}}, {DType::Bool, Dims{}}};
+    append_facts(call, 2, own, facts);
+    return facts;
+  };
+  iterations.finish(call, 1, [](size_t, const Fact& item) { return Stack{item}; }, entry);
+}
+
+void expand_loop(Builder& b) {
+  apply_declarations(b, 1, carried_by_loop(b.node), [](size_t) { return 0; });
 }
 
 // How a Scan's operands divide, and along which axes it goes.
@@ -265,9 +321,9 @@ struct ScanForm {
     return static_cast<ptrdiff_t>(normalize_axis(setting("scan_input_axes", input), rank));
   }
 
-  Stack stack(size_t output) const {
-    return {attributes.get<Body>("body")->outputs()[output]->fact,
-            setting("scan_output_axes", output), setting("scan_output_directions", output) != 0};
+  Stack stack(size_t output, const Fact& item) const {
+    return {item, setting("scan_output_axes", output),
+            setting("scan_output_directions", output) != 0};
   }
 };
 
@@ -295,8 +351,9 @@ void infer_scan(Inference& rule) {
     count = unify(count.value_or(length), length, "the lengths of its scanned inputs");
   }
   for (size_t i = 0; i < rule.output_count(); ++i) {
-    rule.out(i) = i < form.carried ? Carried{i, i, i}.at_end(rule, body)
-                                   : form.stack(i).fact(count.value_or(Dim::unknown()));
+    rule.out(i) = i < form.carried
+                      ? Carried{i, i, i}.at_end(rule, body)
+                      : form.stack(i, body.outputs()[i]->fact).fact(count.value_or(Dim::unknown()));
   }
 }
 
@@ -327,7 +384,24 @@ void run_scan(Call& call) {
     std::vector<Tensor> results = run_body(call, "body", std::move(inputs));
     iterations.take(results);
   }
-  iterations.finish(call, [&](size_t i) { return form.stack(i); });
+  const auto entry = [&] {
+    std::vector<Fact> facts;
+    append_facts(call, 0, form.carried, facts);
+    for (size_t i = form.carried; i < form.own; ++i) {
+      Dims shape = to_dims(call.in(i).shape);
+      shape.erase(shape.begin() + form.axis(i, shape.size()));
+      facts.push_back({call.in(i).dtype, std::move(shape)});
+    }
+    return facts;
+  };
+  iterations.finish(
+      call, 0, [&](size_t i, const Fact& item) { return form.stack(i, item); }, entry);
+}
+
+void expand_scan(Builder& b) {
+  const ScanForm form(b.node);
+  apply_declarations(b, 0, form.carried,
+                     [&](size_t i) { return form.setting("scan_output_axes", i); });
 }
 
 std::vector<Fact> enter_sequence_map(Inference& rule) {
@@ -384,6 +458,7 @@ const Operators registered{
      .types = Anything,
      .infer = infer_loop,
      .kernel = run_loop,
+     .expand = expand_loop,
      .enter = enter_loop},
     {.name = "Scan",
      .inputs = kSome,
@@ -391,6 +466,7 @@ const Operators registered{
      .types = Anything,
      .infer = infer_scan,
      .kernel = run_scan,
+     .expand = expand_scan,
      .enter = enter_scan},
     {.name = "SequenceMap",
      .inputs = kSome,
