@@ -98,6 +98,19 @@ const GraphProto* taken_branch(const NodeProto& proto, const Arguments& argument
   return found != arguments.end() ? found->second->body.get() : nullptr;
 }
 
+// They shape what a Loop or Scan stacks if it makes no trip: see ops/no_trips.h.
+void note_declared_shapes(Node& node, const Arguments& arguments) {
+  if ((node.type != "Loop" && node.type != "Scan") || !node.attributes.has("body")) return;
+  const GraphProto* body = arguments.at("body")->body.get();
+  for (size_t i = 0; body != nullptr && i < body->outputs.size(); ++i) {
+    const auto& axes = body->outputs[i].shape;
+    if (!axes || axes->empty()) continue;
+    Ints sizes;
+    for (const ValueInfo::Axis& axis : *axes) sizes.push_back(axis.size);
+    node.attributes.set(cat("declared_", i), std::move(sizes));
+  }
+}
+
 bool same_facts(const Fact& a, const Fact& b) {
   return a.dtype == b.dtype && a.shape == b.shape && a.item == b.item && a.optional == b.optional;
 }
@@ -343,6 +356,7 @@ class Importer {
       if (!attribute->body) node.attributes.set(name, attribute->value);
     }
     if (has_bodies && !add_bodies(node, site)) return {};
+    note_declared_shapes(node, site.arguments);
     const size_t before = site.scope.graph.nodes.size();
     Values results = upgrade(site.scope.graph, node, site.version);
     nodes_ += site.scope.graph.nodes.size() - before;  // a composite's parts

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx.parser
 import pytest
-from harness import check, normal, parse
+from harness import assert_close, check, normal, parse
 
 import graphkiln
 
@@ -176,6 +176,62 @@ def test_scan_of_nothing_and_of_unequal_lengths():
     check(model, {"start": start, "x": nothing, "z": nothing}, [start, nothing, nothing])
     with pytest.raises(graphkiln.InputError, match="lengths of its scanned inputs"):
         graphkiln.load(model).run({"start": start, "x": normal(3, 2), "z": normal(4, 2)})
+
+
+def check_saved(model, feeds, expected, folder):
+    check(model, feeds, expected)
+    graphkiln.load(model).save(folder / "model.kiln")
+    for source in (folder / "model.kiln", graphkiln.load(model).to_onnx()):
+        assert_close(list(graphkiln.load(source).run(feeds).values()), expected)
+
+
+BRANCHES = "then_branch = t () => (p) { p = Neg(x) }, else_branch = e () => (x) {}"
+
+
+@pytest.mark.parametrize(
+    ("declared", "nodes", "item"),
+    [
+        ("float[2]", "z = Neg(x)", (2,)),
+        ("float[k]", "z = Concat<axis = 0>(x, a)", (4,)),
+        ("float[7]", "z = Neg(a)", (2,)),
+        ("float[k]", f"z = If<{BRANCHES}>(c)", (2,)),
+        ("float[j, k]", "z = Expand(x, sizes)", (3, 2)),
+        # Only the declaration tells these.
+        ("float[2]", "keep = Equal(x, x) z = Compress(x, keep)", (2,)),
+        ("float[2]", "z = SequenceAt(s, i)", (2,)),
+        ("float[k]", "z = SequenceAt(s, i)", (0,)),
+    ],
+)
+def test_a_loop_with_no_trips_keeps_the_shape_of_an_item(declared, nodes, item, tmp_path):
+    model = parse(
+        f"""g (int64 n, float[w] x, int64[2] sizes) => (y) {{
+            s = SplitToSequence(x, two)
+            last, y = Loop<body = b (int64 i, bool c, float[w] a) => (c, a, {declared} z) {{
+                {nodes}
+            }}>(n, , x)
+        }}""",
+        two=count(2),
+    )
+    feeds = {"n": count(0), "x": normal(2), "sizes": count([3, 1])}
+    check_saved(model, feeds, [np.zeros((0, *item), np.float32)], tmp_path)
+    one = graphkiln.load(model).run(feeds | {"n": count(1)})["y"]
+    assert one.shape == (1, *(size or 2 for size in item))
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_scan_of_nothing_keeps_the_shape_of_an_item(steps, tmp_path):
+    model = parse(
+        """g (float[n, w] x) => (y, z) {
+            y, z = Scan<num_scan_inputs = 1, scan_output_axes = [-1, 1],
+                        body = b (float[w] u) => (float[w] p, float[3] q) {
+                p = Neg(u)
+                keep = Equal(u, u)
+                q = Compress(u, keep)
+            }>(x)
+        }"""
+    )
+    x = normal(steps, 3)
+    check_saved(model, {"x": x}, [-x.T, x.T], tmp_path)
 
 
 def test_scan_of_opset_8_has_a_batch_axis():
