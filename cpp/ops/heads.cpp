@@ -1,5 +1,7 @@
 #include "ops/heads.h"
 
+#include <cmath>
+
 #include <algorithm>
 
 namespace graphkiln::heads {

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include <numeric>
+
 #include "base/thread_pool.h"
 #include "base/watch.h"
 #include "base/work.h"
