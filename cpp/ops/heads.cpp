@@ -1,8 +1,7 @@
 #include "ops/heads.h"
 
-#include <cmath>
-
 #include <algorithm>
+#include <cmath>
 
 namespace graphkiln::heads {
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-
 #include <numeric>
 
 #include "base/thread_pool.h"
