@@ -26,24 +26,26 @@ Dims with_last_two(const Dims& shape, const Dim& rows, const Dim& columns) {
   return result;
 }
 
-Dims scores_shape(const Dims& q, const Dims& k, const Dims* mask) {
-  unify(q.back(), k[k.size() - 2], "the widths of queries and keys");
-  const Dims scores =
-      broadcast(with_last_two(q, q[q.size() - 2], 1), with_last_two(k, 1, k.back()));
-  return mask != nullptr ? broadcast(scores, *mask) : scores;
-}
-
 void infer(Inference& rule) {
   rule.attributes.get<float>("scale");
   for (size_t i = 0; i < rule.input_count(); ++i) expect_float(rule, i);
   for (const Operand operand : {Query, Key, Val})
     require(rule.rank(operand) >= 2, "its input ", int{operand}, " is no matrix");
-  const Dims scores = scores_shape(rule.shape(Query), rule.shape(Key),
-                                   rule.has(Mask) ? &rule.shape(Mask) : nullptr);
+  const Dims& q = rule.shape(Query);
+  const Dims& k = rule.shape(Key);
   const Dims& v = rule.shape(Val);
-  unify(scores.back(), v[v.size() - 2], "the numbers of keys and values");
-  rule.set_shape(broadcast(with_last_two(scores, scores[scores.size() - 2], 1),
-                           with_last_two(v, 1, v.back())));
+  unify(q.back(), k[k.size() - 2], "the widths of queries and keys");
+  Dims mask = rule.has(Mask) ? rule.shape(Mask) : Dims{};
+  const Dim masked = mask.empty() ? 1 : std::exchange(mask.back(), 1);
+  Dims shape = broadcast(with_last_two(q, q[q.size() - 2], 1), with_last_two(k, 1, 1));
+  shape = broadcast(broadcast(shape, mask), with_last_two(v, 1, v.back()));
+  // An empty batch may count its keys in any way: see `grouped` among the rules.
+  if (shape[0] != 0) {
+    const auto keys = broadcast(k.back(), masked);
+    require(keys.has_value(), "its mask is for ", masked, " keys, but it has ", k.back());
+    unify(*keys, v[v.size() - 2], "the numbers of keys and values");
+  }
+  rule.set_shape(std::move(shape));
 }
 
 struct Attention {
