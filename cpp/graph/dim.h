@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -13,6 +14,9 @@ namespace graphkiln {
 
 // A size: a constant, or a polynomial over unknowns in normal form. `==` means provably equal, so
 // `!=` only means "not known to be equal"; use `differ` to prove a mismatch.
+//
+// A proof covers every run that is valid: one in which no node fails, and no arithmetic on sizes
+// overflows 64 bits. Any size may be zero.
 class Dim {
  public:
   Dim(int64_t value = 0) : value_(value) {}
@@ -23,6 +27,13 @@ class Dim {
   bool is_constant() const { return terms_ == nullptr; }
   int64_t value() const { return value_; }  // of a constant
   bool is_non_negative() const;
+  bool is_positive() const;
+  // Whether this is zero in every run in which `other` is.
+  bool vanishes_with(const Dim& other) const;
+  // Whether this equals `other` in every run in which `other` is not zero.
+  bool equals_unless_zero(const Dim& other) const;
+  // Whether this came from a division that fails if `other` is zero.
+  bool rules_out_zero(const Dim& other) const;
 
   friend bool operator==(const Dim& a, const Dim& b);
   friend Dim operator+(const Dim& a, const Dim& b);
@@ -34,14 +45,19 @@ class Dim {
   friend Dim max(const Dim& a, const Dim& b) { return a + b - min(a, b); }
   // The size that two sizes broadcast to, or nothing if they cannot.
   friend std::optional<Dim> broadcast(const Dim& a, const Dim& b);
+  // The size `a`, or the size `b` if `a` turns out zero.
+  friend Dim nonzero_or(const Dim& a, const Dim& b);
 
  private:
+  struct Atom;
   struct Term;
   using Terms = std::vector<Term>;
   static Dim normalized(Terms terms);
-  static Dim opaque(char function, const Dim& a, const Dim& b, bool non_negative);
   Terms terms() const;
-  uint64_t hash() const;
+  // Null unless this is one atom and no more.
+  const Atom* atom() const;
+  // An order of expressions, not of their values.
+  std::strong_ordering compare(const Dim& other) const;
 
   int64_t value_ = 0;
   std::shared_ptr<const Terms> terms_;

@@ -30,17 +30,8 @@ void infer_cast_to(Inference& rule, DType target) {
   require(target == DType::Undefined || is(target, kCastable), "cannot cast to ", target);
   rule.set_type(0, target);
   infer_same_shape(rule);
-  // Like Slice, this takes a size to fit in 32 bits.
-  if (rule.in(0).constant || (target != DType::Int64 && target != DType::Int32)) return;
-  rule.out().elements = rule.in(0).elements;
-  if (!rule.out().elements || target == DType::Int64) return;
-  for (Dim& dim : *rule.out().elements) {
-    if (dim.is_constant()) {
-      dim = static_cast<int32_t>(dim.value());
-    } else if (!dim.is_non_negative()) {
-      dim = Dim::unknown_integer();
-    }
-  }
+  if (!rule.in(0).constant && (target == DType::Int64 || target == DType::Int32))
+    rule.out().elements = rule.in(0).elements;
 }
 
 void infer_cast(Inference& rule) { infer_cast_to(rule, target_of(rule.attributes)); }

@@ -90,6 +90,11 @@ void Inference::settle(Fact& output) const {
   }
   check_size(*output.shape, "its result");
   if (!output.elements || output.constant) return;
+  if (output.dtype == DType::Int32) {
+    // A size may not fit in 32 bits, and symbols cannot wrap.
+    for (Dim& dim : *output.elements)
+      dim = dim.is_constant() ? static_cast<int32_t>(dim.value()) : Dim::unknown_integer();
+  }
   const auto shape = output.concrete_shape();
   if (!shape || count_of(*shape) != std::ssize(*output.elements) ||
       count_of(*shape) > Fact::kMostElements) {

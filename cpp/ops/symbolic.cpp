@@ -16,10 +16,9 @@ void combine_elements(Inference& rule, FunctionRef<Dim(const Dim&, const Dim&)> 
   auto left = broadcast_elements(rule, 0);
   const auto right = broadcast_elements(rule, 1);
   if (!left || !right) return;
-  // Symbols cannot wrap, so they do not meet numbers that fill over half of the type's bits.
-  const int64_t most = rule.dtype(0) == DType::Int32 ? INT16_MAX : INT32_MAX;
-  const auto huge = [&](const Dim& dim) {
-    return dim.is_constant() && (dim.value() > most || dim.value() < -most);
+  // Symbols cannot wrap, so they do not meet numbers of over 32 bits.
+  const auto huge = [](const Dim& dim) {
+    return dim.is_constant() && (dim.value() > INT32_MAX || dim.value() < -INT32_MAX);
   };
   for (size_t i = 0; i < left->size(); ++i) {
     Dim& dim = (*left)[i];

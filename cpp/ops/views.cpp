@@ -27,12 +27,27 @@ void infer_identity(Inference& rule) {
   rule.out().constant = {};
 }
 
-// Whether a size in a Reshape's target is the result's size: it may turn out to be -1, or a zero
-// that copies an axis. Where the input may be empty too, a zero is taken literally, since fusions
-// on dynamic models rest on these equalities.
-bool is_literal(const Dim& size, const std::optional<Dims>& input, bool zero_copies) {
-  if (size.is_constant()) return true;
-  return size.is_non_negative() && !(zero_copies && input && product(*input).is_constant());
+// The size of the result's axis, for a size in a Reshape's target that only a run knows. That may
+// turn out to be -1, or a zero that copies the input's axis.
+Dim resolved(const Dim& size, const std::optional<Dims>& input, size_t axis, bool zero_copies) {
+  const bool exists = input && axis < input->size();
+  if (exists && size == (*input)[axis]) return size;
+  if (!size.is_non_negative()) return Dim::unknown();
+  // A zero with no axis to copy is an error.
+  if (!zero_copies || (input && !exists)) return size;
+  return nonzero_or(size, input ? (*input)[axis] : Dim::unknown());
+}
+
+// A size is literal after all if its zero would leave no elements, and no other axis can be empty.
+void settle_by_count(Dims& shape, const Dims& requested, const Dim& count) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const Dim& size = requested[axis];
+    if (size.is_constant() || !size.is_non_negative() || !count.vanishes_with(size)) continue;
+    const auto is_filled = [&](const Dim& other) {
+      return &other == &shape[axis] || other.is_positive() || size.rules_out_zero(other);
+    };
+    if (std::ranges::all_of(shape, is_filled)) shape[axis] = size;
+  }
 }
 
 void infer_reshape(Inference& rule) {
@@ -51,13 +66,14 @@ void infer_reshape(Inference& rule) {
       require(!input || axis < input->size(), "the shape ", requested,
               " copies an axis that is missing");
       dim = input ? (*input)[axis] : Dim::unknown();
-    } else if (!is_literal(dim, input, zero_copies)) {
-      dim = Dim::unknown();
+    } else if (!dim.is_constant()) {
+      dim = resolved(dim, input, axis, zero_copies);
     }
     require(dim.is_non_negative() || !dim.is_constant(), "cannot reshape to ", requested);
   }
   if (input) {
     const Dim count = product(*input);
+    if (!free_axis) settle_by_count(shape, requested, count);
     const Dim given = product(shape);
     if (free_axis && given != 0) shape[*free_axis] = count / given;
     const bool ambiguous = free_axis && given == 0;
@@ -127,6 +143,9 @@ bool view_expanded(Inference& rule, size_t, Layout& layout) {
   return true;
 }
 
+// No axis is this long, and sums of such numbers do not overflow.
+constexpr int64_t kBeyondAnyAxis = int64_t{1} << 60;
+
 struct AxisSlice {
   size_t axis;
   Dim start, length;
@@ -136,10 +155,9 @@ struct AxisSlice {
 // Resolves an index that may count from the end, and clamps it.
 Dim clamped(const Dim& index, const Dim& size, const Dim& low, const Dim& high) {
   // Exporters spell "to the end" as a huge number.
-  constexpr int64_t huge = INT32_MAX;
   if (!size.is_constant() && index.is_constant()) {
-    if (index.value() >= huge) return high;
-    if (index.value() <= -huge) return min(low, high);
+    if (index.value() >= kBeyondAnyAxis) return high;
+    if (index.value() <= -kBeyondAnyAxis) return min(low, high);
   }
   if (index.is_non_negative()) return min(index, high);
   return index.is_constant() ? min(max(index + size, low), high) : Dim::unknown_integer();
@@ -162,8 +180,7 @@ std::vector<AxisSlice> slices_of(Inference& rule) {
     require(steps[i] != 0, "a step is zero");
     const size_t axis = normalize_axis(axes[i], shape.size());
     const Dim& size = shape[axis];
-    // No axis is this long, and the bound keeps the sums below from overflowing.
-    const int64_t step = std::clamp(steps[i], -(int64_t{1} << 60), int64_t{1} << 60);
+    const int64_t step = std::clamp(steps[i], -kBeyondAnyAxis, kBeyondAnyAxis);
     const Dim last = step > 0 ? size : size - 1;
     const Dim start = clamped(starts[i], size, 0, last);
     const Dim end = clamped(ends[i], size, step > 0 ? 0 : -1, last);

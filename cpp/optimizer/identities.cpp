@@ -54,7 +54,11 @@ Value* swap_last_axes_directly(Builder& b, const Match& m) {
   const Dims& folded = Builder::shape(m["folded"]);
   const size_t rank = shape.size();
   if (rank < 2 || permutation(m.node("swapped")) != Ints{0, 2, 1}) return nullptr;
-  if (folded[1] != shape[rank - 2] || folded[2] != shape[rank - 1]) return nullptr;
+  // Of an empty tensor only the final shape matters.
+  if (!folded[1].equals_unless_zero(shape[rank - 2]) ||
+      !folded[2].equals_unless_zero(shape[rank - 1])) {
+    return nullptr;
+  }
   std::swap(shape[rank - 2], shape[rank - 1]);
   if (shape != b.node.output()->fact.shape) return nullptr;
   Ints order(rank);

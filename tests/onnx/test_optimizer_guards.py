@@ -27,6 +27,131 @@ def test_a_computed_size_of_zero_copies_an_axis(length):
     check(model, {"x": normal(3, 4), "z": normal(length)})
 
 
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_computed_zero_copies_an_axis_of_an_empty_tensor(rows):
+    model = parse(
+        """g (float[n, 3] x) => (same, size) {
+            n = Shape<end = 1>(x)  target = Concat<axis = 0>(n, n)  r = Reshape(x, target)
+            size = Shape<start = 1>(r)  same = Equal(size, n)
+        }"""
+    )
+    check(model, {"x": normal(rows, 3)}, [np.array([rows == 3]), np.array([3])])
+
+
+@pytest.mark.parametrize("shape", ["n, 4", ""])
+def test_a_size_from_another_tensor_may_be_a_zero_that_copies(shape):
+    model = parse(
+        f"""g (float[{shape}] x, float[n] a, float[m] b) => (y) {{
+            n = Shape(a)  m = Shape(b)  there = Concat<axis = 0>(n, m)  r = Reshape(x, there)
+            back = Shape(r)  y = Sub(back, there)
+        }}"""
+    )
+    check(model, {"x": normal(0, 4), "a": normal(0), "b": normal(0)}, [np.array([0, 4])])
+
+
+def test_a_size_is_literal_if_a_zero_could_not_run():
+    model = parse(
+        """g (float[n, 4] x) => (y) {
+            n = Shape<end = 1>(x)  target = Concat<axis = 0>(one, n, four)  r = Reshape(x, target)
+            size = Shape<start = 1, end = 2>(r)  y = Equal(size, n)
+        }""",
+        one=[1],
+        four=[4],
+    )
+    assert check(model, {"x": normal(3, 4)}) == []
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, -(2**31)])
+def test_an_axis_may_be_longer_than_a_slice_of_32_bits(end):
+    text = "g (float[0, n] x) => (y) { s = Slice(x, start, end, axis)  y = Shape(s) }"
+    x = np.empty((0, 2**31 + 5), F)
+    model = parse(text, start=[0], end=[end], axis=[1])
+    check(model, {"x": x}, [np.array(x[:, :end].shape)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "length"),
+    [(np.int32, 1, 2**31), (np.int32, 30000, 3), (np.int64, 2**30, 8)],
+)
+def test_arithmetic_on_sizes_wraps(dtype, factor, length):
+    model = parse(
+        """g (float[0, n] x) => (y) {
+            n = Shape<start = 1>(x)  c = CastLike(n, f)  a = Mul(c, f)  b = Mul(a, f)
+            y = Less(b, zero)
+        }""",
+        f=dtype(factor),
+        zero=dtype(0),
+    )
+    check(model, {"x": np.empty((0, length), F)}, [np.array([True])])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 4), (0, 3, 5, 4)])
+def test_batch_axes_that_are_folded_for_a_transpose_stay_apart(shape):
+    model = parse(
+        """g (float[b, 3, n, 4] x) => (y) {
+            batch = Shape<end = 2>(x)  n = Shape<start = 2, end = 3>(x)
+            flat = Concat<axis = 0>(rest, n, four)  f = Reshape(x, flat)
+            t = Transpose<perm = [0, 2, 1]>(f)
+            whole = Concat<axis = 0>(batch, four, n)  y = Reshape(t, whole)
+        }""",
+        rest=[-1],
+        four=[4],
+    )
+    assert check(model, {"x": normal(*shape)}) == ["Transpose"]
+
+
+def test_a_count_of_heads_that_was_left_free_is_literal():
+    model = parse(
+        """g (float[m] x, float[b, n] z) => (y) {
+            b = Shape<end = 1>(z)  n = Shape<start = 1>(z)
+            split = Concat<axis = 0>(b, rest, n, four)  k = Reshape<allowzero = 1>(x, split)
+            flat = Concat<axis = 0>(rest, n, four)  f = Reshape(k, flat)
+            t = Transpose<perm = [0, 2, 1]>(f)
+            batch = Shape<end = 2>(k)  whole = Concat<axis = 0>(batch, four, n)
+            y = Reshape(t, whole)
+        }""",
+        rest=[-1],
+        four=[4],
+    )
+    assert check(model, {"x": normal(120), "z": normal(2, 5)}).count("Reshape") == 1
+
+
+def repeated_heads(allowzero, heads):
+    """Attention whose batch and number of keys are those of `z`, and not of the keys."""
+    return parse(
+        f"""g (float[b, 6, 2, 8] q, float[c, 2, 1, n, 8] x, float[d, m] z, float[1, 1, 1, k] mask)
+            => (y) {{
+            b = Shape<end = 1>(z)  n = Shape<start = 1>(z)
+            repeated = Concat<axis = 0>(b, apart, n, width)  e = Expand(x, repeated)
+            joined = Concat<axis = 0>(b, six, n, width)
+            v = Reshape<allowzero = {allowzero}>(e, joined)  k = Transpose<perm = [0, 1, 3, 2]>(v)
+            p = MatMul(q, k)  s = Add(p, mask)  w = Softmax(s)  y = MatMul(w, v)
+        }}""",
+        apart=[heads, 3],
+        six=[6],
+        width=[8],
+    )
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_heads_repeated_to_computed_sizes_are_not_copied(allowzero, heads):
+    model = repeated_heads(allowzero, heads)
+    feeds = {"q": normal(2, 6, 2, 8), "x": normal(1, 2, 1, 5, 8), "z": normal(2, 5)}
+    remaining = check(model, feeds | {"mask": normal(1, 1, 1, 5)})
+    assert {"graphkiln.Attention", "Squeeze"} <= set(remaining)
+
+
+@pytest.mark.parametrize(
+    ("allowzero", "x", "z", "masked"),
+    [(0, (0, 0), (0, 0), 3), (1, (0, 5), (0, 1), 1), (1, (2, 0), (1, 0), 0)],
+)
+def test_a_reshape_may_change_the_sizes_of_empty_keys(allowzero, x, z, masked):
+    feeds = {"q": normal(1, 6, 2, 8), "x": normal(x[0], 2, 1, x[1], 8), "z": normal(*z)}
+    feeds["mask"] = normal(1, 1, 1, masked)
+    check(repeated_heads(allowzero, 2), feeds, [np.zeros((z[0], 6, 2, 8), F)])
+
+
 def test_a_backward_slice_of_nothing_is_empty():
     text = "g (float[n] x) => (y) { s = Slice(x, far, far, axis, step)  y = Shape(s) }"
     check(parse(text, far=[-(2**62)], axis=[0], step=[-1]), {"x": normal(0)})

@@ -34,18 +34,35 @@ Value* unscaled(Value* operand, double& scale) {
 
 // Keys or values whose heads are repeated for a group of queries, as batch, heads, repeats, length
 // and width. The repeats are then strides and not copies. Null if they are not spelt so.
-Value* grouped(Value* operand) {
+//
+// Only in an empty batch may the length differ from the operand's, and there Attention ignores it.
+Value* grouped(Builder& b, Value* operand) {
   static const Pattern repeated("Reshape(expanded:Expand(x, target), shape)");
   Value* result = nullptr;
   repeated.match(operand, [&](const Match& m) {
     const auto& target = m["target"]->fact.elements;
     const auto& shape = m["expanded"]->fact.shape;
-    if (!target || target->size() != 5 || !shape || shape->size() != 5) return false;
-    const Dim heads = (*shape)[1] * (*shape)[2];
-    if (!heads.is_constant() ||
-        operand->fact.shape != Dims{(*target)[0], heads, (*target)[3], (*target)[4]})
+    const auto& joined = operand->fact.shape;
+    if (!target || target->size() != 5 || !shape || shape->size() != 5 || !joined ||
+        joined->size() != 4) {
       return false;
+    }
+    const Dim heads = (*shape)[1] * (*shape)[2];
+    const Dim& width = (*shape)[4];
+    if (!heads.is_constant() || heads.value() <= 1 || !width.is_constant() || width == 0 ||
+        (*joined)[0] != (*target)[0] || (*joined)[1] != heads ||
+        !(*joined)[2].equals_unless_zero((*target)[3]) || (*joined)[3] != width) {
+      return false;
+    }
     result = m["expanded"];
+    if ((*shape)[0] == (*joined)[0] || (*joined)[2].is_positive()) return true;
+    // With no keys, the Reshape can also change the size of the batch.
+    Value* sizes = m["target"];
+    if ((*target)[1] * (*target)[2] != heads || (*target)[4] != width) {
+      const Ints fixed{0, (*shape)[1].value(), (*shape)[2].value(), 0, width.value()};
+      sizes = b.op("Max", {sizes, b.ints(fixed)});
+    }
+    result = b.op("Reshape", {result, sizes}, {{"allowzero", int64_t{1}}});
     return true;
   });
   return result;
@@ -56,8 +73,8 @@ Value* grouped_attention(Builder& b, Value* q, Value* k, Value* v, Value* mask,
   const Node* transpose = k->producer;
   if (transpose == nullptr || transpose->type != "Transpose" || Builder::shape(q).size() != 4)
     return nullptr;
-  k = grouped(transpose->inputs[0]);
-  v = grouped(v);
+  k = grouped(b, transpose->inputs[0]);
+  v = grouped(b, v);
   if (k == nullptr || v == nullptr || permutation_of(transpose->attributes, 4) != Ints{0, 1, 3, 2})
     return nullptr;
   const Dim heads = Builder::shape(k)[1];
@@ -65,7 +82,6 @@ Value* grouped_attention(Builder& b, Value* q, Value* k, Value* v, Value* mask,
   if (Builder::shape(v)[1] != heads || Builder::shape(v)[2] != repeats) return nullptr;
   if (mask != nullptr && (Builder::shape(mask).size() != 4 || Builder::shape(mask)[1] != 1))
     return nullptr;
-  if (heads * repeats == 1) return nullptr;
   // A query with one head is broadcast to all.
   if (Builder::shape(q)[1] != heads * repeats)
     q = b.op("Expand", {q, b.ints({1, (heads * repeats).value(), 1, 1})});
