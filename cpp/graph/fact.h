@@ -11,7 +11,7 @@ namespace graphkiln {
 struct Fact {
   DType dtype = DType::Undefined;
   std::optional<Dims> shape;      // empty if even the rank is unknown; a container is a scalar
-  std::optional<Dims> elements;   // the contents of a short int64 or int32 tensor, such as a shape
+  std::optional<Dims> elements;   // the contents of a short shape, or of what is computed from one
   Tensor constant;                // the contents, where they are known in full
   DType item = DType::Undefined;  // the element type of a sequence's tensors
   bool optional = false;          // may be absent in a run, so its shape is unknown until then

@@ -33,9 +33,6 @@ void infer_comparison(Inference& rule) {
   rule.set_type(0, DType::Bool);
   infer_broadcast(rule);
   combine_elements(rule, &decide<Compare>);
-  // Booleans are known either as constants or not at all.
-  auto& elements = rule.out().elements;
-  if (elements && !to_ints(*elements)) elements.reset();
 }
 
 template <auto Compare, class... Others>
@@ -52,14 +49,18 @@ void infer_where(Inference& rule) {
   rule.set_type(0, rule.dtype(1));
   rule.expect_same_types(1, 2);
   rule.set_shape(broadcast(rule.shape(0), broadcast(rule.shape(1), rule.shape(2))));
-  const Tensor& condition = rule.in(0).constant;
   auto chosen = broadcast_elements(rule, 1);
   const auto others = broadcast_elements(rule, 2);
-  if (!condition || !chosen || !others) return;
-  const Shape shape = rule.out().concrete_shape().value_or(Shape{});
-  const Ints flags = condition.gathered(condition.layout().broadcast(shape)).to_ints();
-  for (size_t i = 0; i < flags.size(); ++i) {
-    if (flags[i] == 0) (*chosen)[i] = (*others)[i];
+  if (!chosen || !others) return;
+  auto flags = broadcast_elements(rule, 0);
+  if (const Tensor& condition = rule.in(0).constant) {
+    const Shape shape = rule.out().concrete_shape().value_or(Shape{});
+    flags = to_dims(condition.gathered(condition.layout().broadcast(shape)).to_ints());
+  }
+  if (!flags) return;
+  for (size_t i = 0; i < flags->size(); ++i) {
+    if (!(*flags)[i].is_constant()) (*chosen)[i] = Dim::unknown_integer();
+    if ((*flags)[i] == 0) (*chosen)[i] = (*others)[i];
   }
   rule.out().elements = std::move(chosen);
 }
