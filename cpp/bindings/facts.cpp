@@ -139,6 +139,8 @@ void bind_dims(nb::module_& module) {
   arithmetic("__mod__", "__rmod__", [](const Dim& a, const Dim& b) { return a - a / b * b; });
   type.def(
           "__eq__", [](const Dim& a, const Dim& b) { return a == b; }, nb::is_operator())
+      .def("equals_unless_zero",
+           [](const Dim& a, nb::handle b) { return a.equals_unless_zero(size_from_python(b)); })
       .def("__hash__", [](const Dim&) { return 0; })
       .def("__repr__", [](const Dim&) { return "?"; });
 }

@@ -88,7 +88,8 @@ def _keeps_leading_axes(node: Node, leading: int, inputs: Sequence[Value]) -> bo
 
     def respelt(axis: int) -> bool:
         free = not isinstance(before[axis], int) and not isinstance(after[axis], int)
-        return free and any((x.shape or ())[axis : axis + 1] == (after[axis],) for x in inputs)
+        sizes = (size for x in inputs for size in (x.shape or ())[axis : axis + 1])
+        return free and any(map(after[axis].equals_unless_zero, sizes))
 
     return len(before) == len(after) == leading and all(
         before[axis] == after[axis] or respelt(axis) for axis in range(leading)
