@@ -32,6 +32,13 @@ def check_memory(request, monkeypatch):
         monkeypatch.setenv("GRAPHKILN_CHECK_MEMORY", "1")
 
 
+@pytest.fixture(autouse=True)
+def check_rules(request, monkeypatch):
+    """A built-in rule that raises fails the test, unless the model is broken on purpose."""
+    if request.path.parent.name != "fuzz":
+        monkeypatch.setenv("GRAPHKILN_CHECK_RULES", "1")
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

@@ -27,7 +27,8 @@ Value* along_axis(Builder& b, Value* vector, size_t axis, size_t rank) {
 // In inference it is a scale and a shift per channel, which the rules below fold further.
 Value* split_batch_norm(Builder& b, const Match& m) {
   Value* x = m["x"];
-  if (b.attributes.flag("training_mode") || !has_full_precision(x)) return nullptr;
+  if (b.attributes.flag("training_mode") || !has_full_precision(x) || !m.has_ranks())
+    return nullptr;
   const size_t rank = Builder::shape(x).size();
   if (rank < 2 || !Builder::shape(x)[1].is_constant() || Builder::shape(m["scale"]).size() != 1)
     return nullptr;
@@ -47,7 +48,7 @@ Value* split_batch_norm(Builder& b, const Match& m) {
 
 // The matched constant as one number per output channel, or null if the fold does not apply.
 Value* per_channel(Builder& b, const Match& m) {
-  if (!m.is_closed() || !has_full_precision(m["w"])) return nullptr;
+  if (!m.is_closed() || !m.has_ranks() || !has_full_precision(m["w"])) return nullptr;
   if (m["bias"] != nullptr && !m["bias"]->constant()) return nullptr;
   const Dims& result = Builder::shape(m["conv"]);
   const Tensor& constant = m["c"]->constant();
@@ -96,7 +97,7 @@ Value* absorb_zero_padding(Builder& b, const Match& m) {
   if (m.node("pad").attributes.text("mode", "constant") != "constant") return nullptr;
   if (b.attributes.text("auto_pad", "NOTSET") != "NOTSET") return nullptr;
   const Ints added = m["pads"]->constant().to_ints();
-  const size_t rank = Builder::shape(m["w"]).size();
+  const size_t rank = m["w"]->fact.shape.value_or(Dims{}).size();
   if (rank < 3) return nullptr;
   Ints pads = b.attributes.ints("pads", Ints(2 * (rank - 2)));
   if (added.size() != 2 * rank || pads.size() != 2 * (rank - 2)) return nullptr;

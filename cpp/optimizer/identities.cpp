@@ -42,6 +42,7 @@ Value* drop_idle_transpose(Builder& b, const Match& m) {
 }
 
 Value* merge_transposes(Builder& b, const Match& m) {
+  if (!m.has_ranks()) return nullptr;
   const Ints inner = permutation(m.node("inner"));
   Ints outer = permutation(b.node);
   for (int64_t& axis : outer) axis = inner[axis];
@@ -50,6 +51,7 @@ Value* merge_transposes(Builder& b, const Match& m) {
 
 // Exporters fold the batch axes into one just to swap the last two.
 Value* swap_last_axes_directly(Builder& b, const Match& m) {
+  if (!m.has_ranks()) return nullptr;
   Dims shape = Builder::shape(m["x"]);
   const Dims& folded = Builder::shape(m["folded"]);
   const size_t rank = shape.size();
@@ -82,17 +84,19 @@ Value* fix_reshape_target(Builder& b, const Match& m) {
 }
 
 const Simplifications registered{
-    {"identity", {"Identity(x)", "Concat(x)", "Mul(x, 1)", "Div(x, 1)", "Pow(x, 1)"}, unchanged},
+    {"identity", {"Identity(x)", "Concat(x)", "Mul(x, 1)", "Div(x, 1)", "Pow(x, 1)"}, unchanged, 2},
     {"idle-cast", {"Cast(x)"}, if_same_type},
     {"idle-reshape",
      {"Reshape(x, shape)", "Flatten(x)", "Slice(x, start, end, axes?)"},
-     if_same_shape},
+     if_same_shape,
+     2},
     {"idle-expand", {"Expand(x, shape)"}, drop_idle_expand},
-    {"idle-transpose", {"Transpose(x)"}, drop_idle_transpose},
+    {"idle-transpose", {"Transpose(x)"}, drop_idle_transpose, 2},
     {"merge-transposes", {"Transpose(inner:Transpose(x))"}, merge_transposes},
     {"batched-transpose",
      {"Reshape(swapped:Transpose(folded:Reshape(x, inner)), outer)"},
-     swap_last_axes_directly},
+     swap_last_axes_directly,
+     1},
     {"reshape-target", {"Reshape(x, shape)"}, fix_reshape_target},
 };
 

@@ -13,13 +13,14 @@ bool averages_last_axis(const Node& mean) {
 }
 
 bool is_row_of(const Value* row, const Value* x) {
-  const Dims& shape = Builder::shape(x);
-  return !shape.empty() && row->fact.shape == Dims{shape.back()};
+  const auto& shape = x->fact.shape;
+  return shape && !shape->empty() && row->fact.shape == Dims{shape->back()};
 }
 
 Value* normalization(Builder& b, const Match& m, std::string type) {
   Value* x = m["x"];
-  if (x->fact.dtype != DType::Float32 || !m.is_closed() || !averages_last_axis(m.node("spread")))
+  if (x->fact.dtype != DType::Float32 || !m.has_ranks() || !m.is_closed() ||
+      !averages_last_axis(m.node("spread")))
     return nullptr;
   const Dims& shape = Builder::shape(x);
   if (shape.empty() || !shape.back().is_constant()) return nullptr;
@@ -28,7 +29,9 @@ Value* normalization(Builder& b, const Match& m, std::string type) {
 }
 
 Value* layer_norm(Builder& b, const Match& m) {
-  return averages_last_axis(m.node("mean")) ? normalization(b, m, "LayerNormalization") : nullptr;
+  return m.has_ranks() && averages_last_axis(m.node("mean"))
+             ? normalization(b, m, "LayerNormalization")
+             : nullptr;
 }
 
 Value* rms_norm(Builder& b, const Match& m) { return normalization(b, m, "RMSNormalization"); }
@@ -76,8 +79,8 @@ const Simplifications registered{
       "Sub(shifted:Sub(x, top:ReduceMax(x, $axes)), Log(sum:ReduceSum(Exp(shifted), $sum_axes)))"},
      softmax},
     {"layer-norm",
-     over_root_mean_square("centred:Sub(x, mean:ReduceMean(x, $mean_axes))", "centred"),
-     layer_norm},
+     over_root_mean_square("centred:Sub(x, mean:ReduceMean(x, $mean_axes))", "centred"), layer_norm,
+     1},
     {"rms-norm", over_root_mean_square("x", "x"), rms_norm},
     {"norm-scale",
      {"Mul(norm:LayerNormalization(x, $scale), $factor)",

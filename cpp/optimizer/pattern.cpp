@@ -37,6 +37,12 @@ Value* Match::operator[](std::string_view name) const {
   return found != names_.end() ? found->second : nullptr;
 }
 
+bool Match::has_ranks() const {
+  return std::ranges::all_of(names_, [](const auto& named) {
+    return named.second == nullptr || named.second->fact.shape;
+  });
+}
+
 bool Match::is_closed() const {
   const auto inside = [&](const Node* user) { return std::ranges::count(nodes_, user) > 0; };
   return std::all_of(nodes_.begin() + 1, nodes_.end(), [&](const Node* node) {

@@ -22,6 +22,8 @@ class Match {
   // Whether only the matched nodes use the values inside the match, so that replacing the root
   // removes them.
   bool is_closed() const;
+  // Whether the ranks of all the named values are known.
+  bool has_ranks() const;
   const auto& names() const { return names_; }
 
  private:

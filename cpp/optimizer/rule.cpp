@@ -1,38 +1,54 @@
 #include "optimizer/rule.h"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "base/watch.h"
 #include "optimizer/steering.h"
 
 namespace graphkiln {
 
+namespace {
+
+// A rule that fails costs only speed, so users are spared the error. Tests are not.
+void report_failure(std::string_view rule, const Node& node, const Error& error) {
+  const char* checks = std::getenv("GRAPHKILN_CHECK_RULES");
+  if (checks == nullptr || std::string_view(checks) != "1") return;
+  throw std::logic_error(cat("rule ", quote(rule), " failed at ", node.origin, ": ", error.what()));
+}
+
+}  // namespace
+
 void RuleSet::add(const std::vector<Rule>& rules) {
+  const auto order = [](const Entry& entry) { return std::pair(-entry.priority, entry.name); };
   for (const Rule& rule : rules) {
+    rule_names().emplace(rule.name);
     for (const std::string& text : rule.patterns) {
-      const Pattern pattern(text);
-      rule_names().emplace(rule.name);
-      entries_.emplace(pattern.root(), Entry{rule.name, pattern, rule.replace});
+      Entry entry{rule.name, rule.priority, Pattern(text), rule.replace};
+      std::vector<Entry>& rivals = entries_[entry.pattern.root()];
+      rivals.insert(std::ranges::upper_bound(rivals, order(entry), {}, order), std::move(entry));
     }
   }
 }
 
 bool RuleSet::apply(Graph& graph, Node& node) const {
-  for (auto [entry, end] = entries_.equal_range(node.type); entry != end; ++entry) {
-    const auto replace = [&, &rule = entry->second](const Match& match) {
-      Builder builder(graph, node);
-      Value* result = nullptr;
-      try {
-        result = rule.replace(builder, match);
-      } catch (const Error& error) {
-        // The nodes as they stand will report what is wrong with them, if they ever run.
-        if (error.fault() == Fault::Resource) throw;
-      }
-      if (result != nullptr) builder.replace(result);
-      return result != nullptr;
-    };
-    const auto match = [&] { return entry->second.pattern.match(node.output(), replace); };
-    if (attempt(entry->second.name, graph, node, match)) return true;
-  }
-  return false;
+  const auto found = entries_.find(node.type);
+  return found != entries_.end() && std::ranges::any_of(found->second, [&](const Entry& rule) {
+           const auto replace = [&](const Match& match) {
+             Builder builder(graph, node);
+             Value* result = nullptr;
+             try {
+               result = rule.replace(builder, match);
+             } catch (const Error& error) {
+               if (error.fault() == Fault::Resource) throw;
+               report_failure(rule.name, node, error);
+             }
+             if (result != nullptr) builder.replace(result);
+             return result != nullptr;
+           };
+           return attempt(rule.name, graph, node,
+                          [&] { return rule.pattern.match(node.output(), replace); });
+         });
 }
 
 RuleSet& simplifications() {

@@ -14,6 +14,8 @@ struct Rule {
   std::string_view name;
   std::vector<std::string> patterns;
   Value* (*replace)(Builder&, const Match&);
+  // Of the rules that match one node, the highest is tried first. Equal ones go by name.
+  int priority = 0;
 };
 
 // Rules, indexed by the operator at their root.
@@ -26,10 +28,11 @@ class RuleSet {
  private:
   struct Entry {
     std::string_view name;
+    int priority;
     Pattern pattern;
     Value* (*replace)(Builder&, const Match&);
   };
-  std::multimap<std::string, Entry> entries_;
+  std::map<std::string, std::vector<Entry>> entries_;  // in the order of trying
 };
 
 // The rules that suit every backend and leave plain ONNX. A static `Simplifications` adds to them.

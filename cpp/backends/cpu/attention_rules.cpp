@@ -97,6 +97,7 @@ Value* grouped_attention(Builder& b, Value* q, Value* k, Value* v, Value* mask,
 }
 
 Value* lower(Builder& b, const Match& m) {
+  if (!m.has_ranks()) return nullptr;
   for (const Value* operand : {m["q"], m["k"], m["v"]}) {
     if (!is_float(operand) || Builder::shape(operand).size() < 2) return nullptr;
   }

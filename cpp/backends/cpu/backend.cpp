@@ -20,9 +20,11 @@ constexpr std::array<std::string_view, 3> kIsaNames{"baseline", "avx2", "avx512"
 
 const NamedPass widening{"widen-float16"}, fusing{"fuse-elementwise"};
 
-std::multimap<std::string_view, bool (*)(Binder&)>& kernels() {
+using KernelTable = std::map<std::string_view, std::map<int, bool (*)(Binder&), std::greater<>>>;
+
+KernelTable& kernels() {
   // Never destroyed: other threads may still be running at exit.
-  static auto& table = *new std::multimap<std::string_view, bool (*)(Binder&)>;
+  static auto& table = *new KernelTable;
   return table;
 }
 
@@ -61,8 +63,10 @@ class CpuBackend final : public Backend {
   }
 
   bool bind(Binder& binder) const override {
-    const auto [first, last] = kernels().equal_range(binder.node().type);
-    return std::any_of(first, last, [&](const auto& kernel) { return kernel.second(binder); });
+    const auto found = kernels().find(binder.node().type);
+    return found != kernels().end() && std::ranges::any_of(found->second, [&](const auto& kernel) {
+             return kernel.second(binder);
+           });
   }
 
   bool joins() const override { return true; }
@@ -71,7 +75,8 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 Kernels::Kernels(std::initializer_list<Kernel> added) {
-  for (const auto& [type, bind] : added) kernels().emplace(type, bind);
+  for (const auto& [type, bind, priority] : added)
+    require(kernels()[type].emplace(priority, bind).second, type, " has two equal kernels");
 }
 
 Lowerings::Lowerings(Pass pass, std::initializer_list<Rule> rules) { lowerings(pass).add(rules); }

@@ -23,7 +23,7 @@ Layout as_matrices(const Shape& weights, int64_t groups) {
 
 Value* lower(Builder& b, const Match& m) {
   Value* w = m["w"];
-  const size_t rank = Builder::shape(w).size();
+  const size_t rank = w->fact.shape.value_or(Dims{}).size();
   if (!is_float(m["x"]) || rank < 3 || rank > 5 || product(Builder::shape(w)) == 0) return nullptr;
   const int64_t groups = b.attributes.integer("group", 1);
   const Tensor& weights = w->constant();

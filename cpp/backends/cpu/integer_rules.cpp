@@ -314,14 +314,15 @@ const std::string kOperands =
 const Lowerings regions{
     Pass::Regions,
     {
-        {"quantize-unsigned", {kQuantize}, quantize_unsigned},
+        {"quantize-unsigned", {kQuantize}, quantize_unsigned, 3},
         {"dequantize-unsigned",
          {"DequantizeLinear(graphkiln.Flip(x), scale, zero?)"},
          dequantize_unsigned},
         {"pool-unsigned", {"MaxPool(graphkiln.Flip(x))"}, pool_unsigned},
         {"pool-levels",
          {"QuantizeLinear(pool:MaxPool(real:DequantizeLinear(x, a, b?)), scale, zero?)"},
-         pool_levels},
+         pool_levels,
+         2},
         {"integer-product",
          {"MatMulInteger(x, $w, x_zero?, w_zero?)", kIntegerConv},
          lower_integers},
@@ -330,12 +331,13 @@ const Lowerings regions{
          lower_dequantized},
         {"integer-conv-to-floats",
          {"Cast(" + kIntegerConv + ")", "Cast(Add(" + kIntegerConv + ", $offsets))"},
-         convolve_to_floats},
+         convolve_to_floats,
+         1},
         {"integer-offsets", {"Add(y, $operand)"}, absorb_offsets},
         {"integer-cast", {"Cast(y)"}, absorb_cast},
         {"integer-scales", {"Mul(y, operand)"}, absorb_operand<kScales>},
         {"integer-bias", {"Add(y, $operand)"}, absorb_operand<kBias>},
-        {"integer-levels", {kQuantize}, absorb_quantization},
+        {"integer-levels", {kQuantize}, absorb_quantization, 1},
         {"integer-residual", {kQuantize}, absorb_residual},
     }};
 

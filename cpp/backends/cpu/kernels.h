@@ -13,6 +13,7 @@ namespace graphkiln::cpu {
 struct Kernel {
   std::string_view type;
   bool (*bind)(Binder&);
+  int priority = 0;  // the highest for a type is asked first; no two may be equal
 };
 struct Kernels {
   Kernels(std::initializer_list<Kernel> kernels);

@@ -61,6 +61,7 @@ Value* lower_clip(Builder& b, const Match& m) {
 
 // A formula would let the slope widen the input, which PRelu refuses.
 Value* lower_prelu(Builder& b, const Match& m) {
+  if (!m["slope"]->fact.shape) return nullptr;
   const Dims& slope = Builder::shape(m["slope"]);
   const Dims x = m["x"]->fact.shape.value_or(Dims{});
   const auto fits = [](const Dim& size, const Dim& full) { return size == 1 || size == full; };

@@ -102,9 +102,10 @@ void infer(Inference& rule) {
   expect_packed(rule, packed_shape(Layout::dense(weights)));
 }
 
-const Lowerings lowerings{Pass::Nodes,
-                          {{"matmul-transposed", {"MatMul(a, b:Transpose($w))"}, lower_transposed},
-                           {"matmul", {"MatMul(a, b)"}, lower}}};
+const Lowerings lowerings{
+    Pass::Nodes,
+    {{"matmul-transposed", {"MatMul(a, b:Transpose($w))"}, lower_transposed, 1},
+     {"matmul", {"MatMul(a, b)"}, lower}}};
 const Operators operators{{.name = "graphkiln.MatMul", .inputs = {2, kMany}, .infer = infer}};
 const Restorable restorable{"graphkiln.MatMul"};
 const Kernels kernels{{"graphkiln.MatMul", bind}};

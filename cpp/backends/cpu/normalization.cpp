@@ -67,7 +67,7 @@ bool bind_norm(Binder& binder) {
 // it.
 Value* lower_instance_norm(Builder& b, const Match& m) {
   Value* x = m["x"];
-  const size_t rank = Builder::shape(x).size();
+  const size_t rank = x->fact.shape.value_or(Dims{}).size();
   // Broadcasting would not notice a wrong number of channels in a run.
   if (!is_float(x) || rank < 3 || !Builder::shape(x)[1].is_constant()) return nullptr;
   Ints spatial(rank - 2);

@@ -143,11 +143,9 @@ const Operators operators{{.name = "graphkiln.Flip", .infer = infer_flip}};
 const Restorable restorable{"graphkiln.Flip"};
 
 const Kernels kernels{
-    {"QuantizeLinear", bind_linear<true>},
-    {"DequantizeLinear", bind_linear<false>},
-    {"DynamicQuantizeLinear", bind_dynamic},
-    {"graphkiln.Flip", bind_flip},
-    {"MaxPool", bind_max_pool},
+    {"QuantizeLinear", bind_linear<true>},   {"DequantizeLinear", bind_linear<false>},
+    {"DynamicQuantizeLinear", bind_dynamic}, {"graphkiln.Flip", bind_flip},
+    {"MaxPool", bind_max_pool, 1},
 };
 
 }  // namespace

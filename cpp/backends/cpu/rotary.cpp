@@ -35,11 +35,12 @@ Value* whole_of(const Value* part, size_t side) {
   const bool fits = (is_only(3, -1) || is_only(3, std::ssize(shape) - 1)) &&
                     (cut->input(4) == nullptr || is_only(4, 1)) &&
                     (side == 0 ? is_only(1, 0) : is_only(1, half) || is_only(1, -half));
-  return fits && Builder::shape(whole).back() == shape.back() ? whole : nullptr;
+  return fits && whole->fact.shape && Builder::shape(whole).back() == shape.back() ? whole
+                                                                                   : nullptr;
 }
 
 Value* lower(Builder& b, const Match& m) {
-  Value* x = whole_of(m["low"], 0);
+  Value* x = m.has_ranks() ? whole_of(m["low"], 0) : nullptr;
   if (x == nullptr || !is_float(x) || x != whole_of(m["high"], 1) || !m.is_closed() ||
       (m["x"] != nullptr && m["x"] != x)) {
     return nullptr;

@@ -19,7 +19,7 @@ Ints inverse(const Ints& permutation) {
 
 // The portable kernel moves whole pixels at a time once the channels are its last axis.
 Value* lower_resize(Builder& b, const Match& m) {
-  const Dims& shape = Builder::shape(m["x"]);
+  const Dims shape = m["x"]->fact.shape.value_or(Dims{});
   const bool few_channels = shape.size() < 3 || (shape[1].is_constant() && shape[1].value() < 8);
   if (!is_float(m["x"]) || few_channels || b.attributes.has("axes")) return nullptr;
   const Ints order = channels_last(shape.size());
@@ -106,6 +106,7 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
   const Tensor& weights = m["w"]->constant();
   const Attributes& given = b.attributes;
   // With the ranks known, the shape rule has checked the attributes.
+  if (!m.has_ranks()) return nullptr;
   const size_t spatial = Builder::shape(m["x"]).size() - 2;
   if (!is_float(m["x"]) || !b.node.output()->fact.shape || spatial > 3 || weights.count() == 0 ||
       given.integer("group", 1) != 1 || given.has("output_shape") ||
