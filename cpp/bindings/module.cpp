@@ -6,6 +6,7 @@
 #include <array>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/processor.h"
 #include "base/thread_pool.h"
 #include "bindings/arrays.h"
 #include "bindings/collectives.h"
@@ -120,6 +121,13 @@ nb::list operator_types(const Model& model) {
   return types;
 }
 
+nb::dict micro_kernels() {
+  nb::dict entries;
+  for (const cpu::MicroKernel* kernel : cpu::usable_micro_kernels())
+    entries[kernel->name] = kernel == &cpu::micro_kernel(kernel->operands);
+  return entries;
+}
+
 nb::dict metadata(const Model& model) {
   nb::dict entries;
   for (const auto& [key, value] : model.signature().metadata)
@@ -162,6 +170,8 @@ NB_MODULE(_core, module) {
       "data"_a, "The name and value of a serialized TensorProto.");
   module.def("operators", describe_operators, "Per entry: name, oldest opset, and how it runs.");
   module.def("instruction_set", cpu::instruction_set);
+  module.def("micro_kernels", micro_kernels,
+             "The GEMM kernels that can run here, each with whether it is the one in use.");
 }
 
 }  // namespace graphkiln

@@ -83,7 +83,8 @@ nb::list profile(Runner& runner, const nb::list& values) {
   run(runner, values, {.profile = &timings});
   nb::list rows;
   for (const StepTiming& t : timings)
-    rows.append(nb::make_tuple(to_python(t.node), t.kernel, t.seconds, t.flops, t.bytes));
+    rows.append(nb::make_tuple(to_python(t.node), t.kernel, t.seconds, t.flops, t.bytes,
+                               t.micro_kernel, t.inner_axis));
   return rows;
 }
 
@@ -100,7 +101,8 @@ void bind_runner(auto& type) {
           "run", [](Runner& runner, const nb::list& values) { return run(runner, values, {}); },
           "values"_a)
       .def("profile", profile<Runner>, "values"_a,
-           "Runs once; gives node, kernel, seconds, flops and bytes per step.")
+           "Runs once; gives node, kernel, seconds, flops, bytes, micro-kernel and inner axis per "
+           "step.")
       .def("binding_seconds", binding_seconds<Runner>, "values"_a,
            "Runs once; gives the time spent binding shapes.");
 }

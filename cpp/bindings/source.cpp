@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -16,7 +15,6 @@
 #include "bindings/operators.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/wire.h"
-#include "ops/restorable.h"
 
 namespace graphkiln {
 namespace {
@@ -141,7 +139,6 @@ void bind_sources(nb::module_& module) {
       .def("graph", &Source::graph, "Imports it anew.")
       .def("description", &Source::description, "Its producer, version, name and documentation.");
   module.def("build_id", build_id);
-  module.def("restorable_operators", restorable_ops);
 }
 
 }  // namespace graphkiln

@@ -13,14 +13,14 @@ target_compile_options(graphkiln_flags INTERFACE -Wall -Wextra -Wno-missing-fiel
 
 # An object library, because operators, rules and kernels register themselves and nothing refers to
 # them. It is apart from the module, which nanobind compiles for size.
-file(GLOB core_sources CONFIGURE_DEPENDS
-  ${cpp}/base/*.cpp ${cpp}/graph/*.cpp ${cpp}/ops/*.cpp ${cpp}/ops/*/*.cpp ${cpp}/onnx/*.cpp
-  ${cpp}/optimizer/*.cpp ${cpp}/runtime/*.cpp ${cpp}/backends/cpu/*.cpp
-  ${cpp}/backends/device/*.cpp ${cpp}/backends/device/*/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
+  ${cpp}/base/*.cpp ${cpp}/graph/*.cpp ${cpp}/ops/*.cpp ${cpp}/onnx/*.cpp ${cpp}/optimizer/*.cpp
+  ${cpp}/runtime/*.cpp ${cpp}/backends/cpu/*.cpp ${cpp}/backends/device/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/backends/cpu/microkernels/")
 add_library(graphkiln_core OBJECT ${core_sources})
 target_link_libraries(graphkiln_core PUBLIC graphkiln_flags Threads::Threads ${CMAKE_DL_LIBS})
 # Parsing these again for each source would take a third of the build.
 set(common_headers <array> <bit> <cmath> <functional> <map> <mutex> <numeric> <ranges> <set>
   <unordered_map> <graph/graph.h>)
 target_precompile_headers(graphkiln_core PRIVATE ${common_headers})
-include(${cpp}/backends/cpu/simd/variants.cmake)
+include(${cpp}/backends/cpu/microkernels/variants.cmake)

@@ -10,7 +10,6 @@
 #include "onnx/upgrade.h"
 #include "ops/builder.h"
 #include "ops/inference.h"
-#include "ops/restorable.h"
 
 namespace graphkiln {
 namespace {
@@ -267,7 +266,7 @@ class Importer {
     if (op == nullptr || site.version < op->since) {
       if (const auto message = ask_standard(site)) return call_standard(*message, site);
     }
-    const bool ours = (dialect_ == Dialect::Lowered && restorable_ops().contains(proto.type)) ||
+    const bool ours = (dialect_ == Dialect::Lowered && proto.type.starts_with("graphkiln.")) ||
                       (dialect_ == Dialect::Simplified && proto.type == "graphkiln.Fail");
     if (op == nullptr || !ours) check_supported(proto.type, site.version);
     if (site.orphaned) return survey_bodies(site);

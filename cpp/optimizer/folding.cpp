@@ -28,8 +28,8 @@ bool only_turns_weights(const Node& node) {
   if (node.type != "Transpose") return false;
   const Value* result = node.output();
   const Tensor& weights = node.inputs[0]->constant();
-  return weights.dtype == DType::Float32 && weights.rank() == 2 &&
-         weights.count() >= kLeastTurned && result->exposures == 0 &&
+  return widened(weights.dtype) == DType::Float32 && bits_of(weights.dtype) >= 16 &&
+         weights.rank() == 2 && weights.count() >= kLeastTurned && result->exposures == 0 &&
          std::ranges::all_of(result->users, [&](const Node* user) {
            return user->type == "MatMul" && user->inputs[0] != result &&
                   !user->inputs[0]->constant();

@@ -28,6 +28,12 @@ bool may_overwrite(const Launch& launch, int buffer) {
   return true;
 }
 
+int inner_axis(const Layout& layout) {
+  int axis = static_cast<int>(layout.rank()) - 1;
+  while (axis >= 0 && (layout.strides[axis] != 1 || layout.shape[axis] == 1)) --axis;
+  return axis;
+}
+
 }  // namespace
 
 Segment Binder::bind(const Schedule& schedule, size_t begin, std::span<const Slot> slots,
@@ -326,7 +332,9 @@ void Binder::emit(Launch launch) {
   const int now = static_cast<int>(patched_ != nullptr ? next_.steps++ : segment_.steps.size());
   Step step{.node = &node(),
             .kernel = launch.kernel,
+            .micro_kernel = launch.micro_kernel,
             .flops = launch.flops,
+            .inner_axis = launch.writes.empty() ? -1 : inner_axis(launch.writes[0]),
             .recordable = launch.recordable,
             .run = std::make_shared<const decltype(launch.run)>(std::move(launch.run))};
   const auto touch = [&](int index) {

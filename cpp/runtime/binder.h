@@ -16,7 +16,7 @@ class Inference;
 
 // One kernel call, as a backend describes it.
 struct Launch {
-  std::string_view kernel;  // a literal, for profiles
+  std::string_view kernel, micro_kernel;  // literals, for profiles
   std::vector<View> reads, writes;
   size_t workspace = 0;              // bytes per thread
   std::vector<size_t> overwritable;  // reads that the first write may replace, if laid out alike

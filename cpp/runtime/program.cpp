@@ -23,8 +23,8 @@ void run_timed(const Step& step, const Frame& frame, std::vector<StepTiming>& pr
   (*step.run)(frame);
   double seconds = seconds_since(start);
   for (size_t i = first_nested; i < profile.size(); ++i) seconds -= profile[i].seconds;
-  profile.push_back(
-      {step.node->origin, std::string(step.kernel), seconds, step.flops, step.traffic});
+  profile.push_back({step.node->origin, std::string(step.kernel), seconds, step.flops, step.traffic,
+                     step.micro_kernel, step.inner_axis});
 }
 
 // Refuses a segment as a whole, before any of it is allocated.

@@ -14,6 +14,8 @@ struct StepTiming {
   std::string node, kernel;
   double seconds;
   int64_t flops, bytes;
+  std::string_view micro_kernel;
+  int inner_axis;
 };
 
 struct RunOptions {

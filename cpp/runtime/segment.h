@@ -99,11 +99,12 @@ struct Step {
   };
 
   const Node* node;
-  std::string_view kernel;
+  std::string_view kernel, micro_kernel;
   std::vector<Operand> operands;
   int workspace = -1;
   size_t workspace_bytes = 0;
   int64_t flops = 0, traffic = 0;  // for profiles
+  int inner_axis = -1;             // likewise: the one along which its first result is contiguous
   bool recordable = false;
   std::shared_ptr<const std::function<void(const Frame&)>> run;
 };

@@ -25,7 +25,8 @@ class Extent(NamedTuple):
 def plan_key() -> bytes | None:
     """What a plan depends on. None if this build has no identity, and so trusts no plan."""
     build = _core.build_id()
-    return f"{build} {_core.instruction_set()}".encode() if build else None
+    chosen = (name for name, is_chosen in _core.micro_kernels().items() if is_chosen)
+    return " ".join([build, _core.instruction_set(), *chosen]).encode() if build else None
 
 
 def is_kiln(source: _core.Source) -> bool:

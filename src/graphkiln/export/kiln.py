@@ -6,10 +6,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from graphkiln import _core, _kiln
+from graphkiln import _kiln
 from graphkiln._core import Graph
 from graphkiln._files import replacing
-from graphkiln._graphs import all_nodes
 from graphkiln._kiln import Extent
 from graphkiln._recipe import Recipe
 from graphkiln.export.writer import Writer
@@ -57,17 +56,12 @@ class _Draft:
         self._file.write(header + _kiln.CHECKSUM.pack(zlib.crc32(header)))
 
 
-def _is_restorable(lowered: Graph) -> bool:
-    own = {node.type for node in all_nodes(lowered) if node.type.startswith("graphkiln.")}
-    return own <= _core.restorable_operators()
-
-
 def save(path: str | os.PathLike[str], recipe: Recipe, lowered: Graph | None) -> None:
     """`lowered` is what the CPU backend made of the recipe's simplified graph."""
     with replacing(path) as file:
         draft = _Draft(file)
         # The plan's weights come first and in running order, which suits reading ahead.
-        if lowered is not None and _is_restorable(lowered) and (key := _kiln.plan_key()):
+        if lowered is not None and (key := _kiln.plan_key()):
             draft.add_section("plan", Writer(lowered, draft.store).write({}).SerializeToString())
             draft.add_section("plan-key", key)
         graph = Writer(recipe.simplified(), draft.store).write(recipe.description())

@@ -33,7 +33,7 @@ class Peak(NamedTuple):
 
 def steps_of(model: Model, feeds: Mapping[str, Any]) -> list[Step]:
     """Runs once."""
-    return [Step(*row) for row in model._core.profile(model._ordered(feeds))]
+    return [Step(*row[:5]) for row in model._core.profile(model._ordered(feeds))]
 
 
 def flops(model: Model, feeds: Mapping[str, Any]) -> int:

@@ -1,0 +1,218 @@
+// Windows that treat each channel alone: depthwise convolution and pooling.
+
+#include "backends/cpu/conv/depthwise_pooling.h"
+
+#include <algorithm>
+
+#include "backends/cpu/microkernels/quantize.h"
+#include "backends/cpu/microkernels/windows.h"
+#include "base/budget_allocator.h"
+#include "base/thread_pool.h"
+#include "base/watch.h"
+#include "base/work.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+constexpr int64_t kRunElements = 4096, kPoolPixels = 64;
+// A wider line is cut into runs only once its result is known to fit in memory.
+constexpr int64_t kWidestKept = 1 << 20;
+// A timeout is noticed only between tasks, and this often while a line is cut.
+constexpr int64_t kMostTaskWork = 1 << 26, kOutputsPerLook = 1 << 16;
+
+// Output positions along an axis whose windows meet the input with the same taps.
+struct Run {
+  int64_t first, count;
+  int64_t first_tap, last_tap;
+  int64_t padded_taps;  // those within the input or its padding
+};
+
+Run run_at(const WindowAxis& axis, int64_t output) {
+  const int64_t start = position(axis, output, 0);
+  const auto taps_before = [&](int64_t limit) {
+    return std::min(ceil_div(std::max<int64_t>(limit - start, 0), axis.dilation), axis.kernel);
+  };
+  return {output, 1, taps_before(0), taps_before(axis.input),
+          taps_before(axis.input + axis.pad_end)};
+}
+
+BudgetedVector<Run> runs_of_line(const ImageWindow& window) {
+  const int64_t longest = round_up(ceil_div(kRunElements, window.channels), 8);
+  const auto taps = [](const Run& run) {
+    return std::tie(run.first_tap, run.last_tap, run.padded_taps);
+  };
+  BudgetedVector<Run> runs;
+  for (int64_t output = 0; output < window.axes[2].output; ++output) {
+    if (output % kOutputsPerLook == kOutputsPerLook - 1) Watch::check();
+    const Run next = run_at(window.axes[2], output);
+    if (!runs.empty() && runs.back().count < longest && taps(runs.back()) == taps(next)) {
+      ++runs.back().count;
+    } else {
+      runs.push_back(next);
+    }
+  }
+  return runs;
+}
+
+class Sweep {
+ public:
+  Sweep(const ImageWindow& window, bool counts_padding)
+      : window_(window), counts_padding_(counts_padding) {
+    if (window.axes[2].output <= kWidestKept) runs_ = runs_of_line(window);
+  }
+
+  size_t workspace() const {
+    size_t bytes = sizeof(Windows::Tap);
+    for (const WindowAxis& axis : window_.axes) bytes *= std::min(axis.kernel, axis.input);
+    return bytes;
+  }
+  int64_t operations() const {
+    return work_of({window_.batch, window_.output_pixels(), window_.channels, window_.taps()});
+  }
+
+  // Calls `apply(windows, first output pixel)` with all but the weights and the output filled in.
+  void run(const Frame& frame, FunctionRef<void(Windows&, int64_t)> apply) const {
+    const int64_t channels = window_.channels;
+    const int64_t lines = window_.batch * window_.axes[0].output * window_.axes[1].output;
+    const BudgetedVector<Run> late = runs_.empty() ? runs_of_line(window_) : BudgetedVector<Run>();
+    const std::span<const Run> runs = runs_.empty() ? late : runs_;
+    const bool whole_lines = lines >= 32 && operations() <= work_of({lines, kMostTaskWork});
+    const int64_t per_task = whole_lines ? std::ssize(runs) : 1;
+    const int64_t across = std::ssize(runs) / per_task;
+    parallel_for(lines * across, operations() / 4, [&](int64_t task, int thread) {
+      const auto& [depth, height, width] = window_.axes;
+      const int64_t line = task / across;
+      const int64_t plane = line / height.output;
+      const Run slab = run_at(depth, plane % depth.output);
+      const Run band = run_at(height, line % height.output);
+      auto* const taps = frame.scratch<Windows::Tap>(thread);
+      for (const Run& run : runs.subspan(task % across, per_task)) {
+        int64_t count = 0;
+        for (int64_t d = slab.first_tap; d < slab.last_tap; ++d) {
+          const int64_t z = plane / depth.output * depth.input + position(depth, slab.first, d);
+          for (int64_t h = band.first_tap; h < band.last_tap; ++h) {
+            const int64_t start =
+                (z * height.input + position(height, band.first, h)) * width.input;
+            for (int64_t w = run.first_tap; w < run.last_tap; ++w) {
+              taps[count++] = {(start + position(width, run.first, w)) * channels,
+                               ((d * height.kernel + h) * width.kernel + w) * channels};
+            }
+          }
+        }
+        const int64_t divisor =
+            counts_padding_ ? slab.padded_taps * band.padded_taps * run.padded_taps : count;
+        Windows windows{.x = frame.at(0),
+                        .x_step = width.stride * channels,
+                        .taps = taps,
+                        .tap_count = count,
+                        .divisor = static_cast<float>(std::max<int64_t>(divisor, 1)),
+                        .y_step = channels,
+                        .pixels = run.count,
+                        .channels = channels};
+        apply(windows, line * width.output + run.first);
+      }
+    });
+  }
+
+ private:
+  ImageWindow window_;
+  bool counts_padding_;
+  BudgetedVector<Run> runs_;
+};
+
+template <WindowRoutines::Apply WindowRoutines::* routine>
+bool bind_pool(Binder& binder) {
+  const View x = binder.input(0);
+  if (x.dtype != DType::Float32 || x.rank() > 5 || x.rank() < 3 || binder.node().outputs.size() > 1)
+    return false;
+  const ImageWindow window(binder.attributes(), x.shape,
+                           binder.attributes().get<Ints>("kernel_shape"));
+  const Sweep sweep(window, binder.attributes().flag("count_include_pad"));
+  const Ints order = channels_last(x.rank());
+  binder.emit({.kernel = "pool",
+               .reads = {binder.dense_input(0, order)},
+               .writes = {binder.output(0, order)},
+               .workspace = sweep.workspace(),
+               .flops = sweep.operations(),
+               .run = [sweep](const Frame& frame) {
+                 sweep.run(frame, [&](Windows& windows, int64_t pixel) {
+                   windows.y = frame.at(1) + pixel * windows.channels;
+                   (routines<WindowRoutines>().*routine)(windows);
+                 });
+               }});
+  return true;
+}
+
+bool bind_byte_max_pool(Binder& binder) {
+  constexpr int64_t kMostTaps = 1024;
+  const View x = binder.input(0);
+  if (x.dtype != DType::UInt8 || x.rank() > 5 || x.rank() < 3 || binder.node().outputs.size() > 1)
+    return false;
+  const auto& kernel = binder.attributes().get<Ints>("kernel_shape");
+  if (std::ranges::max(kernel) > kMostTaps || count_of(kernel) > kMostTaps) return false;
+  const ImageWindow window(binder.attributes(), x.shape, kernel);
+  const Ints order = channels_last(x.rank());
+  const auto run = [window](const Frame& frame) {
+    const int64_t pixels = window.batch * window.output_pixels();
+    const int64_t work = pixels * window.taps() * (window.channels / 16 + 4);
+    parallel_for(ceil_div(pixels, kPoolPixels), work, [&](int64_t task, int thread) {
+      const int64_t first = task * kPoolPixels;
+      const int64_t count = std::min(kPoolPixels, pixels - first);
+      auto* table = frame.scratch<const void*>(thread);
+      locate_taps(window, frame.at(0), 1, frame.at(1), first, count, table);
+      for (int64_t i = 0; i < count; ++i) {
+        routines<QuantizeRoutines>().maximum(table + i, count, window.taps(),
+                                             frame.at<uint8_t>(2) + (first + i) * window.channels,
+                                             window.channels);
+      }
+    });
+  };
+  binder.emit({.kernel = "pool",
+               .reads = {binder.dense_input(0, order),
+                         binder.constant(Tensor::zeros(x.dtype, {window.channels}))},
+               .writes = {binder.output(0, order)},
+               .workspace = kPoolPixels * window.taps() * sizeof(void*),
+               .run = run});
+  return true;
+}
+
+const Registration registered({
+    .kernels = {{"MaxPool", bind_byte_max_pool, 1},
+                {"MaxPool", bind_pool<&WindowRoutines::maximum>},
+                {"AveragePool", bind_pool<&WindowRoutines::average>}},
+});
+
+}  // namespace
+
+void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias) {
+  const Ints order = channels_last(window.rank);
+  // Filters go innermost.
+  Ints weight_order = order;
+  std::swap(weight_order.front(), weight_order.back());
+  const Tensor& constant = binder.in(1).constant;
+  const View weights =
+      constant ? binder.constant(constant.gathered(constant.layout().transposed(weight_order)))
+               : binder.dense_input(1, weight_order);
+  const Sweep sweep(window, false);
+  Launch launch{.kernel = "depthwise",
+                .reads = {binder.dense_input(0, order), weights},
+                .workspace = sweep.workspace(),
+                .flops = 2 * sweep.operations()};
+  const Epilogue epilogue(binder, launch,
+                          {.shape = window.output_shape(window.channels),
+                           .order = order,
+                           .columns = window.channels,
+                           .bias = bias});
+  launch.run = [sweep, epilogue](const Frame& frame) {
+    sweep.run(frame, [&](Windows& windows, int64_t pixel) {
+      windows.weights = frame.at(1);
+      windows.y = static_cast<float*>(epilogue.result(frame, pixel));
+      windows.post_ops = epilogue.post_ops(frame, pixel, 0);
+      routines<WindowRoutines>().convolve(windows);
+      epilogue.complete(frame, pixel, 0, windows.pixels, windows.channels);
+    });
+  };
+  epilogue.emit(binder, std::move(launch));
+}
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,222 @@
+#include "backends/cpu/elementwise/float16.h"
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+#include <unordered_map>
+
+#include "backends/cpu/microkernels/float16.h"
+#include "backends/cpu/registry.h"
+#include "backends/cpu/weight_cache.h"
+#include "base/memory.h"
+#include "base/thread_pool.h"
+#include "ops/declared.h"
+#include "ops/inference.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+constexpr auto kCostly = std::to_array<std::string_view>(
+    {"Add", "Mul", "Sub", "ReduceMean", "AveragePool", "Conv", "ConvTranspose", "GRU",
+     "InstanceNormalization", "LSTM", "LayerNormalization", "MatMul", "MaxPool", "RMSNormalization",
+     "RNN", "Softmax", "com.microsoft.MatMulNBits"});
+// What these do depends on the type of their input.
+constexpr auto kTypeBound =
+    std::to_array<std::string_view>({"BitCast", "Cast", "CastLike", "QuantizeLinear"});
+// These are not continuous, nor is any operator that makes other things than floats of floats.
+constexpr auto kStepped = std::to_array<std::string_view>(
+    {"Bernoulli", "BitCast", "Ceil", "Floor", "GridSample", "Hardmax", "MaxRoiPool", "Mod",
+     "OneHot", "Range", "RoiAlign", "Round", "Shrink", "Sign", "ThresholdedRelu", "Unique"});
+
+bool reads_only_shape(const Node& node) { return node.type == "Shape" || node.type == "Size"; }
+
+bool is_stepped(const Node& node) {
+  if (node.op->enter != nullptr) {
+    return std::ranges::any_of(node.bodies(), [](const Graph* body) {
+      return std::ranges::any_of(body->nodes, is_stepped);
+    });
+  }
+  const auto holds = [](int types) {
+    return [=](const Value* value) { return value != nullptr && is(value->fact.dtype, types); };
+  };
+  if (reads_only_shape(node) || std::ranges::none_of(node.inputs, holds(Floats))) return false;
+  // Attention's guard against rows that see no key, which the fused kernel keeps.
+  const Node* source = node.inputs[0] != nullptr ? node.inputs[0]->producer : nullptr;
+  if (node.type == "IsNaN" && source != nullptr && source->type == "Softmax") return false;
+  return std::ranges::count(kStepped, node.type) > 0 || node.type.starts_with("ai.onnx.ml.") ||
+         is_declared(*node.op) || std::ranges::any_of(node.outputs, holds(Tensors & ~Floats));
+}
+
+// By number, the values whose rounding a step may magnify. `from_outputs` says that one follows.
+std::vector<bool> find_sensitive(const Graph& graph, bool from_outputs) {
+  std::vector<bool> sensitive(graph.value_count());
+  for (const Value* output : graph.outputs()) sensitive[output->number] = from_outputs;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    const bool passes_on = std::ranges::any_of(
+        node.outputs, [&](const Value* output) -> bool { return sensitive[output->number]; });
+    if (reads_only_shape(node) || !(passes_on || is_stepped(node))) continue;
+    for (const Value* input : node.inputs) {
+      if (input != nullptr) sensitive[input->number] = true;
+    }
+  }
+  return sensitive;
+}
+
+bool is_16_bit(const Value* value) {
+  return value != nullptr &&
+         (value->fact.dtype == DType::Float16 || value->fact.dtype == DType::BFloat16);
+}
+
+Float16Routines::Casts casts_of(DType narrow) {
+  const Float16Routines& all = routines<Float16Routines>();
+  return narrow == DType::Float16    ? all.float16
+         : narrow == DType::BFloat16 ? all.bfloat16
+                                     : Float16Routines::Casts{};
+}
+
+void cast(Float16Routines::Casts::Cast routine, const Tensor& from, const Tensor& to) {
+  parallel_ranges(from.count(), 1, [&](int64_t begin, int64_t end) {
+    routine(from.at(begin), to.at(begin), end - begin);
+  });
+}
+
+bool bind_cast(Binder& binder) {
+  const View x = binder.input(0);
+  const DType to = binder.out().dtype;
+  const auto routine = to == DType::Float32        ? casts_of(x.dtype).widen
+                       : x.dtype == DType::Float32 ? casts_of(to).narrow
+                                                   : nullptr;
+  if (routine == nullptr) return false;
+  binder.emit({.kernel = "cast",
+               .reads = {binder.dense_input(0, x.order())},
+               .writes = {binder.output(0, x.order())},
+               .run = [=, from = x.dtype, shape = Shape{x.count()}](const Frame& frame) {
+                 cast(routine, {from, shape, frame.at(0), nullptr},
+                      {to, shape, frame.at(1), nullptr});
+               }});
+  return true;
+}
+
+// A cast of weights that constant folding leaves alone. Lowering widens them just before they are
+// packed, narrow again, so that only one tensor at a time is ever float32.
+struct WidenWeights {
+  static constexpr std::string_view kType = "graphkiln.WidenWeights";
+
+  void infer(Inference& rule) const {
+    require(casts_of(rule.dtype(0)).widen != nullptr, "its input has no 16-bit floats");
+    rule.set_type(0, DType::Float32);
+    infer_same_shape(rule);
+  }
+  void bind(Binder& binder) const { bind_cast(binder); }
+};
+
+Value* widen_weights(Builder& b, const Match& m) {
+  const Tensor& narrow = m["w"]->constant();
+  const Tensor wide = empty_weights(DType::Float32, narrow.shape);
+  cast(casts_of(narrow.dtype).widen, narrow, wide);
+  release_pages(narrow.owner, narrow.data, narrow.bytes());
+  return b.constant(wide);
+}
+
+// Weights of products alone, or also a table that is tied to one.
+bool is_for_packing(const Value* value) {
+  const auto packs = [&](const Node* user) {
+    return user->type == "Transpose" || ((user->type == "MatMul" || user->type == "Conv") &&
+                                         user->inputs[0] != value && user->inputs[1] == value);
+  };
+  const auto may_read = [&](const Node* user) { return packs(user) || user->type == "Gather"; };
+  return value->constant() && std::ranges::any_of(value->users, packs) &&
+         std::ranges::all_of(value->users, may_read);
+}
+
+bool leaves_float32(const Value* value) {
+  return is_16_bit(value) && value->producer != nullptr && value->producer->type == "Cast" &&
+         is_float(value->producer->inputs[0]);
+}
+
+bool should_widen(const Node& node) {
+  const auto is_tensor = [](const Value* value) {
+    return value == nullptr || (is(value->fact.dtype, Tensors) && !value->fact.optional);
+  };
+  if (!std::ranges::all_of(node.inputs, is_tensor) || !std::ranges::all_of(node.outputs, is_tensor))
+    return false;
+  if (std::ranges::count(kCostly, node.type) > 0) return is_16_bit(node.inputs[0]);
+  const bool standard = node.type.find('.') == std::string::npos;
+  return standard && std::ranges::count(kTypeBound, node.type) == 0 && node.bodies().empty() &&
+         (node.op->flags & Random) == 0 && std::ranges::any_of(node.inputs, leaves_float32);
+}
+
+class Widener {
+ public:
+  Widener(Graph& graph, bool has_sensitive_outputs)
+      : graph_(graph), sensitive_(find_sensitive(graph, has_sensitive_outputs)) {}
+
+  bool run() {
+    bool changed = false;
+    for (auto next = graph_.nodes.begin(); next != graph_.nodes.end();) {
+      Node& node = *next++;
+      for (Graph* body : node.bodies()) {
+        // A loop's results come round again to the steps in its body.
+        const auto is_sensitive = [&](const Value* v) -> bool { return sensitive_[v->number]; };
+        changed |= Widener(*body, std::ranges::any_of(node.outputs, is_sensitive) ||
+                                      (node.type != "If" && is_stepped(node)))
+                       .run();
+      }
+      if (node.attributes.has(kReserved)) continue;
+      const Value* first = node.input(0);
+      if (should_widen(node) ||
+          (is_16_bit(first) &&
+           (is_for_packing(first) || (first->constant() && node.type == "Transpose")))) {
+        widen(node, next != graph_.nodes.end() ? &*next : nullptr);
+      } else if (node.type == "Cast" && is_float(node.output()) && wide_.contains(node.inputs[0])) {
+        graph_.replace_uses(node.output(), wide_[node.inputs[0]]);
+      }
+    }
+    graph_.sweep();
+    return changed || !wide_.empty();
+  }
+
+ private:
+  void widen(Node& node, Node* next) {
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      Value* input = node.inputs[i];
+      if (!is_16_bit(input)) continue;
+      if (Builder b(graph_, node); !wide_.contains(input)) {
+        wide_[input] = is_for_packing(input) ? build_node(b, WidenWeights{}, {input})[0]
+                                             : b.cast(input, DType::Float32);
+      }
+      graph_.set_input(node, i, wide_[input]);
+    }
+    Inference rule(node);
+    const std::vector<Fact>& facts = rule.run();
+    for (size_t i = 0; i < facts.size(); ++i) {
+      Value* output = node.outputs[i];
+      if (!is_16_bit(output) || facts[i].dtype != DType::Float32) continue;
+      Node& cast =
+          graph_.add_node("Cast", {}, 1, {{"to", static_cast<int64_t>(output->fact.dtype)}}, next);
+      cast.op = find_op(cast.type);
+      cast.origin = node.origin;
+      cast.output()->fact = output->fact;
+      output->fact = {.dtype = DType::Float32, .shape = output->fact.shape};
+      graph_.replace_uses(output, cast.output());
+      graph_.set_inputs(cast, {output});
+      if (!sensitive_[output->number] || node.op->view != nullptr) wide_[cast.output()] = output;
+    }
+  }
+
+  Graph& graph_;
+  std::vector<bool> sensitive_;
+  std::unordered_map<const Value*, Value*> wide_;  // what stands for each 16-bit value
+};
+
+const Registration registered({
+    .nodes = {lowered<WidenWeights>({1})},
+    .node_rules = {{"widen-weights", {"graphkiln.WidenWeights($w)"}, widen_weights}},
+    .kernels = {{"Cast", bind_cast}},
+});
+
+}  // namespace
+
+bool widen_float16(Graph& graph) { return Widener(graph, false).run(); }
+
+}  // namespace graphkiln::cpu

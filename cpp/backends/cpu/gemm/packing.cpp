@@ -1,0 +1,139 @@
+#include "backends/cpu/gemm/packing.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "backends/cpu/microkernels/float16.h"
+#include "backends/cpu/weight_cache.h"
+#include "base/thread_pool.h"
+
+namespace graphkiln::cpu {
+namespace {
+
+// Fewer weights than this stay float32.
+constexpr int64_t kPiece = 4096;
+constexpr int64_t kMostElements = int64_t{1} << 44;
+
+DType storage_of(Operands operands) {
+  return operands == Operands::F32xBF16  ? DType::BFloat16
+         : operands == Operands::F32xF16 ? DType::Float16
+         : operands == Operands::F32xF32 ? DType::Float32
+                                         : DType::Int32;
+}
+
+Shape packed_shape(const Panels& panels, int64_t matrices) {
+  return {matrices,
+          panels.bytes / static_cast<int64_t>(size_of(storage_of(panels.kernel->operands)))};
+}
+
+int64_t matrices_in(const Layout& layout) {
+  return count_of(std::span(layout.shape).first(layout.rank() - 2));
+}
+
+bool survives(const Tensor& weights, const Float16Routines::Casts& casts) {
+  std::atomic<bool> survived = weights.count() >= kPiece;
+  parallel_ranges(weights.count(), 1, [&](int64_t begin, int64_t end) {
+    std::array<uint16_t, kPiece> narrow;
+    std::array<float, kPiece> wide;
+    for (; begin < end && survived.load(std::memory_order_relaxed); begin += kPiece) {
+      const int64_t count = std::min(kPiece, end - begin);
+      casts.narrow(weights.at(begin), narrow.data(), count);
+      casts.widen(narrow.data(), wide.data(), count);
+      if (std::memcmp(weights.at(begin), wide.data(), count * sizeof(float)) != 0) survived = false;
+    }
+  });
+  return survived;
+}
+
+}  // namespace
+
+Panels Panels::nth(const void* start, int64_t index) const {
+  Panels result = *this;
+  result.data = static_cast<const char*>(start) + index * bytes;
+  return result;
+}
+
+Panels panels_for(Operands operands, Panels matrix) {
+  const MicroKernel& kernel = *(matrix.kernel = &micro_kernel(operands));
+  const int64_t rest = matrix.columns % kernel.columns;
+  matrix.panel_bytes = kernel.panel_bytes(matrix, kernel.columns);
+  matrix.bytes = checked_multiply(matrix.columns / kernel.columns, matrix.panel_bytes) +
+                 (rest > 0 ? kernel.panel_bytes(matrix, rest) : 0);
+  if (matrix.stride != 0) matrix.panel_bytes = kernel.columns * sizeof(float);
+  return matrix;
+}
+
+void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t size, void* to) {
+  const size_t axis = layout.rank() - 2;
+  const int64_t width = panels.kernel->columns;
+  const int64_t across = ceil_div(panels.columns, width);
+  const int64_t blocks = panels.block > 0 ? ceil_div(panels.depth, panels.block) : 1;
+  source.depth_stride = layout.strides[axis];
+  source.column_stride = layout.strides.back();
+  parallel_for(matrices_in(layout) * across, layout.count(), [&](int64_t task, int) {
+    const int64_t matrix = task / across;
+    const int64_t column = task % across * width;
+    PanelSource part = source;
+    part.data = static_cast<const char*>(source.data) +
+                (offset_of(layout, matrix, axis) + column * source.column_stride) *
+                    static_cast<int64_t>(size);
+    for (const float** numbers : {&part.scales, &part.zeros}) {
+      if (*numbers != nullptr) *numbers += (matrix * panels.columns + column) * blocks;
+    }
+    panels.kernel->pack(
+        panels, part, std::min(width, panels.columns - column),
+        static_cast<char*>(to) + matrix * panels.bytes + task % across * panels.panel_bytes);
+  });
+}
+
+Tensor packed(const Panels& panels, const PanelSource& source, const Layout& layout, size_t size) {
+  Tensor result =
+      empty_weights(storage_of(panels.kernel->operands), packed_shape(panels, matrices_in(layout)));
+  pack(panels, source, layout, size, result.data);
+  return result;
+}
+
+View pack_in_run(Binder& binder, const View& matrices, int64_t taps) {
+  const Panels panels = float_panels(matrices.shape[matrices.rank() - 2], matrices.shape.back());
+  View result = binder.temporary(DType::Float32, packed_shape(panels, matrices_in(matrices)));
+  binder.emit(
+      {.kernel = "pack", .reads = {matrices}, .writes = {result}, .run = [=](const Frame& frame) {
+         pack(panels, {.data = frame.at(0), .taps = taps}, matrices, sizeof(float), frame.at(1));
+       }});
+  return result;
+}
+
+Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands, int64_t taps) {
+  const std::string form = cat("floats", layout.shape, layout.strides, layout.offset, " ", taps);
+  Tensor result = WeightCache::once({weights}, form, [&] {
+    const auto& casts = routines<Float16Routines>();
+    const Operands narrowest = survives(weights, casts.bfloat16)  ? Operands::F32xBF16
+                               : survives(weights, casts.float16) ? Operands::F32xF16
+                                                                  : Operands::F32xF32;
+    return packed(panels_for(narrowest, {layout.shape[layout.rank() - 2], layout.shape.back()}),
+                  {.data = weights.as<float>(), .taps = taps}, layout, sizeof(float));
+  });
+  for (const Operands kind : {Operands::F32xF32, Operands::F32xBF16, Operands::F32xF16})
+    operands = storage_of(kind) == result.dtype ? kind : operands;
+  return result;
+}
+
+void Packing::check(std::initializer_list<Operands> allowed) const {
+  const int64_t count = count_of(shape);
+  require(count > 0 && count <= kMostElements && std::ranges::count(allowed, operands) > 0,
+          "it cannot pack weights of shape ", shape);
+}
+
+void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape) {
+  const Tensor& given = rule.in(input).constant;
+  require(given.dtype == dtype && given.shape == shape && given.count() > 0,
+          "its weights are not packed as its attributes say");
+}
+
+void expect_packed(Inference& rule, size_t input, const Panels& panels, int64_t matrices) {
+  expect_constant(rule, input, storage_of(panels.kernel->operands), packed_shape(panels, matrices));
+}
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backends/cpu/processor.h"
+#include "backends/cpu/registry.h"
+
+namespace graphkiln::cpu {
+
+// A number of floats, up to whole vectors.
+inline int64_t padded(int64_t count) {
+  return round_up(count, micro_kernel(Operands::F32xF32).lanes);
+}
+
+// Completes a matrix's description with the micro-kernel for these operands, and its sizes.
+Panels panels_for(Operands operands, Panels matrix);
+inline Panels float_panels(int64_t depth, int64_t columns) {
+  return panels_for(Operands::F32xF32, {depth, columns});
+}
+
+// Packs the matrices that lie in the last two axes of `layout`, whose elements have `size` bytes.
+// `source` is at the first of them, and lacks the strides.
+void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t size, void* to);
+// The same into a tensor of weights.
+Tensor packed(const Panels& panels, const PanelSource& source, const Layout& layout, size_t size);
+// The same for floats as a step, for operands that are not constant.
+View pack_in_run(Binder& binder, const View& matrices, int64_t taps = 1);
+
+// The parameters of a node with packed weights.
+struct Packing {
+  Shape shape;  // of the plain weights; empty if they are not packed
+  Operands operands = Operands::F32xF32;
+
+  void parameters(Parameters p) {
+    p("weights_shape", shape);
+    p("operands", operands);
+  }
+  // Checks the shape, which padding must not overflow, and that the operands are of these.
+  void check(std::initializer_list<Operands> allowed = {Operands::F32xF32, Operands::F32xBF16,
+                                                        Operands::F32xF16}) const;
+};
+
+// Packs float32 weights, in 16 bits if that changes none of them, and says which in `operands`.
+Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands,
+                   int64_t taps = 1);
+
+// Checks that an input is a constant of this type and shape.
+void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape);
+// The same for so many packed matrices.
+void expect_packed(Inference& rule, size_t input, const Panels& panels, int64_t matrices = 1);
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,12 @@
+#include "backends/cpu/microkernels/gemm/float_tiles.h"
+
+namespace graphkiln::cpu::GRAPHKILN_ISA {
+namespace {
+
+constexpr MicroKernel kF32 = float_kernel<float>("f32", Operands::F32xF32);
+constexpr MicroKernel kBF16 = float_kernel<BFloat16>("bf16", Operands::F32xBF16);
+constexpr MicroKernel kF16 = float_kernel<Float16>("f16", Operands::F32xF16);
+const MicroKernelEntry f32(kF32), bf16(kBF16), f16(kF16);
+
+}  // namespace
+}  // namespace graphkiln::cpu::GRAPHKILN_ISA

@@ -1,0 +1,247 @@
+#pragma once
+
+// Unsigned bytes times signed ones, with exact 32-bit sums, for any instruction that adds up the
+// four products of two words. A panel holds a row with each column's sum, a row of zero points,
+// then for each word of the left operand a row of words, and last each such row's saturation class.
+
+#include "backends/cpu/microkernels/bytes.h"
+#include "backends/cpu/microkernels/gemm/tiles.h"
+
+namespace graphkiln::cpu::GRAPHKILN_ISA {
+
+constexpr int64_t kWordBytes = 4;
+// Sums are stored this many rows at a time.
+constexpr int64_t kBandRows = int64_t{4} * kTileRows;
+using Band = int32_t[kBandRows][kTileColumns];
+
+// How far a word's products can be summed in 16 bits, in all columns of a panel.
+enum Saturation : uint8_t { kSafeWithNextWord, kSafeInPairs, kUnsafe };
+// Two weights whose sum is within this cannot saturate a 16-bit sum of their products.
+constexpr int kLargestPair = 128;
+
+GRAPHKILN_INLINE int64_t words_in(int64_t bytes) { return (bytes + kWordBytes - 1) / kWordBytes; }
+
+inline int64_t int8_panel_bytes(const Panels& p, int64_t columns) {
+  const int64_t words = p.taps * words_in(p.depth / p.taps);
+  return (2 + words) * padded(columns) * kWordBytes + (words + 63) / 64 * 64;
+}
+
+// A depthwise weight has a word to itself, and its zero point taken off.
+template <bool Depthwise>
+void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* panel) {
+  const int64_t piece = p.depth / p.taps;
+  const int64_t stride = padded(columns) * kWordBytes;
+  const int flip = s.is_unsigned ? kSignBit : 0;
+  __builtin_memset(panel, 0, int8_panel_bytes(p, columns));
+  for (int64_t c = 0; c < columns; ++c) {
+    const auto* from = static_cast<const uint8_t*>(s.data) + c * s.column_stride;
+    const int32_t zero = static_cast<int32_t>(s.zeros[c]) - flip;
+    char* to = panel + 2 * stride + c * kWordBytes;
+    char* saturation = panel + (2 + p.taps * words_in(piece)) * stride;
+    uint32_t sum = 0;
+    for (int64_t tap = 0; tap < p.taps; ++tap, from += piece) {
+      int earlier_up[2] = {}, earlier_down[2] = {};
+      for (int64_t k = 0; k < piece; k += kWordBytes, to += stride, ++saturation) {
+        int8_t word[kWordBytes] = {};
+        for (int64_t i = 0; i < least(kWordBytes, piece - k); ++i)
+          sum += (word[i] = static_cast<int8_t>(from[k + i] ^ flip)) - zero;
+        store_as(to, Depthwise ? word[0] - zero : load_as<int32_t>(word));
+        for (int pair = 0; pair < 2; ++pair) {
+          const int first = word[2 * pair], second = word[2 * pair + 1];
+          const int up = (first > 0 ? first : 0) + (second > 0 ? second : 0);
+          const int down = up - first - second;
+          if (up > kLargestPair || down > kLargestPair) *saturation = kUnsafe;
+          if (k > 0 && saturation[-1] != kUnsafe &&
+              (up + earlier_up[pair] > kLargestPair || down + earlier_down[pair] > kLargestPair))
+            saturation[-1] = kSafeInPairs;
+          earlier_up[pair] = up;
+          earlier_down[pair] = down;
+        }
+      }
+    }
+    store_as(panel + c * kWordBytes, sum);
+    store_as(panel + stride + c * kWordBytes, zero);
+  }
+}
+
+// Takes the zero points off some rows' sums, applies the post-ops, and stores them. The kernel has
+// taken `shift` off each byte of the rows.
+[[gnu::flatten]] inline void store_band(const Tiles& given, const Band& band, int64_t top,
+                                        int64_t rows, int32_t shift) {
+  const Tiles tiles = given;
+  const PostOps& post = tiles.post_ops;
+  const auto for_sums = [&](auto* result, auto write) {
+    for_vectors(tiles.columns, [&](int64_t c, int64_t lanes) {
+      const int64_t column = tiles.column + c;
+      const auto by_column = [&](const void* numbers) {
+        return numbers != nullptr ? load(static_cast<const float*>(numbers) + column, lanes)
+                                  : Vec{};
+      };
+      const auto offset =
+          WordVec(by_column(post.offsets)) -
+          load_as<WordVec>(tiles.b + c * kWordBytes) * uint32_t(post.a_zero - shift);
+      const auto zeros = load_as<WordVec>(tiles.b + (padded(tiles.columns) + c) * kWordBytes);
+      const Vec scale = by_column(post.scales);
+      const Vec bias = by_column(post.bias);
+      for (int64_t row = top; row < top + rows; ++row) {
+        WordVec sum = load_as<WordVec>(band[row - top] + c) + offset;
+        if (tiles.row_sums != nullptr) sum -= zeros * uint32_t(tiles.row_sums[row]);
+        write(result + row * tiles.c_stride + column, IntVec(sum),
+              to_floats(IntVec(sum)) * scale + bias, row * post.addend_stride + column, lanes);
+      }
+    });
+  };
+  if (post.requantization != nullptr) {
+    for_sums(static_cast<uint8_t*>(tiles.c), [&, q = *post.requantization](uint8_t* y, IntVec,
+                                                                           Vec real, int64_t at,
+                                                                           int64_t lanes) {
+      IntVec result = quantized(real, q.own);
+      if (post.residual != nullptr) {
+        const Vec other = to_floats(load_bytes(post.residual + at, lanes)) * q.factor + q.offset;
+        result = quantized(to_floats(result) * q.own_factor + other, q.sum);
+      }
+      store_bytes(y, result, lanes);
+    });
+  } else if (post.scales != nullptr) {
+    for_sums(static_cast<float*>(tiles.c),
+             [&](float* y, IntVec, Vec real, int64_t at, int64_t lanes) {
+               if (post.addend != nullptr) real += load(post.addend + at, lanes);
+               store(y, clamp(real, post.low, post.high), lanes);
+             });
+  } else {
+    for_sums(static_cast<int32_t*>(tiles.c),
+             [](int32_t* y, IntVec sum, Vec, int64_t, int64_t lanes) {
+               __builtin_memcpy(y, &sum, lanes * sizeof *y);
+             });
+  }
+}
+
+// A `Dot` adds the products of two words to a sum in `kParts` steps, having taken `kShift` off each
+// left byte. One that can saturate names a `Safe` one, and can also `add_two` words at once.
+template <class Dot, int Rows, int Vectors>
+GRAPHKILN_INLINE void add_word(WordVec (&sums)[Rows][Vectors], const uint8_t* (&a)[Rows],
+                               int64_t& k, const char*& b) {
+  GRAPHKILN_UNROLL
+  for (int part = 0; part < Dot::kParts; ++part) {
+    // Loading again is cheaper than the registers that the first part's operands would hold.
+    if (Dot::kParts > 1) asm volatile("" : "+r"(b), "+r"(k));
+    WordVec weights[Vectors];
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < Vectors; ++v) weights[v] = load_as<WordVec>(b + v * sizeof(WordVec));
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const WordVec x = WordVec{} + load_as<uint32_t>(a[r] + k);
+      GRAPHKILN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        Dot::add(sums[r][v], x, weights[v], part);
+#ifdef __x86_64__
+        asm volatile("" : "+v"(sums[r][v]));  // or the additions are put off, and spill
+#endif
+      }
+    }
+  }
+}
+
+template <class Dot, int Rows, int Vectors>
+[[gnu::noinline]] void multiply_words(const Tiles& tiles, int64_t top, int32_t* to) {
+  WordVec sums[Rows][Vectors] = {};
+  const int64_t words = words_in(tiles.depth);
+  const char* b = tiles.b + 2 * Vectors * sizeof(WordVec);
+  const char* saturation = b + tiles.taps * words * Vectors * sizeof(WordVec);
+  const Prefetch::Stream stream = take_stream(*tiles.prefetch, tiles.taps * words);
+  const char* ahead = stream.at;
+  int64_t tap = 0;
+  do {
+    const uint8_t* a[Rows];
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const void* piece = tiles.a[tap * tiles.rows + least(top + r, tiles.rows - 1)];
+      a[r] = static_cast<const uint8_t*>(piece) + words * kWordBytes;
+    }
+    int64_t k = -words * kWordBytes;
+    const auto step = [&]() __attribute__((always_inline)) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += stream.step;
+      b += Vectors * sizeof(WordVec);
+      k += kWordBytes;
+      ++saturation;
+    };
+    do {
+      if constexpr (!requires { typename Dot::Safe; }) {
+        add_word<Dot>(sums, a, k, b);
+      } else if (*saturation == kSafeWithNextWord && k < -kWordBytes) {
+        Dot::add_two(sums, a, k, b);
+        step();
+      } else if (*saturation != kUnsafe) {
+        add_word<Dot>(sums, a, k, b);
+      } else {
+        add_word<typename Dot::Safe>(sums, a, k, b);
+      }
+      step();
+    } while (k < 0);
+  } while (++tap < tiles.taps);
+
+  GRAPHKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < Vectors; ++v) store_as(to + r * kTileColumns + v * kLanes, sums[r][v]);
+  }
+}
+
+template <class Dot, int Vectors = kTileVectors>
+void multiply_int8(const Tiles& tiles) {
+  if constexpr (Vectors > 1) {
+    if (tiles.columns <= (Vectors - 1) * kLanes) return multiply_int8<Dot, Vectors - 1>(tiles);
+  }
+  alignas(Vec) Band band;
+  for (int64_t top = 0; top < tiles.rows; top += kBandRows) {
+    const int64_t rows = least(kBandRows, tiles.rows - top);
+    int64_t row = 0;
+    for (; row + kTileRows - 1 <= rows; row += kTileRows)
+      multiply_words<Dot, kTileRows, Vectors>(tiles, top + row, band[row]);
+    for (; row < rows; row += 2) multiply_words<Dot, 2, Vectors>(tiles, top + row, band[row]);
+    store_band(tiles, band, top, rows, Dot::kShift);
+  }
+}
+
+template <class Dot>
+void sum_rows(const Panels& p, const void* const* a, int64_t rows, int32_t* to) {
+  const int64_t piece = p.depth / p.taps;
+  for (int64_t row = 0; row < rows; ++row) {
+    WordVec sums{};
+    uint32_t sum = 0;
+    for (int64_t tap = 0; tap < p.taps; ++tap) {
+      const auto* x = static_cast<const uint8_t*>(a[tap * rows + row]);
+      int64_t k = 0;
+      for (; k + kLanes * kWordBytes <= piece; k += kLanes * kWordBytes) {
+        for (int part = 0; part < Dot::kParts; ++part)
+          Dot::add(sums, load_as<WordVec>(x + k), WordVec{} + 0x01010101, part);
+      }
+      for (; k < piece; ++k) sum += x[k] - Dot::kShift;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    to[row] = static_cast<int32_t>(sum);
+  }
+}
+
+template <class Dot>
+constexpr MicroKernel int8_kernel(const char* name, int priority = 0,
+                                  bool (*has_features)() = nullptr) {
+  return {.name = name,
+          .operands = Operands::U8xI8,
+          .priority = priority,
+          .isa = kIsa,
+          .has_features = has_features,
+          .rows = kTileRows,
+          .columns = kTileColumns,
+          .lanes = kLanes,
+          .weight_bits = 8,
+          .depth_step = kWordBytes,
+          .speed = 32,
+          .panel_bytes = int8_panel_bytes,
+          .pack = pack_int8<false>,
+          .multiply = multiply_int8<Dot>,
+          .sum_rows = sum_rows<Dot>};
+}
+
+}  // namespace graphkiln::cpu::GRAPHKILN_ISA

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backends/cpu/microkernels/isa.h"
+
+namespace graphkiln::cpu {
+
+enum class Fold : uint8_t { Sum, Max, Min };
+
+// Rows whose two halves pair off. `second` is zero if one half stands for both.
+struct RotaryPairs {
+  float* data;
+  int64_t second, row_stride;
+};
+
+// Routines on one contiguous row of `count` elements. `y` may be `x`.
+struct RowRoutines {
+  // y = e^(z - max z) for z = x * scale + mask, where the mask may be null. Returns the sum of y.
+  float (*exponentiate)(const float* x, float scale, const float* mask, float* y, int64_t count);
+  // The same with zeros for subnormal numbers, which would slow a product that follows.
+  decltype(exponentiate) exponentiate_flushed;
+  // out[i] = x . rows[i], for rows that are contiguous along the depth.
+  void (*dot_rows)(const float* x, const float* rows, int64_t row_stride, int64_t count,
+                   int64_t depth, float* out);
+  void (*scale)(const float* x, float factor, float* y, int64_t count);
+  // Layer normalization, or without `centre` RMS normalization. The bias may be null.
+  void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,
+                    bool centre, float* y, int64_t count);
+  // Folds `count` rows of `columns` elements, `stride` apart, into one, and divides it.
+  void (*fold)(Fold, const float* x, int64_t count, int64_t stride, int64_t columns, float divisor,
+               float* y);
+  // Turns each point (first half, second half) of some rows by its angle.
+  void (*rotate)(RotaryPairs x, RotaryPairs cos, RotaryPairs sin, RotaryPairs y, int64_t rows,
+                 int64_t pairs);
+
+  template <Isa>
+  static RowRoutines built_for();
+};
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "backends/cpu/microkernels/isa.h"
+#include "backends/cpu/microkernels/post_ops.h"
+
+namespace graphkiln::cpu {
+
+// Channel-last output pixels in a line, which all read their input at the same offsets.
+struct Windows {
+  struct Tap {
+    int64_t input, weight;  // offsets
+  };
+
+  const float* x;
+  int64_t x_step;  // from one output pixel's window to the next
+  const Tap* taps;
+  int64_t tap_count;
+  const float* weights;  // one per tap and channel, for `convolve`
+  float divisor;         // for `average`
+  float* y;
+  int64_t y_step;
+  int64_t pixels, channels;
+  PostOps post_ops;
+};
+
+struct WindowRoutines {
+  using Apply = void (*)(const Windows&);
+  Apply convolve, average, maximum;
+
+  template <Isa>
+  static WindowRoutines built_for();
+};
+
+}  // namespace graphkiln::cpu

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/function_ref.h"
+#include "base/tensor.h"
+
+namespace graphkiln::cpu {
+
+// Room for packed weights.
+Tensor empty_weights(DType dtype, Shape shape);
+
+// While it lives, the calling thread packs each weight once, however many nodes and bodies read it.
+class WeightCache {
+ public:
+  WeightCache();
+  WeightCache(const WeightCache&) = delete;
+  WeightCache& operator=(const WeightCache&) = delete;
+  ~WeightCache();
+
+  // What `pack` makes of the tensors that are present. `form` must spell all else that it depends
+  // on.
+  static Tensor once(std::initializer_list<Tensor> sources, std::string form,
+                     FunctionRef<Tensor()> pack);
+
+ private:
+  struct Entry {
+    std::vector<std::weak_ptr<void>> sources;  // once one is freed, another may get its address
+    Tensor packed;
+  };
+
+  std::map<std::string, Entry> entries_;
+  WeightCache* outer_;
+};
+
+}  // namespace graphkiln::cpu
