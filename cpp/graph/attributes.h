@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "base/tensor.h"
+#include "base/tensor/tensor.h"
 
 namespace graphkiln {
 

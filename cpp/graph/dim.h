@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/shape.h"
+#include "base/tensor/shape.h"
 
 namespace graphkiln {
 

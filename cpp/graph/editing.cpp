@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "base/memory.h"
+#include "base/system/memory.h"
 
 namespace graphkiln {
 namespace {

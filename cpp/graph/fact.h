@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "base/tensor.h"
+#include "base/tensor/tensor.h"
 #include "graph/dim.h"
 
 namespace graphkiln {

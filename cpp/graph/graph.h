@@ -34,7 +34,7 @@ struct Node {
   std::string rule;    // the rule that made it, if any
   const Op* op = nullptr;
   Attributes attributes;
-  std::shared_ptr<const void> prepared;  // see ops/prepared.h
+  std::shared_ptr<const void> prepared;  // see ops/core/prepared.h
   Values inputs;                         // null where an optional input is left out
   Values outputs;
   bool erased = false;

@@ -6,7 +6,7 @@
 
 #include "onnx/attribute_table.h"
 #include "onnx/upgrade.h"
-#include "ops/declared.h"
+#include "ops/core/custom_ops.h"
 
 namespace graphkiln {
 namespace {
@@ -37,7 +37,7 @@ std::optional<Formals> formals_of(std::string_view type) {
   const auto row = std::ranges::lower_bound(table, type, {}, &AttributeRow::type);
   const bool listed = row != table.end() && row->type == type;
   const Op* op = find_op(type);
-  if (op != nullptr ? is_declared(*op) || type.starts_with("graphkiln.") : !listed)
+  if (op != nullptr ? is_custom(*op) || type.starts_with("graphkiln.") : !listed)
     return std::nullopt;
   Formals formals;
   for (std::string_view rest = listed ? row->attributes : ""; !rest.empty();) {

@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "base/flat_map.h"
-#include "base/watch.h"
+#include "base/system/watch.h"
 #include "onnx/attribute_check.h"
 #include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/upgrade.h"
-#include "ops/builder.h"
-#include "ops/inference.h"
+#include "ops/core/builder.h"
+#include "ops/core/inference.h"
 
 namespace graphkiln {
 namespace {
@@ -97,7 +97,7 @@ const GraphProto* taken_branch(const NodeProto& proto, const Arguments& argument
   return found != arguments.end() ? found->second->body.get() : nullptr;
 }
 
-// They shape what a Loop or Scan stacks if it makes no trip: see ops/no_trips.h.
+// They shape what a Loop or Scan stacks if it makes no trip: see ops/control/no_trips.h.
 void note_declared_shapes(Node& node, const Arguments& arguments) {
   if ((node.type != "Loop" && node.type != "Scan") || !node.attributes.has("body")) return;
   const GraphProto* body = arguments.at("body")->body.get();

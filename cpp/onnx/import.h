@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/memory.h"
+#include "base/system/memory.h"
 #include "graph/graph.h"
 #include "onnx/proto.h"
 

@@ -1,7 +1,7 @@
 #include "onnx/old_control_flow.h"
 
-#include "ops/builder.h"
-#include "ops/op.h"
+#include "ops/core/builder.h"
+#include "ops/core/op.h"
 
 namespace graphkiln {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/watch.h"
+#include "base/system/watch.h"
 #include "onnx/wire.h"
 
 namespace graphkiln {

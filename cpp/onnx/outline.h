@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "base/file.h"
+#include "base/system/file.h"
 
 namespace graphkiln {
 

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "base/copy.h"
+#include "base/tensor/copy.h"
 #include "onnx/wire.h"
 
 namespace graphkiln {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "base/tensor.h"
+#include "base/tensor/tensor.h"
 #include "onnx/outline.h"
 
 namespace graphkiln {

@@ -5,8 +5,8 @@
 
 #include "onnx/upgrade_math.h"
 #include "onnx/upgrade_spatial.h"
-#include "ops/builder.h"
-#include "ops/op.h"
+#include "ops/core/builder.h"
+#include "ops/core/op.h"
 
 namespace graphkiln {
 namespace {

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "ops/builder.h"
+#include "ops/core/builder.h"
 
 namespace graphkiln {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/builder.h"
+#include "ops/core/builder.h"
 
 namespace graphkiln {
 

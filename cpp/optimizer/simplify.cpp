@@ -1,8 +1,10 @@
 #include "optimizer/simplify.h"
 
-#include "optimizer/folding.h"
-#include "optimizer/rule.h"
-#include "optimizer/steering.h"
+#include "optimizer/engine/options.h"
+#include "optimizer/engine/rule.h"
+#include "optimizer/passes/constant_folding.h"
+#include "optimizer/passes/cse.h"
+#include "optimizer/passes/inline_branches.h"
 
 namespace graphkiln {
 namespace {
@@ -15,7 +17,7 @@ const NamedPass folding{"fold-constants"}, inlining{"inline-branches"}, merging{
 void simplify_with(Folder& folder, Graph& graph) {
   bool changed = true;
   for (int round = 0; changed && round < kMostRounds; ++round) {
-    Repeats repeats;
+    CommonSubexpressions repeats;
     changed = rewrite(graph, [&](Node& node) {
       return attempt(folding.name, graph, node, [&] { return folder.fold(graph, node); }) ||
              attempt(inlining.name, graph, node,

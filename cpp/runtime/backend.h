@@ -1,7 +1,7 @@
 #pragma once
 
 #include "graph/graph.h"
-#include "runtime/binder.h"
+#include "runtime/bind/binder.h"
 #include "runtime/device.h"
 
 namespace graphkiln {
@@ -20,7 +20,7 @@ class Backend {
   virtual bool bind(Binder&) const { return false; }
 
   // Whether a Concat may keep its inputs' layout, and have them computed in their places.
-  virtual bool joins() const { return false; }
+  virtual bool concatenates_in_place() const { return false; }
 
   // Null if its kernels work in the host's memory.
   virtual const Device* device() const { return nullptr; }

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "base/function_ref.h"
-#include "runtime/segment.h"
+#include "runtime/bind/segment.h"
 
 namespace graphkiln {
 

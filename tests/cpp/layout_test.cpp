@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "base/tensor.h"
+#include "base/tensor/tensor.h"
 
 namespace graphkiln {
 namespace {

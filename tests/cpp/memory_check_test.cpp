@@ -1,10 +1,10 @@
-#include "runtime/memory_check.h"
+#include "runtime/memory/memory_check.h"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "runtime/planner.h"
+#include "runtime/memory/planner.h"
 
 namespace graphkiln {
 namespace {

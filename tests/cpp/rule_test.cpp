@@ -1,4 +1,4 @@
-#include "optimizer/rule.h"
+#include "optimizer/engine/rule.h"
 
 #include <gtest/gtest.h>
 

@@ -14,8 +14,8 @@ if(SANITIZERS MATCHES "address")
   target_compile_options(graphkiln_core PRIVATE -O1 -fsanitize-coverage=inline-8bit-counters,pc-table)
 else()
   target_compile_options(graphkiln_flags INTERFACE -O0)
-  # Unoptimized, it meets the fault of Clang 19 that ops/unary.cpp describes.
-  set_source_files_properties(${cpp}/ops/reductions.cpp PROPERTIES
+  # Unoptimized, it meets the fault of Clang 19 that ops/math/unary.cpp describes.
+  set_source_files_properties(${cpp}/ops/math/reductions.cpp PROPERTIES
     COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 endif()
 

@@ -7,7 +7,7 @@
 #include "backends/cpu/backend.h"
 #include "onnx/tensor_reader.h"
 #include "optimizer/simplify.h"
-#include "runtime/model.h"
+#include "runtime/execute/model.h"
 
 int main() try {
   using namespace graphkiln;

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_includes_point_down():
     layers = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
-    assert (layers[0], layers[-1]) == ("bindings", "base")
+    assert (layers[0], layers[-1]) == ("python", "base")
     upward = [
         f"{path.relative_to(ROOT)} includes {target}/"
         for depth, layer in enumerate(layers)

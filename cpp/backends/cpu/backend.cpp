@@ -4,8 +4,8 @@
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/processor.h"
 #include "backends/cpu/weight_cache.h"
+#include "optimizer/engine/options.h"
 #include "optimizer/simplify.h"
-#include "optimizer/steering.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -29,7 +29,7 @@ class CpuBackend final : public Backend {
   }
 
   bool bind(Binder& binder) const override { return bind_tuned_kernel(binder); }
-  bool joins() const override { return true; }
+  bool concatenates_in_place() const override { return true; }
 };
 
 }  // namespace

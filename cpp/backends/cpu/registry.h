@@ -3,9 +3,9 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/inference.h"
-#include "optimizer/rule.h"
-#include "runtime/binder.h"
+#include "ops/core/inference.h"
+#include "optimizer/engine/rule.h"
+#include "runtime/bind/binder.h"
 
 namespace graphkiln::cpu {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "base/memory.h"
+#include "base/system/memory.h"
 
 namespace graphkiln::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/function_ref.h"
-#include "base/tensor.h"
+#include "base/tensor/tensor.h"
 
 namespace graphkiln::cpu {
 

@@ -2,27 +2,27 @@
 
 #include <algorithm>
 
-#include "backends/device/recipe.h"
+#include "backends/device/lowering.h"
 #include "graph/communication.h"
-#include "ops/call.h"
-#include "ops/inference.h"
+#include "ops/core/call.h"
+#include "ops/core/inference.h"
 
 namespace graphkiln::device {
 namespace {
 
 constexpr size_t kMostNodesNamed = 3;  // for each obstacle
 
-std::map<std::string_view, Recipe>& registry() {
-  static std::map<std::string_view, Recipe> recipes;
-  return recipes;
+std::map<std::string_view, Lowering>& registry() {
+  static std::map<std::string_view, Lowering> lowerings;
+  return lowerings;
 }
 
 // In the node's own types or in wider ones, whichever the device can do.
-void follow(const Recipe& recipe, Emitter& e) {
-  const bool widens_first = recipe.precise && is(e.fact(0).dtype, Floats);
+void follow(const Lowering& lowering, Emitter& e) {
+  const bool widens_first = lowering.precise && is(e.fact(0).dtype, Floats);
   const auto emit = [&](bool widens) {
     e.widens = widens;
-    recipe.emit(e);
+    lowering.emit(e);
     return Array{};
   };
   e.either({[&] { return emit(widens_first); }, [&] { return emit(!widens_first); }});
@@ -71,11 +71,11 @@ std::string refusal(const std::vector<PluginBackend::Placement>& placements,
 
 }  // namespace
 
-Recipes::Recipes(std::initializer_list<Recipe> recipes) {
-  for (const Recipe& recipe : recipes) registry().emplace(recipe.name, recipe);
+Lowerings::Lowerings(std::initializer_list<Lowering> lowerings) {
+  for (const Lowering& lowering : lowerings) registry().emplace(lowering.name, lowering);
 }
 
-const Recipe* find_recipe(std::string_view name) {
+const Lowering* find_lowering(std::string_view name) {
   const auto found = registry().find(name);
   return found != registry().end() ? &found->second : nullptr;
 }
@@ -87,17 +87,17 @@ std::string PluginBackend::obstacle_to(const Node& node, const ValueSet& settled
     }
   }
   if (node.op->view != nullptr) return "";
-  const Recipe* recipe = find_recipe(node.type);
-  if (recipe == nullptr)
+  const Lowering* lowering = find_lowering(node.type);
+  if (lowering == nullptr)
     return cat("Graphkiln cannot express ", node.type, " in InfiniOps operators");
-  const Value* setting = node.input(recipe->setting);
+  const Value* setting = node.input(lowering->setting);
   if (setting != nullptr && setting->producer != nullptr && !settled.contains(setting)) {
-    return cat("its input ", recipe->setting, " is computed during the run");
+    return cat("its input ", lowering->setting, " is computed during the run");
   }
 
   Emitter rehearsal(*queue_, findings_, node, nullptr);
   try {
-    follow(*recipe, rehearsal);
+    follow(*lowering, rehearsal);
   } catch (const Emitter::UnknownRank&) {
     return "";  // its first run will tell
   } catch (const Error& error) {
@@ -141,10 +141,10 @@ void PluginBackend::lower(Graph& graph) const {
 
 bool PluginBackend::bind(Binder& binder) const {
   if (on_host_.contains(&binder.node())) return fallback_ && fallback_->bind(binder);
-  const Recipe* recipe = find_recipe(binder.node().type);
-  if (recipe == nullptr) unsupported("it cannot run on ", name_);
+  const Lowering* lowering = find_lowering(binder.node().type);
+  if (lowering == nullptr) unsupported("it cannot run on ", name_);
   Emitter emitter(*queue_, findings_, binder.node(), &binder);
-  follow(*recipe, emitter);
+  follow(*lowering, emitter);
   return true;
 }
 

@@ -53,7 +53,7 @@ class PluginBackend final : public Backend, Device {
   // Written by `lower` alone, before anything runs.
   mutable std::vector<Placement> placements_;
   mutable std::unordered_set<const Node*> on_host_;
-  mutable std::vector<Tensor> weights_;  // keeps those that recipes read on the device
+  mutable std::vector<Tensor> weights_;  // keeps those that lowerings read on the device
 };
 
 }  // namespace graphkiln::device

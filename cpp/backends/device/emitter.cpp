@@ -1,7 +1,7 @@
 #include "backends/device/emitter.h"
 
 #include "backends/device/arrays.h"
-#include "base/convert.h"
+#include "base/tensor/convert.h"
 
 namespace graphkiln::device {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "backends/device/queue.h"
 #include "base/function_ref.h"
-#include "runtime/binder.h"
+#include "runtime/bind/binder.h"
 
 namespace graphkiln::device {
 

@@ -1,6 +1,6 @@
 #include "backends/device/queue.h"
 
-#include "base/memory.h"
+#include "base/system/memory.h"
 
 namespace graphkiln::device {
 namespace {

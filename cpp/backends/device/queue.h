@@ -6,8 +6,8 @@
 #include <tuple>
 
 #include "backends/device/interface.h"
-#include "base/fork.h"
-#include "base/tensor.h"
+#include "base/system/fork.h"
+#include "base/tensor/tensor.h"
 
 namespace graphkiln::device {
 

@@ -3,14 +3,14 @@
 #include <charconv>
 #include <numeric>
 
-#include "base/convert.h"
-#include "base/copy.h"
-#include "base/watch.h"
-#include "ops/distinct.h"
-#include "ops/indexing.h"
-#include "ops/lookup.h"
+#include "base/system/watch.h"
+#include "base/tensor/convert.h"
+#include "base/tensor/copy.h"
 #include "ops/ml/predictor.h"
-#include "ops/scratch.h"
+#include "ops/support/indexing.h"
+#include "ops/support/lookup.h"
+#include "ops/support/scratch.h"
+#include "ops/tensor/distinct.h"
 
 namespace graphkiln::ml {
 namespace {

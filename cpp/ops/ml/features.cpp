@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "base/convert.h"
-#include "ops/lookup.h"
+#include "base/tensor/convert.h"
 #include "ops/ml/predictor.h"
+#include "ops/support/lookup.h"
 
 namespace graphkiln::ml {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "base/watch.h"
+#include "base/system/watch.h"
 
 namespace graphkiln::ml {
 namespace {

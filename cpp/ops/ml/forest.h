@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "base/tensor.h"
+#include "base/tensor/tensor.h"
 
 namespace graphkiln::ml {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/watch.h"
+#include "base/system/watch.h"
 #include "ops/ml/predictor.h"
 
 namespace graphkiln::ml {

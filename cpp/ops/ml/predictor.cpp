@@ -4,12 +4,12 @@
 #include <numbers>
 #include <numeric>
 
-#include "base/convert.h"
-#include "base/copy.h"
-#include "base/thread_pool.h"
-#include "base/watch.h"
-#include "base/work.h"
-#include "ops/lookup.h"
+#include "base/system/thread_pool.h"
+#include "base/system/watch.h"
+#include "base/system/work.h"
+#include "base/tensor/convert.h"
+#include "base/tensor/copy.h"
+#include "ops/support/lookup.h"
 
 namespace graphkiln::ml {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "ops/call.h"
-#include "ops/inference.h"
-#include "ops/prepared.h"
+#include "ops/core/call.h"
+#include "ops/core/inference.h"
+#include "ops/core/prepared.h"
 
 // What the classifiers and regressors of ai.onnx.ml share.
 namespace graphkiln::ml {

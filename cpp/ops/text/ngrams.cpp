@@ -1,12 +1,12 @@
 // TfIdfVectorizer, which counts n-grams.
 
-#include "base/thread_pool.h"
-#include "base/watch.h"
-#include "base/work.h"
-#include "ops/call.h"
-#include "ops/inference.h"
-#include "ops/lookup.h"
-#include "ops/prepared.h"
+#include "base/system/thread_pool.h"
+#include "base/system/watch.h"
+#include "base/system/work.h"
+#include "ops/core/call.h"
+#include "ops/core/inference.h"
+#include "ops/core/prepared.h"
+#include "ops/support/lookup.h"
 
 namespace graphkiln {
 namespace {

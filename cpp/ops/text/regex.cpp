@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/watch.h"
+#include "base/system/watch.h"
 #include "ops/text/utf8.h"
 
 namespace graphkiln {

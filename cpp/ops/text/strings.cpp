@@ -2,13 +2,13 @@
 
 #include <unordered_set>
 
-#include "base/budget.h"
-#include "base/thread_pool.h"
-#include "base/watch.h"
-#include "base/work.h"
-#include "ops/call.h"
-#include "ops/inference.h"
-#include "ops/prepared.h"
+#include "base/system/budget.h"
+#include "base/system/thread_pool.h"
+#include "base/system/watch.h"
+#include "base/system/work.h"
+#include "ops/core/call.h"
+#include "ops/core/inference.h"
+#include "ops/core/prepared.h"
 #include "ops/text/regex.h"
 #include "ops/text/utf8.h"
 

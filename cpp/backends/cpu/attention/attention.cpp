@@ -8,8 +8,8 @@
 
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/microkernels/rows.h"
-#include "base/thread_pool.h"
-#include "base/work.h"
+#include "base/system/thread_pool.h"
+#include "base/system/work.h"
 
 namespace graphkiln::cpu {
 namespace {

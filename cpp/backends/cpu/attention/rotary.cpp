@@ -5,7 +5,7 @@
 
 #include "backends/cpu/microkernels/rows.h"
 #include "backends/cpu/registry.h"
-#include "base/thread_pool.h"
+#include "base/system/thread_pool.h"
 
 namespace graphkiln::cpu {
 namespace {

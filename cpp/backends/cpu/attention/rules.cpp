@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/attention/attention.h"
-#include "ops/axes.h"
+#include "ops/support/axes.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -21,10 +21,11 @@ std::vector<std::string> spellings() {
   return patterns;
 }
 
+const Pattern kScaled("Mul(x, #factor)"), kRepeated("Reshape(expanded:Expand(x, target), shape)");
+
 // Moves a constant factor of an operand into `scale`.
 Value* unscaled(Value* operand, double& scale) {
-  static const Pattern scaled("Mul(x, #factor)");
-  scaled.match(operand, [&](const Match& m) {
+  kScaled.match(operand, [&](const Match& m) {
     scale *= m.number("factor");
     operand = m["x"];
     return true;
@@ -37,9 +38,8 @@ Value* unscaled(Value* operand, double& scale) {
 //
 // Only in an empty batch may the length differ from the operand's, and there Attention ignores it.
 Value* grouped(Builder& b, Value* operand) {
-  static const Pattern repeated("Reshape(expanded:Expand(x, target), shape)");
   Value* result = nullptr;
-  repeated.match(operand, [&](const Match& m) {
+  kRepeated.match(operand, [&](const Match& m) {
     const auto& target = m["target"]->fact.elements;
     const auto& shape = m["expanded"]->fact.shape;
     const auto& joined = operand->fact.shape;

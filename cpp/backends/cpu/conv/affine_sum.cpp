@@ -8,10 +8,10 @@
 #include "backends/cpu/conv/image_window.h"
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/microkernels/windows.h"
-#include "base/budget_allocator.h"
 #include "base/function_ref.h"
-#include "base/thread_pool.h"
-#include "ops/call.h"
+#include "base/system/budget_allocator.h"
+#include "base/system/thread_pool.h"
+#include "ops/core/call.h"
 
 namespace graphkiln::cpu {
 namespace {

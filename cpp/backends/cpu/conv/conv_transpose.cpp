@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "backends/cpu/conv/image_window.h"
-#include "ops/spelling.h"
+#include "ops/support/builder_helpers.h"
 
 namespace graphkiln::cpu {
 namespace {
 
-using spelling::transpose;
+using helpers::transpose;
 
 // Output `q * stride + phase` of a transposed convolution is the sum over j of input `q - j` times
 // tap `phase + j * stride`. So each phase is an ordinary convolution. These are some phases that

@@ -6,10 +6,10 @@
 
 #include "backends/cpu/microkernels/quantize.h"
 #include "backends/cpu/microkernels/windows.h"
-#include "base/budget_allocator.h"
-#include "base/thread_pool.h"
-#include "base/watch.h"
-#include "base/work.h"
+#include "base/system/budget_allocator.h"
+#include "base/system/thread_pool.h"
+#include "base/system/watch.h"
+#include "base/system/work.h"
 
 namespace graphkiln::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "backends/cpu/gemm/gemm.h"
-#include "ops/window.h"
+#include "ops/nn/window.h"
 
 namespace graphkiln::cpu {
 

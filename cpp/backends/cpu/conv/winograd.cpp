@@ -15,8 +15,8 @@
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/microkernels/winograd.h"
 #include "backends/cpu/weight_cache.h"
-#include "base/thread_pool.h"
-#include "base/work.h"
+#include "base/system/thread_pool.h"
+#include "base/system/work.h"
 
 namespace graphkiln::cpu {
 namespace {

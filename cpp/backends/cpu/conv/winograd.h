@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/builder.h"
+#include "ops/core/builder.h"
 
 namespace graphkiln::cpu {
 

@@ -8,10 +8,10 @@
 #include "backends/cpu/microkernels/float16.h"
 #include "backends/cpu/registry.h"
 #include "backends/cpu/weight_cache.h"
-#include "base/memory.h"
-#include "base/thread_pool.h"
-#include "ops/declared.h"
-#include "ops/inference.h"
+#include "base/system/memory.h"
+#include "base/system/thread_pool.h"
+#include "ops/core/custom_ops.h"
+#include "ops/core/inference.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -44,7 +44,7 @@ bool is_stepped(const Node& node) {
   const Node* source = node.inputs[0] != nullptr ? node.inputs[0]->producer : nullptr;
   if (node.type == "IsNaN" && source != nullptr && source->type == "Softmax") return false;
   return std::ranges::count(kStepped, node.type) > 0 || node.type.starts_with("ai.onnx.ml.") ||
-         is_declared(*node.op) || std::ranges::any_of(node.outputs, holds(Tensors & ~Floats));
+         is_custom(*node.op) || std::ranges::any_of(node.outputs, holds(Tensors & ~Floats));
 }
 
 // By number, the values whose rounding a step may magnify. `from_outputs` says that one follows.

@@ -8,7 +8,7 @@
 
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/registry.h"
-#include "base/thread_pool.h"
+#include "base/system/thread_pool.h"
 
 namespace graphkiln::cpu {
 namespace {

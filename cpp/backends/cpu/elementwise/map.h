@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/binder.h"
+#include "runtime/bind/binder.h"
 
 namespace graphkiln::cpu {
 

@@ -4,7 +4,7 @@
 
 #include "backends/cpu/elementwise/formula.h"
 #include "backends/cpu/microkernels/post_ops.h"
-#include "runtime/binder.h"
+#include "runtime/bind/binder.h"
 
 namespace graphkiln::cpu {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "base/memory.h"
-#include "base/thread_pool.h"
-#include "base/work.h"
+#include "base/system/memory.h"
+#include "base/system/thread_pool.h"
+#include "base/system/work.h"
 
 namespace graphkiln::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/elementwise/map.h"
 #include "backends/cpu/gemm/gemm.h"
-#include "ops/axes.h"
+#include "ops/support/axes.h"
 
 namespace graphkiln::cpu {
 namespace {

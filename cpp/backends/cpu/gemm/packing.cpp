@@ -7,7 +7,7 @@
 
 #include "backends/cpu/microkernels/float16.h"
 #include "backends/cpu/weight_cache.h"
-#include "base/thread_pool.h"
+#include "base/system/thread_pool.h"
 
 namespace graphkiln::cpu {
 namespace {

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "backends/cpu/gemm/packing.h"
-#include "base/thread_pool.h"
-#include "ops/axes.h"
-#include "ops/indexing.h"
+#include "base/system/thread_pool.h"
+#include "ops/support/axes.h"
+#include "ops/support/indexing.h"
 
 namespace graphkiln::cpu {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "backends/cpu/microkernels/rows.h"
 #include "backends/cpu/registry.h"
-#include "base/thread_pool.h"
-#include "ops/axes.h"
+#include "base/system/thread_pool.h"
+#include "ops/support/axes.h"
 
 namespace graphkiln::cpu {
 namespace {

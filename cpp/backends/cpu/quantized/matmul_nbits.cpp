@@ -5,7 +5,7 @@
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/weight_cache.h"
-#include "base/convert.h"
+#include "base/tensor/convert.h"
 
 namespace graphkiln::cpu {
 namespace {

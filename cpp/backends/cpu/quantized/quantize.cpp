@@ -6,7 +6,7 @@
 
 #include "backends/cpu/microkernels/quantize.h"
 #include "backends/cpu/registry.h"
-#include "base/thread_pool.h"
+#include "base/system/thread_pool.h"
 
 namespace graphkiln::cpu {
 namespace {

@@ -8,8 +8,8 @@
 #include "backends/cpu/conv/image_window.h"
 #include "backends/cpu/microkernels/quantize.h"
 #include "backends/cpu/quantized/integer_gemm.h"
-#include "base/convert.h"
-#include "ops/call.h"
+#include "base/tensor/convert.h"
+#include "ops/core/call.h"
 
 namespace graphkiln::cpu {
 namespace {

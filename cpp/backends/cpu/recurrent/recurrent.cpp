@@ -6,11 +6,11 @@
 
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/microkernels/gates.h"
-#include "base/thread_pool.h"
-#include "base/work.h"
-#include "ops/indexing.h"
-#include "ops/long_tasks.h"
-#include "ops/recurrence.h"
+#include "base/system/thread_pool.h"
+#include "base/system/work.h"
+#include "ops/nn/recurrence.h"
+#include "ops/support/indexing.h"
+#include "ops/support/long_tasks.h"
 
 namespace graphkiln::cpu {
 namespace {

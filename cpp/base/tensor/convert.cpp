@@ -1,0 +1,107 @@
+#include "base/tensor/convert.h"
+
+#include <array>
+#include <cmath>
+
+#include "base/system/thread_pool.h"
+#include "base/tensor/copy.h"
+#include "base/tensor/minifloat.h"
+
+namespace graphkiln {
+namespace {
+
+constexpr int64_t kChunk = 512;
+
+template <class To, class From>
+To cast(From value) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
+                !std::is_same_v<To, bool>) {
+    // Out of range is undefined in both ONNX and C++; pick one answer for every machine.
+    if (value >= 0x1p63 && value < 0x1p64) return static_cast<To>(static_cast<uint64_t>(value));
+    return static_cast<To>(std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+bool is_native(DType dtype) {
+  return is(dtype, Floats) ? bits_of(dtype) >= 32 : bits_of(dtype) >= 8;
+}
+
+void dispatch_native(DType dtype, auto&& body) {
+  dispatch<float, double, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
+           bool>(dtype, body);
+}
+
+template <class Wide>
+void read(DType dtype, const void* from, Wide* to, int64_t count) {
+  const auto* bytes = static_cast<const uint8_t*>(from);
+  if (is_native(dtype)) {
+    dispatch_native(dtype, [&]<class T>() {
+      for (int64_t i = 0; i < count; ++i) to[i] = cast<Wide>(static_cast<const T*>(from)[i]);
+    });
+  } else if (is(dtype, Integers)) {
+    const int range = 1 << bits_of(dtype);
+    const int sign = is(dtype, Signed) ? range / 2 : 0;
+    for (int64_t i = 0; i < count; ++i)
+      to[i] = cast<Wide>(((bytes[i] & (range - 1)) ^ sign) - sign);
+  } else if constexpr (std::is_same_v<Wide, double>) {
+    decode_minifloats(dtype, from, to, count);
+  }
+}
+
+template <class Wide>
+void write(DType dtype, const Wide* from, void* to, int64_t count, bool saturate) {
+  if (is_native(dtype)) {
+    dispatch_native(dtype, [&]<class T>() {
+      for (int64_t i = 0; i < count; ++i) static_cast<T*>(to)[i] = cast<T>(from[i]);
+    });
+  } else if (is(dtype, Integers)) {
+    const int range = 1 << bits_of(dtype);
+    const int lowest = is(dtype, Signed) ? -range / 2 : 0;
+    for (int64_t i = 0; i < count; ++i) {
+      // A float out of range is undefined in ONNX. It gives zero, as in ml_dtypes.
+      const auto value = cast<int64_t>(from[i]);
+      const bool fits = std::is_integral_v<Wide> || (value >= lowest && value < lowest + range);
+      static_cast<uint8_t*>(to)[i] = fits ? value & (range - 1) : 0;
+    }
+  } else {
+    std::array<double, kChunk> values;
+    std::copy_n(from, count, values.begin());
+    encode_minifloats(dtype, values.data(), to, count, saturate);
+  }
+}
+
+// Going through the widest type of the source's family keeps this linear in the number of types.
+template <class Wide>
+void convert_through(const Tensor& from, const Tensor& to, bool saturate) {
+  parallel_ranges(from.count(), 2, [&](int64_t begin, int64_t end) {
+    std::array<Wide, kChunk> wide;
+    for (int64_t i = begin; i < end; i += kChunk) {
+      const int64_t count = std::min(kChunk, end - i);
+      read(from.dtype, from.at(i), wide.data(), count);
+      write(to.dtype, wide.data(), to.at(i), count, saturate);
+    }
+  });
+}
+
+}  // namespace
+
+void convert(const Tensor& from, const Tensor& to, bool saturate) {
+  require(from.count() == to.count(), "cannot convert shape ", from.shape, " to ", to.shape);
+  if (from.dtype == to.dtype) return copy_elements(from.dtype, from.data, to.data, from.count());
+  require(is(from.dtype, Numbers | Bools) && is(to.dtype, Numbers | Bools), "cannot convert ",
+          from.dtype, " to ", to.dtype);
+  if (is(from.dtype, Floats)) return convert_through<double>(from, to, saturate);
+  if (from.dtype == DType::UInt64) return convert_through<uint64_t>(from, to, saturate);
+  convert_through<int64_t>(from, to, saturate);
+}
+
+Tensor converted(const Tensor& tensor, DType dtype) {
+  if (tensor.dtype == dtype) return tensor;
+  Tensor result = Tensor::empty(dtype, tensor.shape);
+  convert(tensor, result);
+  return result;
+}
+
+}  // namespace graphkiln

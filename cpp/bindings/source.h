@@ -1,9 +1,0 @@
-#pragma once
-
-#include "bindings/arrays.h"
-
-namespace graphkiln {
-
-void bind_sources(nb::module_& module);
-
-}  // namespace graphkiln

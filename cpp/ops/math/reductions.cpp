@@ -1,0 +1,201 @@
+// Operators that reduce some axes to one number each.
+
+#include <numeric>
+
+#include "base/system/watch.h"
+#include "base/tensor/convert.h"
+#include "ops/core/call.h"
+#include "ops/core/inference.h"
+#include "ops/support/rows.h"
+#include "ops/support/scalar_math.h"
+
+namespace graphkiln {
+namespace {
+
+AxisSet reduced_axes(const Ints& axes, size_t rank, const Attributes& attributes) {
+  if (axes.empty() && !attributes.flag("noop_with_empty_axes")) return axes_from(0);
+  AxisSet set;  // exporters do repeat axes here
+  for (const int64_t axis : axes) set.set(normalize_axis(axis, rank));
+  return set;
+}
+
+void set_reduced_shape(Inference& rule, AxisSet axes) {
+  const bool keep = rule.attributes.flag("keepdims", true);
+  Dims shape;
+  for (size_t axis = 0; axis < rule.rank(0); ++axis) {
+    if (keep || !axes[axis]) shape.push_back(axes[axis] ? 1 : rule.shape(0)[axis]);
+  }
+  rule.set_shape(std::move(shape));
+}
+
+void infer_reduce(Inference& rule) {
+  if (rule.has(1)) rule.expect(1, Integers);
+  if (rule.attributes.flag("keepdims", true)) rule.set_shape(unknown_dims(rule.rank(0)));
+  const Ints axes = rule.has(1) ? rule.ints(1) : Ints{};
+  set_reduced_shape(rule, reduced_axes(axes, rule.rank(0), rule.attributes));
+}
+
+// Exporters count elements as the product of a shape.
+void infer_product(Inference& rule) {
+  infer_reduce(rule);
+  const Fact& input = rule.in(0);
+  if (input.constant || !input.elements) return;
+  const auto is_size = [](const Dim& dim) { return dim.is_non_negative(); };
+  if (!std::ranges::all_of(*input.elements, is_size)) return;
+  // An unknown factor goes first, so that overflow gives an unknown and not an error.
+  Dims factors = *input.elements;
+  std::ranges::sort(factors, {}, &Dim::is_constant);
+  rule.out().elements = Dims{product(factors)};
+}
+
+template <class T>
+using Row = std::span<const T>;
+
+template <auto Reduce, class... Ts>
+void reduce_into(Call& call, const Tensor& input, const Tensor& output) {
+  const Ints axes = call.has(1) ? call.in(1).to_ints() : Ints{};
+  const Rows rows = Rows::reading(input, reduced_axes(axes, input.rank(), call.attributes));
+  dispatch<Ts...>(input.dtype, [&]<class T>() {
+    T* results = output.as<T>();
+    rows.for_each([&](int64_t i) { results[i] = static_cast<T>(Reduce(Row<T>(rows.row<T>(i)))); });
+  });
+}
+
+template <auto Reduce>
+void reduce(Call& call) {
+  reduce_into<Reduce, float, double, int64_t, uint64_t>(call, call.in(0), call.out());
+}
+
+// For functions of real numbers, whose results are truncated if the input holds integers.
+template <auto Reduce>
+void reduce_reals(Call& call) {
+  if (call.in(0).dtype == DType::Float32)
+    return reduce_into<Reduce, float>(call, call.in(0), call.out());
+  const Tensor results = Tensor::empty(DType::Float64, call.out().shape);
+  reduce_into<Reduce, double>(call, converted(call.in(0), results.dtype), results);
+  convert(results, call.out());
+}
+
+template <class T, class Result>
+Result fold(Row<T> row, Result result, const auto& combine) {
+  watched_for(std::ssize(row), [&](int64_t i) { result = combine(result, row[i]); });
+  return result;
+}
+
+template <class T>
+Total<T> sum_of(Row<T> row, const auto& term) {
+  return fold(row, Total<T>{0}, [&](Total<T> total, T x) { return total + term(x); });
+}
+
+constexpr auto sum = []<class T>(Row<T> row) { return sum_of(row, std::identity{}); };
+constexpr auto sum_of_magnitudes = []<class T>(Row<T> row) { return sum_of(row, magnitude); };
+constexpr auto sum_of_squares = []<class T>(Row<T> row) {
+  return sum_of(row, [](Total<T> x) { return x * x; });
+};
+constexpr auto euclidean_norm = [](auto row) { return std::sqrt(sum_of_squares(row)); };
+constexpr auto log_sum = [](auto row) { return std::log(sum(row)); };
+
+constexpr auto mean = []<class T>(Row<T> row) {
+  if constexpr (std::is_integral_v<T>) {
+    return row.empty() ? 0 : static_cast<T>(sum(row)) / static_cast<T>(row.size());
+  } else {
+    return sum(row) / static_cast<double>(row.size());
+  }
+};
+
+constexpr auto multiplied = []<class T>(Row<T> row) {
+  return fold(row, Total<T>{1}, std::multiplies<Total<T>>());
+};
+constexpr auto largest = []<class T>(Row<T> row) { return fold(row, kLowest<T>, larger); };
+constexpr auto smallest = []<class T>(Row<T> row) { return fold(row, kHighest<T>, smaller); };
+
+constexpr auto log_sum_exp = []<class T>(Row<T> row) -> double {
+  const T top = largest(row);
+  if (!std::isfinite(top)) return top;
+  return top + std::log(sum_of(row, [=](T x) { return std::exp(x - top); }));
+};
+
+// An empty set's extreme is an end of the result's own range, which widening would lose.
+template <auto Reduce, bool Highest>
+void reduce_extreme(Call& call) {
+  const Tensor& output = call.out();
+  const Tensor wide = widened(output.dtype) == output.dtype
+                          ? output
+                          : Tensor::empty(widened(output.dtype), output.shape);
+  reduce_into<Reduce, float, double, int64_t, uint64_t, bool>(
+      call, converted(call.in(0), wide.dtype), wide);
+  if (wide.dtype == output.dtype) return;
+  if (call.in(0).count() == 0 && is(output.dtype, Integers)) {
+    const int64_t range = int64_t{1} << bits_of(output.dtype);
+    const int64_t lowest = is(output.dtype, Signed) ? -range / 2 : 0;
+    std::ranges::fill(wide.span<int64_t>(), Highest ? lowest + range - 1 : lowest);
+  }
+  convert(wide, output);
+}
+
+Op reduction(std::string_view name, void (*kernel)(Call&),
+             void (*infer)(Inference&) = infer_reduce) {
+  return {.name = name,
+          .inputs = {1, 2},
+          .types = Numbers,
+          .flags = Widens,
+          .infer = infer,
+          .kernel = kernel};
+}
+
+Op extreme(std::string_view name, void (*kernel)(Call&)) {
+  return {.name = name,
+          .inputs = {1, 2},
+          .types = Numbers | Bools,
+          .infer = infer_reduce,
+          .kernel = kernel};
+}
+
+void infer_position(Inference& rule) {
+  rule.set_type(0, DType::Int64);
+  const size_t axis = rule.axis(0);
+  set_reduced_shape(rule, only(axis));
+  require(rule.shape(0)[axis] != 0, "axis ", axis, " is empty");
+}
+
+// As in NumPy, NaN beats every number.
+template <auto Beats>
+void find_position(Call& call) {
+  const bool last = call.attributes.flag("select_last_index");
+  const Rows rows = Rows::reading(call.in(0), only(call.axis(0)));
+  auto* positions = call.out().as<int64_t>();
+  dispatch_numbers(call.in(0).dtype, [&]<class T>() {
+    const auto beats = [](T a, T b) { return Beats(a, b) || (is_nan(a) && !is_nan(b)); };
+    rows.for_each([&](int64_t index) {
+      const auto row = rows.row<T>(index);
+      int64_t best = 0;
+      watched_for(std::ssize(row), [&](int64_t i) {
+        if (last ? !beats(row[best], row[i]) : beats(row[i], row[best])) best = i;
+      });
+      positions[index] = best;
+    });
+  });
+}
+
+Op position(std::string_view name, void (*kernel)(Call&)) {
+  return {
+      .name = name, .types = Numbers, .flags = Widens, .infer = infer_position, .kernel = kernel};
+}
+
+const Operators registered{
+    reduction("ReduceSum", reduce<sum>),
+    reduction("ReduceMean", reduce<mean>),
+    reduction("ReduceProd", reduce<multiplied>, infer_product),
+    reduction("ReduceL1", reduce<sum_of_magnitudes>),
+    reduction("ReduceSumSquare", reduce<sum_of_squares>),
+    reduction("ReduceL2", reduce_reals<euclidean_norm>),
+    reduction("ReduceLogSum", reduce_reals<log_sum>),
+    reduction("ReduceLogSumExp", reduce_reals<log_sum_exp>),
+    extreme("ReduceMax", reduce_extreme<largest, false>),
+    extreme("ReduceMin", reduce_extreme<smallest, true>),
+    position("ArgMax", find_position<std::greater{}>),
+    position("ArgMin", find_position<std::less{}>),
+};
+
+}  // namespace
+}  // namespace graphkiln

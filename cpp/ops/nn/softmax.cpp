@@ -1,0 +1,67 @@
+// Softmax and its relatives.
+
+#include <numeric>
+
+#include "ops/core/call.h"
+#include "ops/core/inference.h"
+#include "ops/support/rows.h"
+#include "ops/support/scalar_math.h"
+
+namespace graphkiln {
+namespace {
+
+// Writes exp(x - top) for the largest element `top`. Returns that, and by how much the sum exceeds
+// the 1 of `top` itself, which would swamp a small excess.
+template <class T>
+std::pair<T, double> exponentiate(std::span<const T> x, std::span<T> y) {
+  const T top = std::accumulate(x.begin(), x.end(), kLowest<T>, larger);
+  double lesser = 0;
+  int64_t ones = 0;
+  for (size_t i = 0; i < x.size(); ++i) {
+    y[i] = std::exp(x[i] - top);
+    ones += y[i] == 1 ? 1 : 0;
+    lesser += y[i] == 1 ? 0 : y[i];
+  }
+  return {top, static_cast<double>(ones - 1) + lesser};
+}
+
+constexpr auto softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
+  const auto total = static_cast<T>(1 + exponentiate(x, y).second);
+  for (T& share : y) share /= total;
+};
+
+constexpr auto log_softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
+  const auto [top, excess] = exponentiate(x, y);
+  const auto shift = static_cast<T>(std::log1p(excess));
+  for (size_t i = 0; i < x.size(); ++i) y[i] = x[i] - top - shift;
+};
+
+constexpr auto hardmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
+  std::ranges::fill(y, 0);
+  y[std::ranges::max_element(x) - x.begin()] = 1;
+};
+
+void infer_along_axis(Inference& rule) {
+  infer_same_shape(rule);
+  rule.axis(-1);
+}
+
+template <auto Function>
+Op along_axis(std::string_view name) {
+  const auto kernel = [](Call& call) {
+    dispatch_floats(call.in(0).dtype, [&]<class T>() {
+      map_rows<T>(call.in(0), call.out(), only(call.axis(-1)), decltype(Function){});
+    });
+  };
+  return {
+      .name = name, .types = Floats, .flags = Widens, .infer = infer_along_axis, .kernel = kernel};
+}
+
+const Operators registered{
+    along_axis<softmax>("Softmax"),
+    along_axis<log_softmax>("LogSoftmax"),
+    along_axis<hardmax>("Hardmax"),
+};
+
+}  // namespace
+}  // namespace graphkiln

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+
+#include "base/function_ref.h"
+#include "base/tensor/tensor.h"
+#include "ops/support/axes.h"
+
+namespace graphkiln {
+
+// A tensor as contiguous rows that run along some of its axes, one for each position on the others.
+// It works on a transposed copy unless those axes are the last.
+class Rows {
+ public:
+  static Rows reading(const Tensor& tensor, AxisSet axes);
+  // What is written to these rows reaches the tensor with `store`.
+  static Rows writing(const Tensor& tensor, AxisSet axes);
+  void store() const;
+
+  template <class T>
+  std::span<T> row(int64_t index) const {
+    return {rows_.as<T>() + index * length_, static_cast<size_t>(length_)};
+  }
+  // Calls `body` with each row's index, in parallel.
+  void for_each(FunctionRef<void(int64_t)> body) const;
+
+ private:
+  Rows(const Tensor& tensor, AxisSet axes);
+
+  Tensor rows_;
+  void* home_;
+  Layout transposed_;
+  int64_t count_ = 1, length_ = 1;
+};
+
+inline AxisSet only(size_t axis) { return AxisSet().set(axis); }
+inline AxisSet axes_from(size_t first) { return AxisSet().set() << first; }
+
+// Calls `body(from, to, index)` on corresponding rows of two tensors that differ at most on `axes`.
+template <class T>
+void map_rows(const Tensor& input, const Tensor& output, AxisSet axes, const auto& body) {
+  const Rows from = Rows::reading(input, axes);
+  const Rows to = Rows::writing(output, axes);
+  from.for_each([&](int64_t i) { body(std::span<const T>(from.row<T>(i)), to.row<T>(i), i); });
+  to.store();
+}
+
+}  // namespace graphkiln

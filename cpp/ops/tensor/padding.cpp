@@ -1,0 +1,118 @@
+// Operators that add borders, or cut them off.
+
+#include "base/system/watch.h"
+#include "ops/core/call.h"
+#include "ops/support/axis_indices.h"
+#include "ops/support/choice.h"
+#include "ops/support/indexing.h"
+#include "ops/support/operands.h"
+#include "ops/vision/resampling.h"
+
+namespace graphkiln {
+namespace {
+
+enum class Mode : uint8_t { Constant, Reflect, Edge, Wrap };
+
+Mode mode_of(const Attributes& attributes) {
+  return choice<Mode>(attributes, "mode", {"constant", "reflect", "edge", "wrap"});
+}
+
+// Where each of `length` outputs comes from. Negative pads crop before the others extend.
+AxisIndices sources(int64_t size, int64_t before, int64_t length, Mode mode) {
+  const int64_t first = std::max<int64_t>(-before, 0);
+  const int64_t kept = std::min(size, length - before) - first;
+  require(kept > 0 || mode == Mode::Constant, "it cannot repeat the elements of an empty axis");
+  const auto source = [&](int64_t i) {
+    switch (mode) {
+      case Mode::Reflect: return first + reflected(i, kept);
+      case Mode::Edge: return i < 0 ? first : first + kept - 1;
+      case Mode::Wrap: return first + wrapped(i, kept);
+      default: return kOutside;
+    }
+  };
+  AxisIndices picks;
+  const int64_t lead = kept > 0 ? before + first : length;
+  watched_for(lead, [&](int64_t i) { picks.append(source(i - lead)); });
+  picks.append(first, kept);
+  const int64_t after = std::max<int64_t>(kept, 0);
+  watched_for(length - lead - after, [&](int64_t i) { picks.append(source(after + i)); });
+  return picks;
+}
+
+void infer_pad(Inference& rule) {
+  rule.expect_same_types(0, 2);
+  mode_of(rule.attributes);
+  Dims shape = rule.shape(0);
+  rule.set_shape(unknown_dims(shape.size()));
+  const Ints axes =
+      rule.has(3) ? normalized_axes(rule.ints(3), shape.size()) : first_integers(std::ssize(shape));
+  const Dims pads = rule.elements(1);
+  require(pads.size() == 2 * axes.size(), "it needs ", 2 * axes.size(), " pads, but has ", pads);
+  constexpr int64_t kMost = int64_t{1} << 60;
+  for (const Dim& pad : pads) {
+    require(!pad.is_constant() || (pad.value() > -kMost && pad.value() < kMost), "its pads ", pads,
+            " are out of range");
+  }
+  for (size_t i = 0; i < axes.size(); ++i)
+    shape[axes[i]] = shape[axes[i]] + pads[i] + pads[axes.size() + i];
+  rule.set_shape(std::move(shape));
+}
+
+void pad_as_listed(Call& call) {
+  const auto given = [&](size_t input) { return call.has(input) ? call.in(input) : Tensor{}; };
+  const Ints before = leading_pads(call.in(1), given(3), call.in(0).rank());
+  pad(call.attributes, call.in(0), before, given(2), call.out());
+}
+
+void infer_center_crop_pad(Inference& rule) {
+  Dims shape = rule.shape(0);
+  rule.set_shape(unknown_dims(shape.size()));
+  const Ints axes = listed_axes(rule.attributes, shape.size());
+  const Dims sizes = rule.elements(1);
+  require(sizes.size() == axes.size(), "it needs ", axes.size(), " sizes, but has ", sizes);
+  for (size_t i = 0; i < axes.size(); ++i) shape[axes[i]] = sizes[i];
+  rule.set_shape(std::move(shape));
+}
+
+void center_crop_pad(Call& call) {
+  const Tensor& x = call.in(0);
+  Ints before(x.rank());
+  for (size_t axis = 0; axis < x.rank(); ++axis)
+    before[axis] = (call.out().shape[axis] - x.shape[axis]) / 2;
+  pad({}, x, before, {}, call.out());
+}
+
+const Operators registered{
+    {.name = "Pad", .inputs = {2, 4}, .infer = infer_pad, .kernel = pad_as_listed},
+    {.name = "CenterCropPad",
+     .inputs = {2},
+     .infer = infer_center_crop_pad,
+     .kernel = center_crop_pad},
+};
+
+}  // namespace
+
+Ints leading_pads(const Tensor& pads, const Tensor& axes, size_t rank) {
+  const Ints listed =
+      axes ? normalized_axes(axes.to_ints(), rank) : first_integers(static_cast<int64_t>(rank));
+  const Ints amounts = pads.to_ints();
+  Ints before(rank);
+  for (size_t i = 0; i < listed.size(); ++i) before[listed[i]] = amounts[i];
+  return before;
+}
+
+void pad(const Attributes& attributes, const Tensor& x, const Ints& before, const Tensor& fill,
+         const Tensor& y) {
+  const bool filled = fill && fill.count() > 0;
+  require(!filled || fill.count() == 1, "its constant value must be one element");
+  std::vector<AxisIndices> picks(x.rank());
+  for (size_t axis = 0; axis < x.rank(); ++axis)
+    picks[axis] = sources(x.shape[axis], before[axis], y.shape[axis], mode_of(attributes));
+  take_per_axis(x, picks, filled ? fill : Tensor::zeros(x.dtype, {}), y);
+}
+
+Ints pad_sources(const Attributes& attributes, int64_t size, int64_t before, int64_t length) {
+  return sources(size, before, length, mode_of(attributes)).indices();
+}
+
+}  // namespace graphkiln

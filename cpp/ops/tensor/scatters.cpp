@@ -1,0 +1,222 @@
+// Operators that write elements by index.
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/system/thread_pool.h"
+#include "base/system/watch.h"
+#include "base/tensor/convert.h"
+#include "base/tensor/copy.h"
+#include "ops/core/builder.h"
+#include "ops/core/call.h"
+#include "ops/nn/window.h"
+#include "ops/support/choice.h"
+#include "ops/support/indexing.h"
+#include "ops/support/operands.h"
+
+namespace graphkiln {
+namespace {
+
+enum class Reduction : uint8_t { None, Add, Mul, Max, Min, Mean };
+
+Reduction reduction_of(const Attributes& attributes) {
+  return choice<Reduction>(attributes, "reduction", {"none", "add", "mul", "max", "min", "mean"});
+}
+
+void copy(const Tensor& from, const Tensor& to) {
+  StridedCopy(from.dtype, from.layout(), to.layout())(from.data, to.data);
+}
+
+// Calls `apply(row, update)` in the order of the updates. Threads share out the target's rows, so
+// repeated indices do not race; that pays only for long rows, since each reads all the indices.
+template <class T>
+void update_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updates, auto apply) {
+  const int64_t length = rows.length;
+  const int64_t count = target.count() / length;
+  const int64_t work = length < 64 ? 0 : ceil_div(updates.count(), count);
+  parallel_ranges(count, work, [&](int64_t begin, int64_t end) {
+    watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+      const int64_t number = rows.numbers[i];
+      if (number < begin || number >= end) return;
+      watch_before(length);
+      apply(elements_of<T>(target) + number * length, elements_of<T>(updates) + i * length);
+    });
+  });
+}
+
+void put_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updates) {
+  dispatch_storage(target.dtype, [&]<class T>() {
+    update_rows<T>(target, rows, updates, [length = rows.length](T* to, const T* from) {
+      if (length == 1) {
+        *to = *from;
+      } else {
+        watched_copy(from, length, to);
+      }
+    });
+  });
+}
+
+// Sums in a type that cannot overflow, and rounds integers down.
+template <class T>
+void average_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updates) {
+  using Sum = std::conditional_t<std::is_integral_v<T>, __int128_t, long double>;
+  const std::span<T> y = target.span<T>();
+  std::vector<Sum> sums;
+  sums.reserve(y.size());
+  watched_for(std::ssize(y), [&](int64_t i) { sums.push_back(y[i]); });
+  Ints counts = watched_vector<int64_t>(std::ssize(y) / rows.length, 1);
+  const T* update = updates.as<T>();
+  watched_for(std::ssize(rows.numbers), [&](int64_t row) {
+    watch_before(rows.length);
+    const int64_t number = rows.numbers[row];
+    ++counts[number];
+    for (int64_t i = 0; i < rows.length; ++i) sums[number * rows.length + i] += *update++;
+  });
+  watched_for(std::ssize(y), [&](int64_t i) {
+    const auto count = static_cast<Sum>(counts[i / rows.length]);
+    if (std::is_integral_v<T> && sums[i] < 0) sums[i] -= count - 1;
+    y[i] = static_cast<T>(sums[i] / count);
+  });
+}
+
+template <class T>
+void reduce_rows(Reduction reduction, const Tensor& target, const IndexedRows& rows,
+                 const Tensor& updates) {
+  // Integers wrap, which only unsigned ones may.
+  using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  const auto with = [&](auto combine) {
+    update_rows<T>(target, rows, updates, [=, length = rows.length](T* to, const T* from) {
+      for (int64_t i = 0; i < length; ++i) to[i] = static_cast<T>(combine(to[i], from[i]));
+    });
+  };
+  switch (reduction) {
+    case Reduction::Add: return with(std::plus<Wrapping>());
+    case Reduction::Mul: return with(std::multiplies<Wrapping>());
+    case Reduction::Max: return with([](T a, T b) { return std::isnan(b) ? b : std::max(a, b); });
+    case Reduction::Min: return with([](T a, T b) { return std::isnan(b) ? b : std::min(a, b); });
+    default: return average_rows<T>(target, rows, updates);
+  }
+}
+
+void scatter(Call& call, const IndexedRows& rows) {
+  const Reduction reduction = reduction_of(call.attributes);
+  const Tensor& y = call.out();
+  copy(call.in(0), y);
+  if (reduction == Reduction::None) return put_rows(y, rows, call.in(2));
+  const DType wide = y.dtype == DType::Bool ? DType::Int64 : widened(y.dtype);
+  const Tensor totals = converted(y, wide);
+  dispatch_numbers(wide, [&]<class T>() {
+    reduce_rows<T>(reduction, totals, rows, converted(call.in(2), wide));
+  });
+  if (wide != y.dtype) convert(totals, y);
+}
+
+void infer_scatter(Inference& rule) {
+  infer_same_shape(rule);
+  rule.expect_same_types(0, 2);
+  const Reduction reduction = reduction_of(rule.attributes);
+  if (reduction != Reduction::None)
+    rule.expect(0, reduction == Reduction::Mean ? Numbers : Numbers | Bools);
+}
+
+void infer_scatter_elements(Inference& rule) {
+  infer_scatter(rule);
+  check_element_indices(rule);
+  expect_shape(rule, 2, rule.shape(1));
+}
+
+void scatter_elements(Call& call) {
+  scatter(call, element_rows(call.in(0).shape, call.in(1), call.axis(0)));
+}
+
+void expand_scatter(Builder& b) { b.replace(b.op("ScatterElements", b.node.inputs, b.attributes)); }
+
+void infer_scatter_nd(Inference& rule) {
+  infer_scatter(rule);
+  expect_shape(rule, 2, tuple_rows_shape(rule, 0));
+}
+
+void scatter_nd(Call& call) { scatter(call, tuple_rows(call.in(0).shape, call.in(1), 0)); }
+
+bool is_circular(const Attributes& attributes) {
+  return choice<bool>(attributes, "mode", {"linear", "circular"});
+}
+
+void infer_tensor_scatter(Inference& rule) {
+  infer_same_shape(rule);
+  rule.expect_same_types(0, 1);
+  if (rule.has(2)) rule.expect(2, Integers);
+  is_circular(rule.attributes);
+  const size_t axis = rule.axis(-2);
+  require(axis > 0, "its axis cannot be the batch");
+  Dims shape = rule.shape(0);
+  shape[axis] = min(shape[axis], rule.shape(1, shape.size())[axis]);
+  expect_shape(rule, 1, shape);
+  expect_shape(rule, 2, {shape[0]});
+}
+
+void tensor_scatter(Call& call) {
+  const Shape& shape = call.in(0).shape;
+  const size_t axis = call.axis(-2);
+  const auto [outer, capacity, inner] = AxisSplit(shape, axis);
+  const int64_t steps = call.in(1).shape[axis];
+  const bool circular = is_circular(call.attributes);
+  const Ints starts = call.has(2) ? call.in(2).to_ints() : Ints(shape[0]);
+  IndexedRows rows{{}, inner};
+  for (int64_t i = 0; i < outer; ++i) {
+    watch_before(outer * steps);
+    const int64_t start = starts[i / (outer / shape[0])];
+    require(circular || (start >= 0 && start <= capacity - steps), "cannot write ", steps,
+            " steps at ", start, " in a cache of ", capacity);
+    for (int64_t t = 0; t < steps; ++t)
+      rows.numbers.push_back(i * capacity + wrapped(start % capacity + t, capacity));
+  }
+  copy(call.in(0), call.out());
+  put_rows(call.out(), rows, call.in(1));
+}
+
+void infer_max_unpool(Inference& rule) {
+  rule.expect(1, Integers);
+  const std::span<const Dim> input = image_shape(rule);
+  rule.set_shape(unknown_dims(input.size()));
+  expect_shape(rule, 1, rule.shape(0));
+  expect_shape(rule, 2, {std::ssize(input)});
+  if (rule.has(2)) return rule.set_shape(rule.elements(2));
+  const Dims kernel = to_dims(rule.attributes.get<Ints>("kernel_shape"));
+  rule.set_shape(windowed_shape(input[0], input[1],
+                                slide_transposed(rule.attributes, input.subspan(2), kernel)));
+}
+
+void max_unpool(Call& call) {
+  const Tensor& y = call.out();
+  const IndexedRows rows{call.in(1).to_ints(), 1};
+  const int64_t count = y.count();
+  watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+    const int64_t index = rows.numbers[i];
+    require(index >= 0 && index < count, "index ", index, " is out of range for ", count,
+            " elements");
+  });
+  zero_elements(y.dtype, y.data, count);
+  put_rows(y, rows, call.in(0));
+}
+
+const Operators registered{
+    {.name = "ScatterElements",
+     .inputs = {3},
+     .infer = infer_scatter_elements,
+     .kernel = scatter_elements},
+    {.name = "Scatter", .inputs = {3}, .expand = expand_scatter},
+    {.name = "ScatterND", .inputs = {3}, .infer = infer_scatter_nd, .kernel = scatter_nd},
+    {.name = "TensorScatter",
+     .inputs = {2, 3},
+     .infer = infer_tensor_scatter,
+     .kernel = tensor_scatter},
+    {.name = "MaxUnpool",
+     .inputs = {2, 3},
+     .types = Floats,
+     .infer = infer_max_unpool,
+     .kernel = max_unpool},
+};
+
+}  // namespace
+}  // namespace graphkiln

@@ -1,0 +1,165 @@
+// Sampling at a grid of points, whose coordinates run from -1 to 1 and name the last axis first.
+
+#include "base/system/thread_pool.h"
+#include "base/system/watch.h"
+#include "base/system/work.h"
+#include "base/tensor/convert.h"
+#include "ops/core/call.h"
+#include "ops/support/choice.h"
+#include "ops/support/operands.h"
+#include "ops/support/scratch.h"
+#include "ops/vision/sampler.h"
+
+namespace graphkiln {
+namespace {
+
+enum class Mode : uint8_t { Linear, Nearest, Cubic };
+
+struct Sampling {
+  explicit Sampling(const Attributes& attributes)
+      : mode(choice<Mode>(attributes, "mode", {"linear", "nearest", "cubic"})),
+        beyond(choice<Beyond>(attributes, "padding_mode", {"zeros", "border", "reflection"})),
+        corners(attributes.flag("align_corners")) {
+    if (corners && beyond == Beyond::MirrorAtEdges) beyond = Beyond::MirrorAtElements;
+  }
+
+  template <class T>
+  T in_elements(T coordinate, int64_t size) const {
+    const auto length = static_cast<T>(size);
+    return corners ? (coordinate + 1) / 2 * (length - 1) : ((coordinate + 1) * length - 1) / 2;
+  }
+
+  Mode mode;
+  Beyond beyond;
+  bool corners;
+};
+
+void infer_grid_sample(Inference& rule) {
+  rule.expect(1, Floats);
+  if (Sampling(rule.attributes).mode != Mode::Nearest) rule.expect(0, Numbers);
+  const Dims& x = image_shape(rule);
+  const Dims& grid = rule.shape(1, x.size());
+  unify(grid.back(), std::ssize(x) - 2, "the numbers of its coordinates and spatial axes");
+  require(product(std::span(x).subspan(2)) != 0, "it cannot sample an empty image");
+  Dims shape{unify(x[0], grid[0], "batch sizes"), x[1]};
+  shape.insert(shape.end(), grid.begin() + 1, grid.end() - 1);
+  rule.set_shape(std::move(shape));
+}
+
+// Only copies, so it serves every type.
+template <class T>
+void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const Tensor& y) {
+  const auto plane = std::span(x.shape).subspan(2);
+  const AxisSplit from(x.shape, 1);
+  const AxisSplit to(y.shape, 1);
+  for (int64_t item = 0; item < from.outer; ++item) {
+    Watch::check();
+    std::vector<AxisIndices> picks{AxisIndices::all(from.length), {}};
+    watched_for(to.inner, [&](int64_t) {
+      int64_t pick = 0;
+      grid += plane.size();
+      for (int64_t axis = 0; axis < std::ssize(plane) && pick != kOutside; ++axis) {
+        const T at = std::nearbyint(bounded(how.in_elements(grid[-1 - axis], plane[axis])));
+        const int64_t index = resolved(static_cast<int64_t>(at), plane[axis], how.beyond);
+        pick = index == kOutside ? kOutside : pick * plane[axis] + index;
+      }
+      picks[1].append(pick);
+    });
+    const auto image = [item](const Tensor& t, AxisSplit split) {
+      return Tensor{t.dtype, {split.length, split.inner}, t.at(item * split.length * split.inner)};
+    };
+    take_per_axis(image(x, from), picks, Tensor::zeros(x.dtype, {}), image(y, to));
+  }
+}
+
+template <class T>
+void interpolate(const Sampling& how, const Tensor& x, const T* grid, const Tensor& y) {
+  const auto plane = std::span(x.shape).subspan(2);
+  const AxisSplit from(x.shape, 1);
+  const int64_t points = AxisSplit(y.shape, 1).inner;
+  const int64_t taps = taps_per_point(plane, how.mode == Mode::Cubic);
+  const int64_t most = items_at_once(256, taps);
+  const int64_t blocks = ceil_div(points, most);
+  parallel_for(from.outer * blocks, work_of({y.count(), taps + 4}), [&](int64_t task, int) {
+    const int64_t item = task / blocks;
+    const int64_t first = task % blocks * most;
+    const int64_t count = std::min(most, points - first);
+    Sampler<T> sampler(plane, how.beyond, how.mode == Mode::Cubic);
+    for (int64_t point = first; point < first + count; ++point) {
+      const T* last = grid + (item * points + point + 1) * std::ssize(plane) - 1;
+      sampler.start_point();
+      for (int64_t axis = 0; axis < std::ssize(plane); ++axis) {
+        sampler.locate(axis, how.in_elements(last[-axis], plane[axis]));
+      }
+    }
+    for (int64_t c = item * from.length; c < (item + 1) * from.length; ++c) {
+      sampler.read(x.as<T>() + c * from.inner, 0, count, y.as<T>() + c * points + first);
+    }
+  });
+}
+
+void grid_sample(Call& call) {
+  const Sampling how(call.attributes);
+  const Tensor& x = call.in(0);
+  const Tensor& y = call.out();
+  const bool narrow = widened(x.dtype) == DType::Float32 && call.in(1).dtype != DType::Float64;
+  const Tensor grid = converted(call.in(1), narrow ? DType::Float32 : DType::Float64);
+  dispatch_floats(grid.dtype, [&]<class T>() {
+    if (how.mode == Mode::Nearest) return sample_nearest(how, x, grid.as<T>(), y);
+    const Tensor wide = y.dtype == grid.dtype ? y : Tensor::empty(grid.dtype, y.shape);
+    interpolate(how, converted(x, grid.dtype), grid.as<T>(), wide);
+    if (wide.dtype != y.dtype) convert(wide, y);
+  });
+}
+
+void infer_affine_grid(Inference& rule) {
+  Dims shape = rule.elements(1);
+  require(shape.size() == 4 || shape.size() == 5, "its size needs 4 or 5 numbers, but is ", shape);
+  const int64_t rank = std::ssize(shape) - 2;
+  expect_shape(rule, 0, {shape[0], rank, rank + 1});
+  shape.erase(shape.begin() + 1);
+  shape.emplace_back(rank);
+  rule.set_shape(std::move(shape));
+}
+
+void affine_grid(Call& call) {
+  const Shape& shape = call.out().shape;
+  const int64_t rank = shape.back();
+  const auto plane = std::span(shape).subspan(1, rank);
+  const bool corners = call.attributes.flag("align_corners");
+  std::vector<std::vector<double>> centres(rank);
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const auto size = static_cast<double>(plane[axis]);
+    watched_for(plane[axis], [&](int64_t index) {
+      const auto i = static_cast<double>(index);
+      centres[axis].push_back((corners ? 2 * i / std::max(size - 1, 1.0) : (2 * i + 1) / size) - 1);
+    });
+  }
+  dispatch_floats(call.in(0).dtype, [&]<class T>() {
+    T* y = call.out().as<T>();
+    const T* theta = call.in(0).as<T>();
+    Ints position(rank);
+    watched_for(call.out().count() / rank, [&](int64_t) {
+      for (const T* row = theta; row < theta + rank * (rank + 1); row += rank + 1) {
+        double sum = row[rank];
+        for (int64_t axis = 0; axis < rank; ++axis)
+          sum += row[rank - 1 - axis] * centres[axis][position[axis]];
+        *y++ = static_cast<T>(sum);
+      }
+      if (!advance(position, plane)) theta += rank * (rank + 1);
+    });
+  });
+}
+
+const Operators registered{
+    {.name = "GridSample", .inputs = {2}, .infer = infer_grid_sample, .kernel = grid_sample},
+    {.name = "AffineGrid",
+     .inputs = {2},
+     .types = Floats,
+     .flags = Widens,
+     .infer = infer_affine_grid,
+     .kernel = affine_grid},
+};
+
+}  // namespace
+}  // namespace graphkiln

@@ -1,0 +1,47 @@
+#include "python/devices.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "backends/cpu/backend.h"
+#include "backends/device/backend.h"
+
+namespace graphkiln {
+namespace {
+
+using namespace nb::literals;
+using Row = std::tuple<std::string, int64_t, int64_t, int, std::string>;
+
+DeviceHandle open_device(uintptr_t plugin, const std::string& kind, int index,
+                         const std::vector<Row>& rows, const std::string& name, bool fallback) {
+  device::Findings findings;
+  for (const auto& [op, operand, result, slot, fault] : rows) {
+    findings[{op, dtype_from_onnx(operand), dtype_from_onnx(result)}] = {slot, fault};
+  }
+  auto queue =
+      std::make_shared<device::Queue>(*reinterpret_cast<const gk_plugin*>(plugin), kind, index);
+  return {std::make_shared<device::PluginBackend>(std::move(queue), std::move(findings), name,
+                                                  fallback ? cpu::backend() : nullptr)};
+}
+
+nb::list placements(const DeviceHandle& handle) {
+  nb::list rows;
+  for (const auto& [node, obstacle] :
+       static_cast<const device::PluginBackend&>(*handle.backend).placements()) {
+    rows.append(nb::make_tuple(to_python(node), to_python(obstacle)));
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_devices(nb::module_& module) {
+  nb::class_<DeviceHandle>(module, "Device", "An open device, for loading one model.")
+      .def("placements", placements, "Each node, and what keeps it off the device, if anything.");
+  module.def("open_device", open_device, "plugin"_a, "kind"_a, "index"_a, "findings"_a, "name"_a,
+             "fallback"_a, "`plugin` is the address of a gk_plugin.");
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <list>
+
+#include "base/system/budget.h"
+#include "base/system/thread_pool.h"
+#include "onnx/import.h"
+#include "runtime/execute/program.h"
+
+namespace graphkiln {
+
+// A loaded model: checks what a caller gives it, runs, and hands over results that the caller owns.
+class Model {
+ public:
+  // Takes a graph that `backend` has lowered.
+  Model(Imported lowered, std::shared_ptr<const Backend> backend, int threads);
+
+  const Signature& signature() const { return signature_; }
+  const Graph& graph() const { return *graph_; }
+  int threads() const { return threads_; }
+
+  // One tensor per input of the signature; an absent one takes its default. An output is absent
+  // from the results if it is not requested, or if it has a destination to be written to.
+  std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {},
+                          const RequestedOutputs& requested = {},
+                          std::span<const Tensor> destinations = {}) const;
+  // Gives back to the system what it keeps between runs, but for its weights.
+  void trim() const;
+
+ private:
+  friend class Session;
+
+  // Puts the calling thread under the model's limits.
+  struct Scope {
+    explicit Scope(const Model& model) : threads(model.threads_), budget(model.budget_) {}
+    ThreadLimit threads;
+    Budget::Scope budget;
+  };
+
+  std::shared_ptr<const Program> program_for(const RequestedOutputs& requested) const;
+  std::vector<Slot> execute(const Program& program, std::vector<Slot>& inputs,
+                            const RunOptions& options, std::span<const Tensor> destinations) const;
+
+  Signature signature_;
+  int threads_;
+  std::shared_ptr<Graph> graph_;
+  std::shared_ptr<Budget> budget_ = Budget::current();
+  Program::Setting setting_;
+  Program program_;
+
+  // For other goals, the most recently used first.
+  mutable std::list<std::pair<RequestedOutputs, std::shared_ptr<const Program>>> variants_;
+  mutable Mutex mutex_{[this] { abandon(variants_); }};
+};
+
+// Dense tensors that nothing else refers to.
+std::vector<Tensor> handed_over(std::vector<Slot> values);
+
+}  // namespace graphkiln

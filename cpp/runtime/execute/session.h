@@ -1,0 +1,37 @@
+#pragma once
+
+#include "runtime/execute/model.h"
+
+namespace graphkiln {
+
+// Runs of a model in which some outputs stay in the engine, as inputs of the next run.
+class Session {
+ public:
+  // `state` is as in `RequestedOutputs`. The model must outlive the session.
+  Session(const Model& model, std::vector<std::pair<size_t, size_t>> state);
+
+  const Model& model() const { return model_; }
+  // The axis along which a Concat extends this input from run to run, if one does.
+  std::optional<size_t> growing_axis(size_t input) const;
+
+  // As `Model::run`, but an absent input takes its state, and outputs that are state are absent.
+  // A run that fails leaves the state as it was.
+  std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {});
+  // A copy of the state, per input of the model.
+  std::vector<Tensor> state() const;
+  void reset();
+
+ private:
+  void lose_state();
+  void expect_state() const;
+
+  const Model& model_;
+  RequestedOutputs requested_;
+  std::shared_ptr<const Program> program_;
+  bool running_ = false;     // a signal handler or a Python kernel may come back here
+  bool is_lost_ = false;     // to a fork during another thread's run
+  std::vector<Slot> state_;  // per input
+  mutable Mutex mutex_{[this] { lose_state(); }};
+};
+
+}  // namespace graphkiln

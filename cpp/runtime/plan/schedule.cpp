@@ -1,0 +1,83 @@
+#include "runtime/plan/schedule.h"
+
+#include <algorithm>
+
+#include "ops/core/custom_ops.h"
+#include "runtime/plan/order.h"
+
+namespace graphkiln {
+namespace {
+
+// Only sizes known at load count, since a part is placed before its neighbours are bound.
+void find_parts(const Schedule::Entry& concat, std::unordered_map<int, Schedule::Part>& parts) {
+  const Node& node = *concat.node;
+  const auto& shape = node.output()->fact.shape;
+  if (!shape) return;
+  const size_t axis = normalize_axis(node.attributes.get<int64_t>("axis"), shape->size());
+  const auto is_sized = [&](const Value* value) {
+    return value != nullptr && value->fact.shape && value->fact.shape->size() == shape->size() &&
+           (*value->fact.shape)[axis].is_constant();
+  };
+  if (!is_sized(node.output()) || !std::ranges::all_of(node.inputs, is_sized)) return;
+  int64_t offset = 0;
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const Value& value = *node.inputs[i];
+    const int64_t length = (*value.fact.shape)[axis].value();
+    if (value.producer != nullptr && value.exposures == 0) {
+      parts.emplace(concat.inputs[i], Schedule::Part{concat.outputs[0], axis, offset, length,
+                                                     (*shape)[axis].value()});
+    }
+    offset += length;
+  }
+}
+
+}  // namespace
+
+Schedule::Schedule(const Graph& graph, const RequestedOutputs& requested) {
+  Values wanted = graph.outputs();
+  if (requested.outputs) {
+    std::ranges::fill(wanted, nullptr);
+    for (const size_t index : *requested.outputs) wanted.at(index) = graph.outputs()[index];
+  }
+  std::unordered_multimap<const Value*, const Value*> feeds;
+  for (const auto& [output, input] : requested.state) {
+    wanted.at(output) = graph.outputs()[output];
+    feeds.emplace(wanted[output], graph.inputs.at(input));
+  }
+
+  std::vector<int> slots(graph.value_count(), -1);
+  entries.reserve(graph.nodes.size());
+  const auto use = [&](const Values& used) {
+    std::vector<int> numbers(used.size(), -1);
+    for (size_t i = 0; i < used.size(); ++i) {
+      if (used[i] == nullptr) continue;
+      int& slot = slots[used[i]->number];
+      if (slot < 0) {
+        slot = static_cast<int>(values.size());
+        values.push_back(used[i]);
+        last_use.emplace_back();
+      }
+      last_use[slot] = entries.size();
+      numbers[i] = slot;
+    }
+    return numbers;
+  };
+  inputs = use(graph.inputs);
+  for (const auto& [output, input] : requested.state) {
+    const Value& state = *graph.inputs[input];
+    if (state.uses() == 1 && state.exposures == 0 && is_custom(*state.users[0]->op))
+      consumed.insert(inputs[input]);
+  }
+  for (const Node* node : running_order(graph, wanted)) {
+    Entry entry{node, use(node->inputs), use(node->outputs)};
+    if (node->type == "Concat") {
+      for (auto [fed, end] = feeds.equal_range(node->output()); fed != end; ++fed)
+        entry.appends |= fed->second == node->inputs[0];
+      if (!entry.appends) find_parts(entry, parts);
+    }
+    entries.push_back(std::move(entry));
+  }
+  outputs = use(wanted);
+}
+
+}  // namespace graphkiln

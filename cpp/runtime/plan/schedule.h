@@ -1,0 +1,44 @@
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace graphkiln {
+
+// What a program is for. Inputs and outputs are given by their positions in the graph's lists.
+struct RequestedOutputs {
+  std::optional<std::vector<size_t>> outputs;    // all of them by default
+  std::vector<std::pair<size_t, size_t>> state;  // an output, and the input that it feeds next
+
+  bool operator==(const RequestedOutputs&) const = default;
+};
+
+// The nodes that the requested outputs need, in running order, with their values numbered as slots.
+struct Schedule {
+  struct Entry {
+    const Node* node;
+    std::vector<int> inputs, outputs;  // -1 for an input that is left out
+    bool appends = false;              // a Concat whose result is its first input in the next run
+  };
+  // Where a value lies in the result of a Concat that reads it.
+  struct Part {
+    int whole;
+    size_t axis;
+    int64_t offset, length, total;
+  };
+
+  explicit Schedule(const Graph& graph, const RequestedOutputs& requested = {});
+
+  std::vector<Entry> entries;
+  std::vector<const Value*> values;
+  std::vector<size_t> last_use;      // per slot; past the last entry for graph outputs
+  std::vector<int> inputs, outputs;  // -1 for an output that is not requested
+  std::unordered_map<int, Part> parts;
+  // State that only a user's operator reads, which may overwrite it. The session must own it alone.
+  std::unordered_set<int> consumed;
+};
+
+}  // namespace graphkiln
