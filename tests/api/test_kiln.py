@@ -357,9 +357,9 @@ def decoder():
     ("source", "kind", "name", "value", "message"),
     [
         (network, "Conv", "ceil_mode", 1, "cannot have a ceil_mode"),
-        (quantized, "IntegerProduct", "ceil_mode", 1, "cannot have a ceil_mode"),
-        (quantized, "IntegerProduct", "levels", [np.nan, 0.0, 1.0], "operands do not give"),
-        (quantized, "IntegerProduct", "residual_levels", [1e20, 0.0, 1.0], "operands do not give"),
+        (quantized, "IntegerGemm", "ceil_mode", 1, "cannot have a ceil_mode"),
+        (quantized, "IntegerGemm", "levels", [np.nan, 0.0, 1.0], "operands do not give"),
+        (quantized, "IntegerGemm", "residual_levels", [1e20, 0.0, 1.0], "operands do not give"),
         (decoder, "PackedGather", "packed_from", [1, 2**63 - 1], "cannot pack weights"),
         (decoder, "MatMul", "packed_from", [1, 2**63 - 1], "cannot pack weights"),
     ],

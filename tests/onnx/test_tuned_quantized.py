@@ -9,7 +9,7 @@ from harness import assert_close, check, codes, normal, parse, reference, single
 
 import graphkiln
 
-INTEGER = "graphkiln.IntegerProduct"
+INTEGER = "graphkiln.IntegerGemm"
 BYTES = [np.uint8, np.int8]
 
 
