@@ -1,7 +1,6 @@
 // Softmax and its relatives.
 
-#include <numeric>
-
+#include "base/watch.h"
 #include "ops/call.h"
 #include "ops/inference.h"
 #include "ops/rows.h"
@@ -14,31 +13,36 @@ namespace {
 // the 1 of `top` itself, which would swamp a small excess.
 template <class T>
 std::pair<T, double> exponentiate(std::span<const T> x, std::span<T> y) {
-  const T top = std::accumulate(x.begin(), x.end(), kLowest<T>, larger);
+  T top = kLowest<T>;
+  watched_for(std::ssize(x), [&](int64_t i) { top = larger(top, x[i]); });
   double lesser = 0;
   int64_t ones = 0;
-  for (size_t i = 0; i < x.size(); ++i) {
+  watched_for(std::ssize(x), [&](int64_t i) {
     y[i] = std::exp(x[i] - top);
     ones += y[i] == 1 ? 1 : 0;
     lesser += y[i] == 1 ? 0 : y[i];
-  }
+  });
   return {top, static_cast<double>(ones - 1) + lesser};
 }
 
 constexpr auto softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
   const auto total = static_cast<T>(1 + exponentiate(x, y).second);
-  for (T& share : y) share /= total;
+  watched_for(std::ssize(y), [=](int64_t i) { y[i] /= total; });
 };
 
 constexpr auto log_softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
   const auto [top, excess] = exponentiate(x, y);
   const auto shift = static_cast<T>(std::log1p(excess));
-  for (size_t i = 0; i < x.size(); ++i) y[i] = x[i] - top - shift;
+  watched_for(std::ssize(y), [=](int64_t i) { y[i] = x[i] - top - shift; });
 };
 
 constexpr auto hardmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
-  std::ranges::fill(y, 0);
-  y[std::ranges::max_element(x) - x.begin()] = 1;
+  int64_t first = 0;
+  watched_for(std::ssize(x), [&](int64_t i) {
+    if (x[i] > x[first]) first = i;
+    y[i] = 0;
+  });
+  y[first] = 1;
 };
 
 void infer_along_axis(Inference& rule) {

@@ -113,6 +113,15 @@ def test_a_timeout_stops_it(name):
         loaded.run(feeds, timeout=0.15)
 
 
+def assert_stops_early(model, feeds, parts):
+    start = time.process_time()
+    model.run(feeds)
+    whole = time.process_time() - start
+    with pytest.raises(ResourceError, match="the run passed its timeout"):
+        model.run(feeds, timeout=whole / parts)
+    assert time.process_time() - start - whole < 0.7 * whole
+
+
 def texts(count):
     return f"n = Constant<value_ints = [{count}]>() t = Expand(word, n)"
 
@@ -137,12 +146,21 @@ def test_a_timeout_spares_most_of_the_work(name, threads):
     text = f"g (float[n] x, string[1] word) => (f) {{ {LINEAR[name]} f = Gather(z, zero) }}"
     model = graphkiln.load(parse(text, 29, zero=np.int64(0)), threads=threads)
     feeds = {"x": normal(2_000_000), "word": np.array(["one two three"], object)}
-    start = time.process_time()
-    model.run(feeds)
-    whole = time.process_time() - start
-    with pytest.raises(ResourceError, match="the run passed its timeout"):
-        model.run(feeds, timeout=whole / 10)
-    assert time.process_time() - start - whole < 0.7 * whole
+    assert_stops_early(model, feeds, 10)
+
+
+def one_row(op_type):
+    return single(op_type, np.zeros(20_000_000, np.float64))
+
+
+def narrow_recurrence():
+    return single("LSTM", ones(2_000_000, 1, 1), ones(1, 4, 1), ones(1, 4, 1), constant=[1, 2])
+
+
+@pytest.mark.parametrize("name", ["Softmax", "LogSoftmax", "LSTM"])
+def test_a_timeout_stops_a_single_task(name):
+    model, feeds = narrow_recurrence() if name == "LSTM" else one_row(name)
+    assert_stops_early(graphkiln.load(model, threads=1), feeds, 3)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -8,10 +8,11 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/simd/gates.h"
+#include "base/thread_pool.h"
+#include "base/watch.h"
 #include "base/work.h"
 #include "ops/indexing.h"
 #include "ops/inference.h"
-#include "ops/long_tasks.h"
 #include "ops/operands.h"
 #include "ops/recurrence.h"
 
@@ -167,7 +168,7 @@ struct Layer {
         std::fill_n(frame.at(kSequence) + output_at(t, direction, first + r), size, 0.0F);
     }
     for (int64_t i = 0; i < std::ranges::max(lengths); ++i) {
-      watch_before(size * width());
+      if (size >= 8 || i % 256 == 255) Watch::check();
       const auto for_live_rows = [&](FunctionRef<void(const float*, int64_t)> body, bool emits) {
         for (int64_t r = 0; r < rows; ++r) {
           if (i >= lengths[r]) continue;
@@ -218,7 +219,7 @@ struct Layer {
     const Ints lengths = given ? sequence_lengths(given, steps) : Ints(batch, steps);
     const int64_t blocks = ceil_div(batch, kTileRows);
     const int64_t work = work_of({steps, blocks, size, width()});
-    parallel_long_for(form.directions * blocks, work, [&](int64_t task, int thread) {
+    parallel_for(form.directions * blocks, work, [&](int64_t task, int thread) {
       const int64_t first = task % blocks * kTileRows;
       run(frame, task / blocks, first,
           std::span(lengths).subspan(first, std::min<int64_t>(kTileRows, batch - first)),
