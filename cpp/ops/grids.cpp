@@ -1,6 +1,7 @@
 // Sampling at a grid of points, whose coordinates run from -1 to 1 and name the last axis first.
 
 #include "base/convert.h"
+#include "base/copy.h"
 #include "base/thread_pool.h"
 #include "base/watch.h"
 #include "base/work.h"
@@ -72,6 +73,22 @@ void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const T
   }
 }
 
+// A point with a coordinate of NaN has no nearest element.
+template <class T>
+void mark_nans(const T* grid, const Tensor& y) {
+  const Tensor nan = converted(Tensor::of(std::vector<T>{NAN}), y.dtype);
+  const int64_t rank = std::ssize(y.shape) - 2;
+  const AxisSplit to(y.shape, 1);
+  watched_for(to.outer * to.inner * rank, [&](int64_t i) {
+    if (!std::isnan(grid[i])) return;
+    const int64_t item = i / rank / to.inner;
+    const int64_t first = item * to.length * to.inner + i / rank % to.inner;
+    watched_for(to.length, [&](int64_t c) {
+      copy_elements(y.dtype, nan.data, y.at(first + c * to.inner), 1);
+    });
+  });
+}
+
 template <class T>
 void interpolate(const Sampling& how, const Tensor& x, const T* grid, const Tensor& y) {
   const auto plane = std::span(x.shape).subspan(2);
@@ -105,7 +122,11 @@ void grid_sample(Call& call) {
   const bool narrow = widened(x.dtype) == DType::Float32 && call.in(1).dtype != DType::Float64;
   const Tensor grid = converted(call.in(1), narrow ? DType::Float32 : DType::Float64);
   dispatch_floats(grid.dtype, [&]<class T>() {
-    if (how.mode == Mode::Nearest) return sample_nearest(how, x, grid.as<T>(), y);
+    if (how.mode == Mode::Nearest) {
+      sample_nearest(how, x, grid.as<T>(), y);
+      if (is(y.dtype, Floats)) mark_nans(grid.as<T>(), y);
+      return;
+    }
     const Tensor wide = y.dtype == grid.dtype ? y : Tensor::empty(grid.dtype, y.shape);
     interpolate(how, converted(x, grid.dtype), grid.as<T>(), wide);
     if (wide.dtype != y.dtype) convert(wide, y);

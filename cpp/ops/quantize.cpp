@@ -9,6 +9,7 @@
 #include "ops/builder.h"
 #include "ops/call.h"
 #include "ops/inference.h"
+#include "ops/scalar_math.h"
 
 namespace graphkiln {
 namespace {
@@ -173,7 +174,7 @@ void dynamic_quantize(Call& call) {
   float most = 0;
   watched_for(std::ssize(x), [&](int64_t i) {
     least = std::min(least, x[i]);
-    most = std::max(most, x[i]);
+    most = larger(most, x[i]);
   });
   const float scale = least == most ? 1 : (most - least) / 255;
   const float zero = to_level(-least / scale, 0.0F, 0.0F, 255.0F);

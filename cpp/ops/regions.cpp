@@ -168,6 +168,7 @@ struct Interval {
 };
 
 std::vector<Interval> rounded_bins(float from, float to, int64_t count, int64_t size) {
+  require(!std::isunordered(from, to), "a region from ", from, " to ", to, " is out of range");
   const float start = std::round(from);
   const float extent = std::max(std::round(to) - start + 1, 1.0F) / static_cast<float>(count);
   const auto clamped = [&](float offset) {

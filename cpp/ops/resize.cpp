@@ -180,6 +180,7 @@ std::vector<Axis> axes_of(const Call& call, const Method& method) {
     if (roi.empty()) continue;
     axis.start = roi[i];
     axis.end = roi[listed.size() + i];
+    require(!std::isunordered(axis.start, axis.end), "its roi holds a NaN");
   }
   return axes;
 }

@@ -65,10 +65,12 @@ class Sampler {
   // Adds a point, which then needs `locate` for each axis in order.
   void start_point(T weight = 1) {
     starts_.push_back(std::ssize(taps_));
+    seeds_.push_back(std::isnan(weight) ? weight : 0);
     taps_.push_back({0, weight});
   }
 
   void locate(size_t axis, T coordinate) {
+    if (std::isnan(coordinate)) seeds_.back() = coordinate;
     const int64_t size = shape_[axis];
     const T floor = std::floor(bounded(coordinate));
     const T fraction = bounded(coordinate) - floor;
@@ -96,7 +98,7 @@ class Sampler {
   void read(const T* plane, int64_t first, int64_t count, T* values) const {
     for (int64_t point = first; point < first + count; ++point) {
       const int64_t end = point + 1 < std::ssize(starts_) ? starts_[point + 1] : std::ssize(taps_);
-      T sum = 0;
+      T sum = seeds_[point];
       for (int64_t i = starts_[point]; i < end; ++i)
         sum += taps_[i].weight * plane[taps_[i].offset];
       *values++ = sum;
@@ -114,6 +116,7 @@ class Sampler {
   bool cubic_;
   std::vector<Tap> taps_, so_far_;
   Ints starts_;
+  std::vector<T> seeds_;  // of the sums: NaN for a point that has one, though it may have no taps
 };
 
 }  // namespace graphkiln

@@ -252,6 +252,14 @@ def test_float16_casts(target):
     check(*single("Cast", x, to=to), [expected], 0)
 
 
+@pytest.mark.parametrize("place", [0, 21, 5000, 9002])
+def test_a_nan_makes_the_dynamic_scale_nan(place):
+    x = normal(9003)
+    x[place] = np.nan
+    expected = [np.zeros(x.shape, np.uint8), np.float32(np.nan), np.uint8(0)]
+    check(*single("DynamicQuantizeLinear", x, outputs=3), expected)
+
+
 def test_float16_models_use_the_float32_kernels():
     def build(dtype, name):
         weights = {"w": normal(8, 3, 3, 3), "m": normal(7, 5), "bias": normal(5)}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import check, normal, single
+from harness import check, normal, reference, single
 from onnx.reference import ReferenceEvaluator
 from spatial import floats, ints, refused
 
@@ -89,10 +89,10 @@ def test_grid_sample(mode, padding_mode, align_corners):
 
 
 @pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
-def test_grid_points_that_are_not_finite_lie_outside(mode):
-    grid = floats([[np.nan], [np.inf], [-np.inf], [1e30]])
+def test_infinite_grid_points_lie_outside(mode):
+    grid = floats([[np.inf], [-np.inf], [1e30]])
     model, feeds = single("GridSample", normal(1, 1, 3), grid, mode=mode, opset=20)
-    check(model, feeds, [floats([[0, 0, 0, 0]])])
+    check(model, feeds, [floats([[0, 0, 0]])])
 
 
 @pytest.mark.parametrize("align_corners", [0, 1])
@@ -117,6 +117,24 @@ def test_roi_align(mode, sampling_ratio, mapping):
     check(model, feeds, expected)
     if mapping == "output_half_pixel":
         check(*single("RoiAlign", *operands, opset=10, **options), expected)
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+def test_a_point_with_a_nan_samples_nan(mode, padding_mode):
+    x, grid = normal(2, 3, 4, 4), normal(2, 1, 3, 2)
+    grid[1, 0, 2] = 50  # outside on both axes
+    model, feeds = single("GridSample", x, grid, opset=20, mode=mode, padding_mode=padding_mode)
+    (expected,) = reference(model, feeds)
+    grid[0, 0, 1, 0] = grid[1, 0, 2, 1] = expected[0, :, 0, 1] = expected[1, :, 0, 2] = np.nan
+    check(model, feeds | {"x1": grid}, [expected])
+
+
+@pytest.mark.parametrize("point", [(np.nan, 0, 1), (9, np.nan, 1), (9, 9, np.nan)])
+def test_a_nan_in_an_offset_or_mask_reaches_its_output(point):
+    x, w, both = normal(1, 1, 1, 2), floats([[[1]]]), floats(point, (0, 0, 1)).T[None, :, None]
+    model, feeds = single("DeformConv", x, w, both[:, :2], None, both[:, 2:], opset=19)
+    check(model, feeds, [x * floats(np.nan, 1)])
 
 
 @pytest.mark.parametrize("place", range(4))
@@ -147,6 +165,7 @@ def test_non_max_suppression(center_point_box, limits):
 
 
 X = normal(1, 1, 2, 3)
+CROP = {"coordinate_transformation_mode": "tf_crop_and_resize"}
 
 
 @pytest.mark.parametrize(
@@ -167,6 +186,8 @@ X = normal(1, 1, 2, 3)
         ("out of range", "RoiAlign", [X, floats([0, 0, 1e30, 1]), ints(0)], {}),
         ("but needs", "RoiAlign", [X, REGIONS, ints(0)], {}),
         ("batch index -1", "MaxRoiPool", [X, floats([-1, 0, 0, 1, 1])], {"pooled_shape": [1, 1]}),
+        ("range", "MaxRoiPool", [X, floats([0, 0, np.nan, 1, 1])], {"pooled_shape": [1, 1]}),
+        ("NaN", "Resize", [X, floats(*[np.nan] * 8), None, X.shape], CROP),
         ("but needs", "NonMaxSuppression", [normal(1, 2, 4), normal(1, 1, 3)], {}),
     ],
 )

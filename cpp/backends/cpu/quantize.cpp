@@ -10,6 +10,7 @@
 #include "backends/cpu/simd/levels.h"
 #include "base/thread_pool.h"
 #include "ops/inference.h"
+#include "ops/scalar_math.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -76,7 +77,8 @@ bool bind_dynamic(Binder& binder) {
       ranges.at(part) = level().range(frame.at(0) + i, count);
     });
     const float least = std::ranges::min(ranges, {}, &Range::least).least;
-    const float most = std::ranges::max(ranges, {}, &Range::most).most;
+    float most = 0;
+    for (const Range& range : ranges) most = larger(most, range.most);
     const float scale = *frame.at(2) = least == most ? 1 : (most - least) / 255;
     const float below_zero = -least;
     auto* zero = frame.at<uint8_t>(3);

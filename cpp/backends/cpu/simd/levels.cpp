@@ -8,12 +8,14 @@ using namespace GRAPHKILN_ISA;
 [[gnu::flatten]] Range range(const float* x, int64_t count) {
   Vec least{};
   Vec most{};
+  Vec nans{};
   for_vectors(count, [&](int64_t i, int64_t lanes) {
     const Vec v = load(x + i, lanes);
     least = at_most(least, v);
     most = at_least(most, v);
+    nans = v == v ? nans : v;
   });
-  return {fold_lanes(least, at_most), fold_lanes(most, at_least)};
+  return {fold_lanes(least, at_most), fold_lanes(most, at_least) + sum_lanes(nans)};
 }
 
 [[gnu::flatten]] void quantize(const float* x, float scale, int zero, int flip, uint8_t* y,

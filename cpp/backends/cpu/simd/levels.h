@@ -19,7 +19,7 @@ struct Range {
 
 // Routines on `count` contiguous elements. Bytes in memory are levels with `flip` xor-ed in.
 struct LevelRoutines {
-  // Includes zero, and ignores NaNs.
+  // Includes zero. `most` is NaN if any element is.
   Range (*range)(const float* x, int64_t count);
   void (*quantize)(const float* x, float scale, int zero, int flip, uint8_t* y, int64_t count);
   void (*dequantize)(const uint8_t* x, float scale, int zero, int flip, float* y, int64_t count);
