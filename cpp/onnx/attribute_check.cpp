@@ -1,6 +1,7 @@
 #include "onnx/attribute_check.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <numeric>
 
@@ -13,9 +14,16 @@ namespace {
 
 constexpr size_t kLongestCompared = 64;
 
+// In the order of `Attribute`'s alternatives.
+constexpr std::string_view kTypeLetters = "ifstIFS";
+constexpr std::array kTypeNames{
+    "an integer",         "a float",          "a string",         "a tensor",
+    "a list of integers", "a list of floats", "a list of strings"};
+
 struct Formal {
   std::string_view name;
   int64_t since, until;  // zero if there is no such bound
+  size_t type;           // npos for a graph, or if it differs between opsets
 
   bool is_in(int64_t version) const {
     return (since == 0 || version >= since) && (until == 0 || version < until);
@@ -43,8 +51,9 @@ std::optional<Formals> formals_of(std::string_view type) {
   for (std::string_view rest = listed ? row->attributes : ""; !rest.empty();) {
     const std::string_view word = rest.substr(0, rest.find(' '));
     rest.remove_prefix(std::min(word.size() + 1, rest.size()));
-    formals.push_back({word.substr(0, word.find_first_of("<>")), number_after(word, '='),
-                       number_after(word, '<')});
+    const bool has_type = word.find(':') != std::string_view::npos;
+    formals.push_back({word.substr(0, word.find_first_of("<>:")), number_after(word, '='),
+                       number_after(word, '<'), kTypeLetters.find(has_type ? word.back() : ':')});
   }
   return formals;
 }
@@ -94,8 +103,14 @@ void check_attributes(std::string_view type, int64_t version, const Arguments& a
   if (!formals || find(*formals, "*") != nullptr) return;
   for (const auto& [name, attribute] : arguments) {
     const Formal* formal = find(*formals, name);
+    if (formal != nullptr && formal->is_in(version)) {
+      if (formal->type == std::string_view::npos || formal->type == attribute->value.index())
+        continue;
+      fail("attribute ", quote(name), " has the wrong type: it must be ",
+           kTypeNames.at(formal->type));
+    }
     // The standard leaves names with two leading underscores to tools.
-    if (formal != nullptr ? formal->is_in(version) : name.starts_with("__")) continue;
+    if (formal == nullptr && name.starts_with("__")) continue;
     const Op* op = find_op(type);
     const bool is_stray_graph = attribute->body && op != nullptr && op->enter == nullptr;
     fail("it has no attribute ", quote(name), " in opset ", version, ": ",

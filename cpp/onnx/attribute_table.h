@@ -7,6 +7,7 @@ namespace graphkiln {
 
 // An operator's attributes, with spaces between them. "axes<18" is in the opsets before 18,
 // "dilations>=19" in those from 19 on, and "pads>=2<11" has both bounds. A last "*" allows strays.
+// A letter after a colon is the type: int, float, string or tensor, and a capital for a list.
 struct AttributeRow {
   std::string_view type, attributes;
 };

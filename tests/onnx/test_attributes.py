@@ -44,6 +44,8 @@ WITHOUT_SCHEMAS = {
 HINTS = {"Conv": {"block_rows", "winograd_tile"}, "MatMul": {"block_rows"}}
 # No schema shows this to Python, so a test tries every operator on ONNX Runtime.
 ALLOW_STRAYS = {"Constant", "LayerNormalization", "SimplifiedLayerNormalization"}
+LETTERS = {"INT": "i", "FLOAT": "f", "STRING": "s", "TENSOR": "t"}
+LETTERS |= {"INTS": "I", "FLOATS": "F", "STRINGS": "S"}
 
 
 def type_of(schema):
@@ -57,7 +59,8 @@ def histories():
     schemas = [schema for schema in runtime.get_all_operator_schema() if type_of(schema) in ours]
     found = defaultdict(dict)
     for schema in schemas + onnx.defs.get_all_schemas_with_history():
-        found[type_of(schema)].setdefault(schema.since_version, set()).update(schema.attributes)
+        types = {name: LETTERS.get(x.type.name) for name, x in schema.attributes.items()}
+        found[type_of(schema)].setdefault(schema.since_version, {}).update(types)
     return {kind: dict(sorted(history.items())) for kind, history in found.items()}
 
 
@@ -71,7 +74,9 @@ def words(kind):
         assert len(places) == end - first, f"{kind} lost {name}, and got it back"
         since = f">={versions[first]}" if first else ""
         until = f"<{versions[end]}" if end < len(versions) else ""
-        yield name if kind in ALLOW_STRAYS else name + since + until
+        letter, *others = {history[versions[place]][name] for place in places}
+        typed = f":{letter}" if letter and not others else ""
+        yield name if kind in ALLOW_STRAYS else name + since + until + typed
     yield from sorted(HINTS.get(kind, ()))
     if kind in ALLOW_STRAYS:
         yield "*"
@@ -134,6 +139,8 @@ def test_every_operator_refuses_a_stray_where_onnx_runtime_does():
         (18, "com.microsoft.FusedMatMul<transa = 1>(x, x)", 'the nearest is "transA"'),
         (18, "Elu<alpha = 1.0, alpha = 2.0>(x)", '"alpha" twice'),
         (18, "Softmax<axis = 1.0>(x)", '"axis" has the wrong type'),
+        (18, "Elu<alpha = 1>(x)", '"alpha" has the wrong type: it must be a float'),
+        (18, "CumSum<reverse = [1]>(x, x)", '"reverse" .*: it must be an integer'),
     ],
 )
 def test_the_error_names_the_attribute_and_what_is_right(opset, node, message, optimize):
