@@ -1,6 +1,7 @@
 """Runs that carry state from one to the next."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -45,7 +46,8 @@ class Session:
         pairs = [(names.index(output), positions[name]) for output, name in state.items()]
         self._core = _core.Session(model._core, pairs)
         self._model = model
-        self._started = False
+        self._steps = 0  # that have changed the state since the last reset
+        self._is_ahead = False  # of another rank, on which a step has failed
 
     def run(self, feeds: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """Runs the model, keeps the outputs that are state, and returns the others.
@@ -56,29 +58,47 @@ class Session:
         """
         if timeout is None and _guards.lockstep is None:
             return self._run(feeds)
-        with _guards.in_step(self._model), _guards.time_limit(timeout):
+        with self._shared_step(), _guards.in_step(self._model), _guards.time_limit(timeout):
             return self._run(feeds)
 
+    @contextlib.contextmanager
+    def _shared_step(self) -> Iterator[None]:
+        """Another rank's error can arrive when this one has already advanced its state."""
+        steps = self._steps
+        try:
+            yield
+        except Exception:
+            self._is_ahead |= self._steps != steps
+            raise
+
+    def _expect_in_step(self) -> None:
+        if self._is_ahead:
+            raise InputError(
+                "the session's last run failed after it had changed the state: call reset()"
+            )
+
     def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        self._expect_in_step()
         values = self._model._ordered(feeds)
-        if not self._started:
+        if not self._steps:
             fed = dict(zip(self._inputs, values, strict=True))
             for name, position in self._held.items():
                 if values[position] is None and not self._inputs[name].optional:
                     values[position] = self._initial(name, fed)
         results = self._core.run(values)
-        self._started = True
+        if self._held:
+            self._steps += 1
         return {name: results[i] for name, i in self._results}
 
     @property
     def state(self) -> dict[str, Any]:
         """A copy of the state, by the names of its inputs. Empty before the first run."""
         values = self._core.state()
-        return {name: values[i] for name, i in self._held.items() if self._started}
+        return {name: values[i] for name, i in self._held.items() if self._steps}
 
     def reset(self) -> None:
         """Drops the state, so that the next run starts a new sequence."""
-        self._started = False
+        self._steps, self._is_ahead = 0, False
         self._core.reset()
 
     def __reduce__(self) -> NoReturn:

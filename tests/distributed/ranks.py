@@ -203,6 +203,21 @@ def one_rank_has_a_bad_input():
             assert run({"x": [-rank], "d": [1]}, timeout=None if rank else 600)["y"] == 0
 
 
+def a_plain_session_gets_ahead():
+    """Rank 1 fails after the last exchange, when the others have all but finished."""
+    rank = distributed.init_comm()
+    text = """g (int64[1] n, int64[1] d) => (y, m) {
+        top = AllReduceMax(n)  y = Div(top, d)  m = Add(y, d) }"""
+    session, good = graphkiln.load(build(text)).session({"m": "n"}), {"d": [1]}
+    with pytest.raises(graphkiln.InputError, match="zero"):
+        session.run({"d": [rank - 1]})
+    for _ in range(2):
+        with pytest.raises(graphkiln.InputError, match="reset"):
+            session.run(good)
+    session.reset()
+    assert [session.run(good)["y"] for _ in range(2)] == [0, 1]
+
+
 def differing_lists():
     model = distributed.load(build("g (float[2] x) => (y) { y = Neg(x) }"))
     with pytest.raises(graphkiln.Error, match="checksum"):
@@ -294,6 +309,7 @@ def healthy():
     misplaced_files()
     changed_leading_sizes()
     one_rank_has_a_bad_input()
+    a_plain_session_gets_ahead()
 
 
 def trouble(how):

@@ -161,30 +161,18 @@ class DistributedSession:
     def __init__(self, model: DistributedModel, state: Mapping[str, str], name: str) -> None:
         self._model, self._local, self._name = model, model._local.session(state), name
         self._results = [output for output in model.outputs if output not in state]
-        # Since the last reset: the runs of this rank's share, and those that all ranks finished.
-        self._steps = self._shared_steps = 0
 
     def run(self, feeds: Feeds, timeout: float | None = None) -> Results:
         """Like `Session.run`. If it fails after a rank has done its share, `reset` must follow."""
-        with self._model._job.running(), _guards.time_limit(timeout):
-            if self._steps != self._shared_steps:
-                raise InputError(
-                    "the session's last run failed after it had changed the state: call reset()"
-                )
-            runner = f"{self._name} after {self._steps} steps"
-            (results,) = self._model._run(runner, self._run_share, [feeds], self._results)
-        self._shared_steps = self._steps
-        return results
-
-    def _run_share(self, feeds: Feeds) -> Results:
-        results = self._local.run(feeds)
-        self._steps += 1
-        return results
+        local = self._local
+        with local._shared_step(), self._model._job.running(), _guards.time_limit(timeout):
+            local._expect_in_step()
+            runner = f"{self._name} after {local._steps} steps"
+            return self._model._run(runner, local.run, [feeds], self._results)[0]
 
     def reset(self) -> None:
         """Drops the state, so that the next run starts a new sequence."""
         self._local.reset()
-        self._steps = self._shared_steps = 0
 
 
 class TensorModel(DistributedModel):
