@@ -152,6 +152,12 @@ void File::expect(const std::map<std::pair<size_t, size_t>, uint32_t>& checksums
   is_listed_ = true;
 }
 
+void File::check_version() const {
+  if (!is_on_disk()) return;
+  const struct stat now = Descriptor(path_).status();
+  if (same_file(now, status_) && !same_version(now, status_)) refuse_changed(path_);
+}
+
 void File::check_weights() {
   for (auto& [range, expected] : checksums_) {
     const auto [offset, length] = range;

@@ -34,6 +34,8 @@ class File {
   void expect(const std::map<std::pair<size_t, size_t>, uint32_t>& checksums);
   // Compares those that `weights` has not.
   void check_weights();
+  // Fails if the file has been written to since it was opened.
+  void check_version() const;
 
  private:
   struct Checksum {

@@ -1,5 +1,6 @@
 #include "bindings/source.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
@@ -9,6 +10,7 @@
 #include <cstring>
 
 #include "base/build_id.h"
+#include "base/crc32.h"
 #include "base/thread_pool.h"
 #include "bindings/facts.h"
 #include "bindings/gil.h"
@@ -70,6 +72,12 @@ class Source {
     file_->check_weights();
   }
 
+  void check_version() const {
+    file_->check_version();
+    if (!tensors_) return;
+    for (const auto& [location, file] : tensors_->files()) file->check_version();
+  }
+
   Source* part(const nb::bytes& message, bool lowered) const {
     auto part = std::make_unique<Source>(file_, std::nullopt, in_place_, threads_);
     part->tensors_.emplace(Outline(copy_of(message, reserve_pages))).provide(".", file_);
@@ -124,6 +132,11 @@ Source* source_of(const nb::bytes& data) {
   return new Source(std::make_shared<File>(copy_of(data, allocate_pages)), std::nullopt, false, 1);
 }
 
+uint32_t checksum_of(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>& buffer) {
+  const Unlocked unlocked;
+  return crc32({reinterpret_cast<const char*>(buffer.data()), buffer.size()});
+}
+
 }  // namespace
 
 void bind_sources(nb::module_& module) {
@@ -137,9 +150,12 @@ void bind_sources(nb::module_& module) {
       .def("expect", &Source::expect, "checksums"_a,
            "Gives the CRC-32 of each tensor in a .kiln file, by its offset and length.")
       .def("check_weights", &Source::check_weights, "Compares those that no import has.")
+      .def("check_version", &Source::check_version, "Fails if a file has been written to.")
       .def("part", &Source::part, "message"_a, "lowered"_a, "A graph from a .kiln file.")
       .def("graph", &Source::graph, "Imports it anew.")
       .def("description", &Source::description, "Its producer, version, name and documentation.");
+  module.def("crc32", checksum_of, "buffer"_a, nb::sig("def crc32(buffer: object) -> int"),
+             "As `zlib.crc32`, of a buffer of bytes.");
   module.def("build_id", build_id);
   module.def("restorable_operators", restorable_ops);
 }

@@ -27,6 +27,8 @@ class TensorReader {
     files_[location] = std::move(file);
   }
 
+  const auto& files() const { return files_; }
+
   Tensor read(std::string_view message);
   // The result is dense. `spare` counts down the zeros that a file may still ask for.
   Tensor read_sparse(std::string_view message, int64_t& spare);

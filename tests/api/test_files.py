@@ -187,3 +187,4 @@ def test_checksums_are_those_of_zlib(tmp_path, size):
     (tmp_path / "f").write_bytes(data)
     for source in (_core.Source.of(data), _core.Source.open(bytes(tmp_path / "f"), b"")):
         assert source.checksum() == zlib.crc32(data)
+    assert _core.crc32(data) == _core.crc32(np.frombuffer(data, np.uint8)) == zlib.crc32(data)

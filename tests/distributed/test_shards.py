@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from graphkiln.distributed import shards
 
 
 def exchanges(network, ranks):
-    graph, _ = shards.share(network()[0], "tensor", 0, ranks)
-    return collections.Counter(node.type for node in graph.nodes if node.type.startswith("All"))
+    with shards.share(network()[0], "tensor", 0, ranks) as (graph, _):
+        return collections.Counter(node.type for node in graph.nodes if node.type.startswith("All"))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -29,10 +30,21 @@ def test_partial_sums_are_added_before_they_travel():
 
 
 def test_caches_are_cut_between_key_heads():
-    _, plan = shards.share(networks.decoder()[0], "tensor", 0, 2)
-    cuts = {name: cut[1:] for name, cut in (plan.cut_inputs | plan.cut_outputs).items()}
+    with shards.share(networks.decoder()[0], "tensor", 0, 2) as (_, plan):
+        cuts = {name: cut[1:] for name, cut in (plan.cut_inputs | plan.cut_outputs).items()}
     caches = dict.fromkeys(["past_k", "past_v", "present_k", "present_v"], (1, (0, 2, 3)))
     assert cuts == caches | {"logits": (2, (0, 6, 11))}
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "w"])
+def test_a_file_that_is_written_to_meanwhile_is_an_error(tmp_path, name):
+    path, written = tmp_path / "m.onnx", tmp_path / name
+    onnx.save(
+        networks.decoder()[0], path, save_as_external_data=True, location="w", size_threshold=0
+    )
+    os.utime(written, (0, 0))
+    with pytest.raises(graphkiln.ModelError, match="changed"), shards.share(path, "tensor", 0, 2):
+        written.write_bytes(written.read_bytes())
 
 
 def test_a_pipeline_is_cut_at_the_narrow_edge(tmp_path):

@@ -1,7 +1,7 @@
 """Checksums by which ranks compare their inputs, their models and their files."""
 
 import itertools
-import zlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,17 @@ import numpy as np
 from graphkiln import _core, _values
 from graphkiln._core import Graph, Value
 
-_PIECE = 1 << 20
 
-
-def crc32(pieces: Iterable[Any]) -> int:
-    """Of contiguous buffers, one after another."""
-    checksum = 0
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    return checksum
+def of_bytes(buffer: object) -> str:
+    return f"{_core.crc32(buffer):08x}"
 
 
 def of_file(path: Path) -> str:
-    with path.open("rb", buffering=0) as file:
-        return f"{crc32(iter(lambda: file.read(_PIECE), b'')):08x}"
+    return f"{_core.Source.open(os.fsencode(path), b'').checksum():08x}"
 
 
 def of_text(parts: Iterable[object]) -> str:
-    return f"{crc32(ascii(part).encode() for part in parts):08x}"
+    return of_bytes("".join(map(ascii, parts)).encode())
 
 
 def fingerprint(value: Any) -> str:
@@ -43,7 +36,7 @@ def fingerprint(value: Any) -> str:
     if array.dtype.kind in "OT":
         checksum = of_text([array.tolist()])
     else:
-        checksum = f"{crc32([array.ravel().view(np.uint8)]):08x}"
+        checksum = of_bytes(array.ravel().view(np.uint8))
     return f"{array.dtype} {array.shape} with checksum {checksum}"
 
 

@@ -45,6 +45,6 @@ def load(
             local = loading.load(path, device, threads, optimize, fallback, disable=disable)
             shards.check_share(local, plan, source, job.rank)
         else:
-            graph, plan = shards.share(source, strategy or "tensor", job.rank, job.size)
-            local = loading.from_graph(graph, device, threads, optimize, fallback, disable)
+            with shards.share(source, strategy or "tensor", job.rank, job.size) as (graph, plan):
+                local = loading.from_graph(graph, device, threads, optimize, fallback, disable)
     return (TensorModel if plan.strategy == "tensor" else PipelineModel)(job, plan, local)

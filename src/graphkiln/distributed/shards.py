@@ -1,8 +1,10 @@
 """Divides a model among ranks, and keeps the shares in a folder: a shard set."""
 
+import contextlib
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -41,8 +43,14 @@ def _check_ranks(ranks: object) -> None:
         raise InputError(f"ranks must be a positive whole number, not {ranks!r}")
 
 
-def share(source: Source, strategy: Strategy, rank: int, ranks: int) -> tuple[Graph, Plan]:
-    """One rank's graph. Its weights are mapped, since the whole model may not fit in memory."""
+@contextlib.contextmanager
+def share(
+    source: Source, strategy: Strategy, rank: int, ranks: int
+) -> Iterator[tuple[Graph, Plan]]:
+    """One rank's graph. Its weights are mapped, since the whole model may not fit in memory.
+
+    The block must copy those that it keeps.
+    """
     with opened_source(source, mmap=True) as contents:
         graph = outline(Recipe(threads=0, optimize=True).reading(contents).imported())
     plan = Plan(strategy, ranks, *ports(graph), {}, {})
@@ -51,7 +59,8 @@ def share(source: Source, strategy: Strategy, rank: int, ranks: int) -> tuple[Gr
     elif ranks > 1:
         inputs, outputs = tensor.divide(graph, rank, ranks)
         plan = plan._replace(cut_inputs=inputs, cut_outputs=outputs)
-    return graph, plan
+    yield graph, plan
+    contents.check_version()
 
 
 def _load_of(graph: Graph, plan: Plan) -> Load:
@@ -96,12 +105,12 @@ def shard(
 def _write_share(
     source: Source, strategy: Strategy, rank: int, ranks: int, folder: Path
 ) -> tuple[Plan, str, Load]:
-    graph, plan = share(source, strategy, rank, ranks)
-    graph.simplify()
-    load = _load_of(graph, plan)
-    # Unlike a random mark, a checksum lets each host write its own copy.
-    name = f"rank {rank} of {ranks} with checksum {checksums.of_graph(graph)}"
-    standard.export(graph, {"graph_name": name}, rank_file(folder, rank))
+    with share(source, strategy, rank, ranks) as (graph, plan):
+        graph.simplify()
+        load = _load_of(graph, plan)
+        # Unlike a random mark, a checksum lets each host write its own copy.
+        name = f"rank {rank} of {ranks} with checksum {checksums.of_graph(graph)}"
+        standard.export(graph, {"graph_name": name}, rank_file(folder, rank))
     return plan, name, load
 
 
@@ -139,7 +148,7 @@ def check_share(model: Model, plan: Plan, folder: str | os.PathLike[str], rank: 
 
 
 def _seal(fields: dict[str, Any]) -> str:
-    return f"{checksums.crc32([json.dumps(fields, separators=(',', ':')).encode()]):08x}"
+    return checksums.of_bytes(json.dumps(fields, separators=(",", ":")).encode())
 
 
 def _write_plan(plan: Plan, folder: Path) -> None:
