@@ -7,6 +7,7 @@
 #include "backends/cpu/microkernels/quantize.h"
 #include "backends/cpu/registry.h"
 #include "base/system/thread_pool.h"
+#include "ops/support/scalar_math.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -72,7 +73,8 @@ bool bind_dynamic(Binder& binder) {
       ranges.at(part) = bytes().range(frame.at(0) + i, count);
     });
     const float least = std::ranges::min(ranges, {}, &Range::least).least;
-    const float most = std::ranges::max(ranges, {}, &Range::most).most;
+    float most = 0;
+    for (const Range& range : ranges) most = larger(most, range.most);
     const float scale = *frame.at(2) = least == most ? 1 : (most - least) / 255;
     const float below_zero = -least;
     auto* zero = frame.at<uint8_t>(3);

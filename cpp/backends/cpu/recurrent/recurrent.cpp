@@ -7,10 +7,10 @@
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/microkernels/gates.h"
 #include "base/system/thread_pool.h"
+#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "ops/nn/recurrence.h"
 #include "ops/support/indexing.h"
-#include "ops/support/long_tasks.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -179,7 +179,7 @@ struct Layer {
         std::fill_n(frame.at(kSequence) + output_at(t, direction, first + r), size, 0.0F);
     }
     for (int64_t i = 0; i < std::ranges::max(lengths); ++i) {
-      watch_before(size * width());
+      if (size >= 8 || i % 256 == 255) Watch::check();
       const auto for_live_rows = [&](FunctionRef<void(const float*, int64_t)> body, bool emits) {
         for (int64_t r = 0; r < rows; ++r) {
           if (i >= lengths[r]) continue;
@@ -228,7 +228,7 @@ struct Layer {
     const Ints lengths = given ? sequence_lengths(given, steps) : Ints(batch, steps);
     const int64_t blocks = ceil_div(batch, tile_rows());
     const int64_t work = work_of({steps, blocks, size, width()});
-    parallel_long_for(form.directions * blocks, work, [&](int64_t task, int thread) {
+    parallel_for(form.directions * blocks, work, [&](int64_t task, int thread) {
       const int64_t first = task % blocks * tile_rows();
       run(frame, task / blocks, first,
           std::span(lengths).subspan(first, std::min(tile_rows(), batch - first)),
