@@ -247,13 +247,14 @@ def test_cpp(session):
 @nox.session(name="test-onnx")
 def test_onnx(session):
     """Test operators and models against the ONNX standard."""
-    pytest(session, "tests/onnx", "tests/fuzz")
+    areas = ("onnx", "ops", "optimizer", "cpu", "fuzz")
+    pytest(session, *(f"tests/{area}" for area in areas))
 
 
 @nox.session(name="test-api")
 def test_api(session):
     """Test the Python API, the command, the search, MPI jobs, devices and the toolchain."""
-    areas = ("api", "search", "distributed", "devices")
+    areas = ("api", "cli", "compat", "custom", "docs", "search", "distributed", "devices")
     pytest(session, *(f"tests/{area}" for area in areas), alongside=["tests/toolchain"])
 
 
@@ -278,10 +279,8 @@ def test_neon(session):
     # Without the dot-product instructions, and with them.
     for processor in ("cortex-a72", "neoverse-n1"):
         runner = shlex.join([emulator, "-cpu", processor, str(folder / "runner")])
-        tests = sorted((ROOT / "tests" / "onnx").glob("test_tuned_*.py"))
-        space.run(
-            "pytest", "-q", "-p", "emulation", "--runner", runner, "-k", "not narrower", *tests
-        )
+        emulated = ("-p", "emulation", "--runner", runner)
+        space.run("pytest", "-q", *emulated, "-k", "not narrower", "tests/cpu")
 
 
 def instrumented(session, task):
@@ -355,7 +354,7 @@ def bench(session):
 def soak(session):
     """Mix models, shapes, threads and errors for ten minutes, and check results and memory."""
     space = built(session, *group("test"))
-    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "onnx")
+    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "support")
     space.run("python", "tests/acceptance/soak.py", *space.words)
 
 

@@ -16,6 +16,7 @@ TARGETS = ("onnx", "kiln", "schema")
 # onnx's nine full-size networks, and reruns per instruction set.
 SLOW = "alexnet or densenet or inception or resnet or shufflenet or squeezenet or vgg or zfnet"
 SLOW += " or narrower"
+ENGINE = ("tests/onnx", "tests/ops", "tests/optimizer", "tests/cpu")
 CONCURRENT = (
     "tests/api/test_faults.py",
     "tests/api/test_sessions.py",
@@ -52,7 +53,7 @@ def record_seeds(build):
     if SEEDS.exists():
         return True
     draft = SEEDS.with_suffix(".draft")
-    words = (*PYTEST, "-p", "seeds", f"--seeds={draft}", "-k", f"not ({SLOW})", "tests/onnx")
+    words = (*PYTEST, "-p", "seeds", f"--seeds={draft}", "-k", f"not ({SLOW})", *ENGINE)
     return logged("seeds", words, build.python) and draft.rename(SEEDS)
 
 
@@ -75,7 +76,7 @@ def fuzz(options):
 def sanitize(options):
     halves = {"quick": f"not ({SLOW})", "slow": SLOW}
     suites = {
-        "address": {name: ("-k", chosen, "tests/onnx") for name, chosen in halves.items()},
+        "address": {name: ("-k", chosen, *ENGINE) for name, chosen in halves.items()},
         # ThreadSanitizer's own thread polls, so that no process is ever idle.
         "thread": {"python": ("-k", "not an_idle_model", *CONCURRENT)},
     }

@@ -46,7 +46,7 @@ class Build:
         self.folder = ROOT / "build" / name
         _build(self.folder, sanitizers)
         self.native = os.environ | options
-        paths = (self.folder, HERE, ROOT / "tests" / "onnx")
+        paths = (self.folder, HERE, ROOT / "tests" / "support")
         self.python = self.native | {
             "LD_PRELOAD": str(runtime),
             "PYTHONPATH": os.pathsep.join(map(str, paths)),

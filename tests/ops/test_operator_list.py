@@ -9,7 +9,7 @@ import onnx.defs
 from graphkiln import _core
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-MARKER = "<!-- The rest is written by tests/onnx/test_operator_list.py. -->\n"
+MARKER = "<!-- The rest is written by tests/ops/test_operator_list.py. -->\n"
 FORMS = {
     "kernel": "Kernels",
     "view": "Views",
@@ -45,7 +45,7 @@ def page():
 
 
 def test_the_page_is_current():
-    assert PAGE.read_text() == page(), "run: python tests/onnx/test_operator_list.py"
+    assert PAGE.read_text() == page(), "run: python tests/ops/test_operator_list.py"
 
 
 if __name__ == "__main__":

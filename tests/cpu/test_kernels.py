@@ -321,7 +321,7 @@ def test_results_do_not_depend_on_the_thread_count():
     "cap", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(graphkiln._core.instruction_set())]
 )
 def test_narrower_instruction_sets(cap):
-    tests = sorted(map(str, Path(__file__).parent.glob("test_tuned_*.py")))
+    tests = sorted(map(str, Path(__file__).parent.glob("test_*.py")))
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-k", "not narrower", *tests],
         env=os.environ | {"GRAPHKILN_MAX_ISA": cap},
