@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/flat_map.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "onnx/attribute_check.h"
 #include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
@@ -190,7 +190,7 @@ class Importer {
     const std::unique_ptr<size_t, decltype(leave)> level(&++depth_);
     count(0, weight_of(proto));
     for (const NodeProto& node : proto.nodes) {
-      Watch::check();
+      check_cancelled();
       Values results = add_node(node, scope);
       results.resize(node.outputs.size(), &lost_);
       for (size_t i = 0; i < results.size(); ++i) {

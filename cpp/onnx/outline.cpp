@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "onnx/wire.h"
 
 namespace graphkiln {
@@ -45,7 +45,7 @@ struct Filler {
 
   void fill(std::string_view part) {
     if (end_of(part) <= done) return;
-    Watch::check();
+    check_cancelled();
     const size_t end = std::min(std::max(end_of(part), done + kLeastGap / 4), file.size());
     file.copy(done, end - done, image + done);
     done = end;

@@ -1,7 +1,7 @@
 #include "python/collectives.h"
 
+#include "base/system/cores.h"
 #include "base/system/memory.h"
-#include "base/system/thread_pool.h"
 #include "ops/control/collectives.h"
 #include "ops/core/call.h"
 #include "python/arrays.h"
@@ -28,7 +28,7 @@ int64_t call_mpi(const Call& call) {
 
 void bind_collectives(nb::module_& module) {
   set_transport(call_mpi);
-  module.def("available_cores", available_cores, "By affinity and cgroup quota.");
+  module.def("available_cores", available_cores, "Physical ones, by affinity and cgroup quota.");
   module.def(
       "release_pages",
       [](const ValueHandle& value) {

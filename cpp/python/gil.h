@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 
 namespace graphkiln {
 
@@ -25,7 +25,7 @@ class Interruptible {
 
  private:
   Unlocked unlocked_;
-  Watch signals_;
+  Cancellation signals_;
 };
 
 // Holds the GIL while it lives, for running Python code. The interpreter's exit waits for it, and a

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "base/system/cores.h"
 #include "base/system/thread_pool.h"
 #include "graph/editing.h"
 #include "onnx/upgrade.h"
@@ -308,7 +309,7 @@ auto simplify_graph(const GraphHandle& self, const std::vector<std::string>& dis
       }
     });
   };
-  const ThreadLimit limit(threads > 0 ? threads : available_cores());
+  const ThreadTeam team(threads > 0 ? threads : available_cores());
   const Scoped busy(rules.empty() ? document.away : document.rewriting, true);
   std::optional<Interruptible> unlocked;
   if (rules.empty()) unlocked.emplace();

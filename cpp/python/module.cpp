@@ -7,6 +7,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/processor.h"
+#include "base/system/cores.h"
 #include "base/system/thread_pool.h"
 #include "graph/editing.h"
 #include "onnx/tensor_reader.h"
@@ -60,7 +61,7 @@ Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHa
   Imported taken = graph.take();
   const Interruptible unlocked;
   if (threads <= 0) threads = available_cores();
-  const ThreadLimit limit(threads);
+  const ThreadTeam team(threads);
   const OptimizerOptions options({disabled.begin(), disabled.end()});
   if (!mmap) own_weights(*taken.graph, taken.signature.defaults);
   if (lower) backend->lower(*taken.graph);

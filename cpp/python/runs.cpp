@@ -6,7 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "python/arrays.h"
 #include "python/gil.h"
 #include "runtime/execute/session.h"
@@ -126,13 +126,13 @@ nb::list memory_plan(const Model& model, const nb::list& values) {
 
 struct TimeLimit {
   void start() {
-    watch.emplace(seconds, [this] {
+    cancellation.emplace(seconds, [this] {
       raise(Fault::Resource, cat("the run passed its timeout of ", seconds, " s"));
     });
   }
 
   double seconds;
-  std::optional<Watch> watch;
+  std::optional<Cancellation> cancellation;
 };
 
 struct MemoryLimit {
@@ -141,7 +141,7 @@ struct MemoryLimit {
       : budget(bytes > 0 ? std::make_shared<Budget>(bytes) : nullptr) {}
 
   std::shared_ptr<Budget> budget;
-  std::optional<Budget::Scope> scope;
+  std::optional<ContextScope> scope;
 };
 
 }  // namespace
@@ -166,11 +166,12 @@ void bind_runs(nb::module_& module, nb::class_<Model>& model) {
   nb::class_<TimeLimit>(module, "TimeLimit", "Holds for the runs in its block.")
       .def(nb::init<double>(), "seconds"_a)
       .def("__enter__", &TimeLimit::start)
-      .def("__exit__", [](TimeLimit& limit, const nb::args&) { limit.watch.reset(); });
+      .def("__exit__", [](TimeLimit& limit, const nb::args&) { limit.cancellation.reset(); });
 
   nb::class_<MemoryLimit>(module, "MemoryLimit", "Holds in its block, and for models made there.")
       .def(nb::init<size_t>(), "bytes"_a)
-      .def("__enter__", [](MemoryLimit& limit) { limit.scope.emplace(limit.budget); })
+      .def("__enter__",
+           [](MemoryLimit& limit) { limit.scope.emplace(&RunContext::budget, limit.budget.get()); })
       .def("__exit__", [](MemoryLimit& limit, const nb::args&) { limit.scope.reset(); });
 }
 

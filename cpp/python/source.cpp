@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "base/system/build_id.h"
+#include "base/system/cores.h"
 #include "base/system/crc32.h"
 #include "base/system/thread_pool.h"
 #include "onnx/tensor_reader.h"
@@ -31,9 +32,9 @@ Bytes copy_of(const nb::bytes& bytes, std::shared_ptr<void> (*allocator)(size_t)
 }
 
 struct Reading {
-  explicit Reading(int threads) : limit(threads) {}
+  explicit Reading(int threads) : team(threads) {}
   Interruptible unlocked;
-  ThreadLimit limit;
+  ThreadTeam team;
 };
 
 // A model's file, and the data files that it has named. It can be imported again, and then gives

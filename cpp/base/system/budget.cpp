@@ -5,11 +5,6 @@
 #include "base/error.h"
 
 namespace graphkiln {
-namespace {
-
-thread_local std::shared_ptr<Budget> current_budget;
-
-}  // namespace
 
 struct Budget::Charge {
   std::shared_ptr<Budget> budget;
@@ -23,10 +18,10 @@ struct Budget::Charge {
   }
 };
 
-Budget::Scope::Scope(std::shared_ptr<Budget> budget)
-    : previous_(std::exchange(current_budget, std::move(budget))) {}
-Budget::Scope::~Scope() { current_budget = std::move(previous_); }
-const std::shared_ptr<Budget>& Budget::current() { return current_budget; }
+std::shared_ptr<Budget> Budget::retain() {
+  Budget* const budget = run_context().budget;
+  return budget != nullptr ? budget->shared_from_this() : nullptr;
+}
 
 void Budget::check(size_t used, size_t bytes) const {
   if (bytes <= limit_ && used <= limit_ - bytes) return;
@@ -35,14 +30,14 @@ void Budget::check(size_t used, size_t bytes) const {
 }
 
 std::shared_ptr<void> Budget::charge(size_t bytes, std::shared_ptr<void> (*allocator)(size_t)) {
-  Budget* const budget = current_budget.get();
+  Budget* const budget = run_context().budget;
   if (budget == nullptr) return allocator(bytes);
   size_t used = budget->used_;
   budget->check(used, bytes);
   while (!budget->used_.compare_exchange_weak(used, used + bytes)) budget->check(used, bytes);
   try {
     const std::shared_ptr<void> memory = allocator(bytes);
-    return {memory.get(), Charge{current_budget, bytes, memory}};
+    return {memory.get(), Charge{retain(), bytes, memory}};
   } catch (const Error&) {
     budget->used_ -= bytes;
     throw;

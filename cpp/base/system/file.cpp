@@ -91,7 +91,7 @@ uint32_t File::copy(size_t offset, size_t length, char* to) const {
   const Descriptor file(path_);
   const bool is_named = same_file(file.status(), status_);
   std::vector<uint32_t> checksums((length + kPiece - 1) / kPiece);
-  std::vector<std::string> scratch(to == nullptr ? ThreadLimit::current() : 0);
+  std::vector<std::string> scratch(to == nullptr ? run_context().threads : 0);
   const auto work = static_cast<int64_t>(length / 8);
   parallel_for(std::ssize(checksums), work, [&](int64_t index, int thread) {
     const std::string_view piece = range.substr(index * kPiece, kPiece);

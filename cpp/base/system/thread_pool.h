@@ -1,31 +1,49 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "base/function_ref.h"
+#include "base/system/run_context.h"
 
 namespace graphkiln {
 
-// The cores that this process may use, by affinity and cgroup quota.
-int available_cores();
+constexpr int kMaxThreads = 256;
 
-// Sets how many threads the parallel loops of the calling thread use while it lives.
-class ThreadLimit {
+// The threads of one load or run: the calling thread, and workers that its parallel loops borrow
+// from the process's pool until the team ends. When teams together ask for more threads than there
+// are CPUs, each gets a part in proportion, and at least its calling thread.
+class ThreadTeam {
  public:
-  explicit ThreadLimit(int threads);
-  ThreadLimit(const ThreadLimit&) = delete;
-  ThreadLimit& operator=(const ThreadLimit&) = delete;
-  ~ThreadLimit();
-  static int current();
+  explicit ThreadTeam(int threads);
+  ThreadTeam(const ThreadTeam&) = delete;
+  ThreadTeam& operator=(const ThreadTeam&) = delete;
+  ~ThreadTeam();
+
+  // For `parallel_for`. Returns false, having done nothing, if the team has no worker at present.
+  bool run(int64_t count, int threads, FunctionRef<void(int64_t, int)> task);
 
  private:
-  int previous_;
+  struct Pool;
+  class Worker;
+
+  void enter();
+  void leave();
+  int size() const { return static_cast<int>(workers_.size()) + 1; }
+  int allowance() const;
+  void resize(int wanted);
+
+  int threads_;
+  Pool* pool_ = nullptr;
+  std::vector<Worker*> workers_;
+  ContextScope scope_;
 };
 
-// Calls `task(index, thread)` for each index below `count`, with `thread` below the current limit.
-// Each thread starts on its own consecutive share, then helps the others. `work` estimates the
-// whole loop in element operations: a small loop wakes nobody. An exception reaches the caller.
-// The caller's watches stop a long loop between tasks, and on any thread wherever a task looks.
+// Calls `task(index, thread)` for each index below `count`, with `thread` below the context's
+// `threads`. Each thread starts on its own consecutive share, then helps the others. `work`
+// estimates the whole loop in element operations: a small loop wakes nobody. A loop inside a shared
+// loop is serial. An exception reaches the caller. Cancellation stops a long loop between tasks,
+// and on any thread wherever a task checks for it.
 void parallel_for(int64_t count, int64_t work, FunctionRef<void(int64_t, int)> task);
 
 // Calls `body(begin, end)` on ranges that cover `count` items of `item_work` operations each.

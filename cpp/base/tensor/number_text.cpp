@@ -5,8 +5,8 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/convert.h"
 
 namespace graphkiln {
@@ -73,9 +73,9 @@ Tensor parse_numbers(const Tensor& strings, DType target) {
   const bool whole = is(target, Integers);
   Tensor numbers = Tensor::empty(whole ? DType::UInt64 : DType::Float64, strings.shape);
   // In order, so that an error always names the first bad string.
-  watched_for(strings.count(), [&](int64_t i) {
+  cancellable_for(strings.count(), [&](int64_t i) {
     const std::string& text = strings.as<std::string>()[i];
-    watch_before(std::ssize(text));
+    check_cancelled_before(std::ssize(text));
     if (whole) {
       numbers.as<uint64_t>()[i] = parse_integer(bare(text));
     } else {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 
 namespace graphkiln {
 
@@ -57,7 +57,7 @@ Tree linked(const Tree& left, const Item& item, const Tree& right) {
 
 Tree built(std::span<Tensor> items) {
   if (items.empty()) return nullptr;
-  watch_before(std::ssize(items));
+  check_cancelled_before(std::ssize(items));
   const size_t middle = items.size() / 2;
   return joined(built(items.first(middle)),
                 std::make_shared<const Tensor>(std::move(items[middle])),

@@ -7,7 +7,7 @@
 #include "base/tensor/copy.h"
 #include "base/tensor/sequence.h"
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 
 namespace graphkiln {
 
@@ -19,7 +19,7 @@ Tensor Tensor::empty(DType dtype, Shape shape) {
   if (dtype == DType::String) {
     auto* strings = static_cast<std::string*>(owner.get());
     // If this is stopped, empty strings have nothing to free.
-    watched_for(count, [&](int64_t i) { std::construct_at(strings + i); });
+    cancellable_for(count, [&](int64_t i) { std::construct_at(strings + i); });
     owner = {strings, [memory = owner, count](std::string* s) { std::destroy_n(s, count); }};
   }
   return {dtype, std::move(shape), owner.get(), owner};
@@ -53,13 +53,13 @@ const std::vector<Tensor>& Tensor::items() const {
 }
 
 Ints Tensor::to_ints() const {
-  Ints values = watched_vector<int64_t>(count());
+  Ints values = cancellable_vector<int64_t>(count());
   convert(*this, {DType::Int64, shape, values.data(), nullptr});
   return values;
 }
 
 std::vector<double> Tensor::to_doubles() const {
-  std::vector<double> values = watched_vector<double>(count());
+  std::vector<double> values = cancellable_vector<double>(count());
   convert(*this, {DType::Float64, shape, values.data(), nullptr});
   return values;
 }

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/copy.h"
 #include "base/tensor/sequence.h"
 #include "ops/core/builder.h"
@@ -126,7 +126,7 @@ void split(Call& call) {
   Layout part = input.layout();
   std::vector<Tensor> items;
   for (const int64_t size : part_lengths(input.shape[axis], call.has(1) ? call.in(1) : Tensor{})) {
-    Watch::check();
+    check_cancelled();
     part.shape[axis] = size;
     Shape& shape = items.emplace_back(input.gathered(part)).shape;
     if (drops_axis(call.node)) shape.erase(shape.begin() + static_cast<ptrdiff_t>(axis));
@@ -205,7 +205,7 @@ void concat(Call& call) {
   const Tensor result = Tensor::empty(items[0].dtype, shape);
   Layout part = result.layout();
   for (const Tensor& item : items) {
-    Watch::check();
+    check_cancelled();
     part.shape = item.shape;
     StridedCopy(item.dtype, item.layout(), part)(item.data, result.data);
     part.offset += item.shape[axis] * part.strides[axis];

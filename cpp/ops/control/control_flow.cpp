@@ -3,10 +3,9 @@
 
 #include <algorithm>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/copy.h"
 #include "base/tensor/sequence.h"
-#include "ops/control/iteration.h"
 #include "ops/control/no_trips.h"
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
@@ -15,6 +14,12 @@
 
 namespace graphkiln {
 namespace {
+
+// Marks one iteration of a body, so that a seeded draw differs from the last one.
+ContextScope enter_iteration(uint64_t index) {
+  constexpr uint64_t kSpread = 0x9e3779b97f4a7c15U;
+  return {&RunContext::iteration, run_context().iteration * kSpread + index};
+}
 
 size_t own_inputs(const Node& node) {
   return node.inputs.size() - node.attributes.get<int64_t>("captures");
@@ -164,7 +169,7 @@ struct Stack {
     place.strides.erase(place.strides.begin() + at);
     const StridedCopy copy(dtype, items[0].layout(), place);
     for (int64_t i = 0; i < std::ssize(items); ++i) {
-      Watch::check();
+      check_cancelled();
       items[i].expect(result.dtype);
       require(items[i].shape == place.shape, "its output ", output, " has shape ", place.shape,
               " in one iteration and ", items[i].shape, " in another");
@@ -279,7 +284,7 @@ void run_loop(Call& call) {
   const Tensor truth = Tensor::scalar(true);
   Iterations iterations(call, inputs_between(call, 2, own));
   for (int64_t i = 0; proceed && i < limit; ++i) {
-    const Iteration iteration(i);
+    const ContextScope iteration = enter_iteration(i);
     std::vector<Tensor> inputs{Tensor::scalar(i), truth};
     std::ranges::move(iterations.state, std::back_inserter(inputs));
     std::vector<Tensor> results = run_body(call, "body", std::move(inputs));
@@ -374,7 +379,7 @@ void run_scan(Call& call) {
   const int64_t count = first.shape[form.axis(form.carried, first.rank())];
   Iterations iterations(call, inputs_between(call, 0, form.carried));
   for (int64_t step = 0; step < count; ++step) {
-    const Iteration iteration(step);
+    const ContextScope iteration = enter_iteration(step);
     std::vector<Tensor> inputs;
     std::ranges::move(iterations.state, std::back_inserter(inputs));
     for (size_t i = form.carried; i < form.own; ++i) {
@@ -424,7 +429,7 @@ void run_sequence_map(Call& call) {
   const int64_t count = Sequence::in(call.in(0)).size();
   std::vector<std::vector<Tensor>> sequences(call.output_count());
   for (int64_t step = 0; step < count; ++step) {
-    const Iteration iteration(step);
+    const ContextScope iteration = enter_iteration(step);
     std::vector<Tensor> inputs = inputs_between(call, 0, own_inputs(call.node));
     for (Tensor& input : inputs) {
       if (input.dtype != DType::Sequence) continue;

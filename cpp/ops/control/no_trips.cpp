@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/builder.h"
 #include "ops/core/inference.h"
 
@@ -58,7 +58,7 @@ std::vector<Fact> foreseen_outputs(const Graph& body, const std::vector<Fact>& i
   }
   for (const Node& node : body.nodes) {
     if (node.erased) continue;
-    Watch::check();
+    check_cancelled();
     std::vector<const Fact*> operands(node.inputs.size());
     std::ranges::transform(node.inputs, operands.begin(), fact_of);
     try {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/system/work.h"
+#include "base/system/run_context.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
 
@@ -115,9 +115,9 @@ void Inference::fold() {
   if (!can_evaluate(node)) return;
   std::vector<Tensor> results;
   try {
-    const WorkLimit limit(kMostFoldedWork);
+    const ContextScope limit(&RunContext::work_limit, kMostFoldedWork);
     results = evaluate(*this);
-  } catch (const WorkLimit::Passed&) {
+  } catch (const WorkLimitPassed&) {
     return;
   }
   for (size_t i = 0; i < results.size(); ++i) outputs_[i] = Fact::of(std::move(results[i]));

@@ -1,6 +1,6 @@
 // Running sums and products along an axis.
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/support/rows.h"
@@ -23,7 +23,7 @@ void running(Call& call) {
   dispatch_numbers(call.in(0).dtype, [&]<class T>() {
     map_rows<T>(call.in(0), call.out(), only(axis), [&](auto x, auto y, int64_t) {
       Total<T> total = Start;
-      watched_for(std::ssize(x), [&](int64_t step) {
+      cancellable_for(std::ssize(x), [&](int64_t step) {
         const size_t i = reverse ? x.size() - 1 - step : step;
         const Total<T> next = Combine(total, static_cast<Total<T>>(x[i]));
         y[i] = static_cast<T>(exclusive ? total : next);
@@ -42,7 +42,7 @@ void running_log_sum_exp(Call& call) {
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
     map_rows<T>(call.in(0), call.out(), only(call.axis(0)), [](auto x, auto y, int64_t) {
       double total = kLowest<double>;
-      watched_for(std::ssize(x), [&](int64_t i) {
+      cancellable_for(std::ssize(x), [&](int64_t i) {
         total = log_add_exp<double>(total, x[i]);
         y[i] = static_cast<T>(total);
       });

@@ -5,8 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "base/tensor/convert.h"
 #include "base/tensor/copy.h"
@@ -39,7 +39,7 @@ template <class T>
 void multiply_block(const T* a, const T* b, T* c, int64_t rows, int64_t depth, int64_t columns,
                     int64_t pitch) {
   Panel<T> panel(depth, columns);
-  watched_for(depth, [&](int64_t k) { std::copy_n(b + k * pitch, columns, panel.row(k)); });
+  cancellable_for(depth, [&](int64_t k) { std::copy_n(b + k * pitch, columns, panel.row(k)); });
   for (int64_t i = 0; i < rows; ++i) std::fill_n(c + i * pitch, columns, 0);
   panel.multiply_add({a, depth, 1}, rows, c, pitch);
 }
@@ -107,7 +107,7 @@ void grouped_matmul(Call& call) {
   const int64_t groups = call.in(1).shape[0];
   std::map<int64_t, Ints> places_by_group;
   const Ints choices = call.in(2).to_ints();
-  watched_for(std::ssize(choices), [&](int64_t place) {
+  cancellable_for(std::ssize(choices), [&](int64_t place) {
     const int64_t group = choices[place];
     require(group >= 0 && group < groups, "group ", group, " is out of range for ", groups,
             " groups");
@@ -117,10 +117,10 @@ void grouped_matmul(Call& call) {
     const int64_t group = chosen.first;
     const Ints& places = chosen.second;
     const int64_t count = std::ssize(places);
-    watch_before(work_of({count, depth, width}));
+    check_cancelled_before(work_of({count, depth, width}));
     const Tensor rows = Tensor::empty(dtype, {count, depth});
     const Tensor products = Tensor::empty(dtype, {count, width});
-    watched_for(count, [&](int64_t i) {
+    cancellable_for(count, [&](int64_t i) {
       copy_elements(dtype, tokens.at(places[i] / selections * depth), rows.at(i * depth), depth);
     });
     Tensor weights = item_of(call.in(1), group);
@@ -132,7 +132,7 @@ void grouped_matmul(Call& call) {
         map_elements<T, T>(products, plus, products, item_of(call.in(3), group));
       });
     }
-    watched_for(count, [&](int64_t i) {
+    cancellable_for(count, [&](int64_t i) {
       copy_elements(dtype, products.at(i * width), call.out().at(places[i] * width), width);
     });
   }
@@ -187,7 +187,7 @@ double determinant(double* matrix, int64_t n) {
   if (std::any_of(matrix, matrix + n * n, is_nan<double>)) return NAN;
   double result = 1;
   for (int64_t k = 0; k < n && result != 0; ++k) {
-    watch_before(n * n);
+    check_cancelled_before(n * n);
     double* top = matrix + k * n;
     double* pivot = top;
     for (double* row = top + n; row < matrix + n * n; row += n) {

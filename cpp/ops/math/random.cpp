@@ -6,9 +6,8 @@
 #include <random>
 
 #include "base/function_ref.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
-#include "ops/control/iteration.h"
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -22,7 +21,7 @@ namespace {
 class Generator {
  public:
   explicit Generator(const Attributes& attributes) : engine_(seed_of(attributes)) {
-    if (const uint64_t key = Iteration::key()) {
+    if (const uint64_t key = run_context().iteration) {
       std::seed_seq seeds{uint64_t{engine_()}, key >> 32, key};
       engine_.seed(seeds);
     }
@@ -58,7 +57,7 @@ void fill(Call& call, FunctionRef<double(Generator&, int64_t)> draw) {
   Generator generator(call.attributes);
   const Tensor draws = Tensor::empty(DType::Float64, call.out().shape);
   auto* numbers = draws.as<double>();
-  watched_for(draws.count(), [&](int64_t i) { numbers[i] = draw(generator, i); });
+  cancellable_for(draws.count(), [&](int64_t i) { numbers[i] = draw(generator, i); });
   convert(draws, call.out());
 }
 
@@ -108,13 +107,13 @@ void multinomial(Call& call) {
   const int64_t classes = call.in(0).shape[1];
   const int64_t samples = call.out().shape[1];
   std::vector<double> totals = call.in(0).to_doubles();
-  watched_for(call.in(0).shape[0], [&](int64_t row) {
-    watch_before(classes);
+  cancellable_for(call.in(0).shape[0], [&](int64_t row) {
+    check_cancelled_before(classes);
     const auto first = totals.begin() + row * classes;
     const double top = std::accumulate(first, first + classes, kLowest<double>, larger);
     require(std::isfinite(top), "the largest log-probability of a row is ", top);
     double total = 0;
-    watched_for(classes, [&](int64_t i) { first[i] = total += std::exp(first[i] - top); });
+    cancellable_for(classes, [&](int64_t i) { first[i] = total += std::exp(first[i] - top); });
   });
   fill(call, [&](Generator& generator, int64_t i) {
     const auto first = totals.begin() + i / samples * classes;

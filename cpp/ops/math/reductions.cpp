@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -78,7 +78,7 @@ void reduce_reals(Call& call) {
 
 template <class T, class Result>
 Result fold(Row<T> row, Result result, const auto& combine) {
-  watched_for(std::ssize(row), [&](int64_t i) { result = combine(result, row[i]); });
+  cancellable_for(std::ssize(row), [&](int64_t i) { result = combine(result, row[i]); });
   return result;
 }
 
@@ -169,7 +169,7 @@ void find_position(Call& call) {
     rows.for_each([&](int64_t index) {
       const auto row = rows.row<T>(index);
       int64_t best = 0;
-      watched_for(std::ssize(row), [&](int64_t i) {
+      cancellable_for(std::ssize(row), [&](int64_t i) {
         if (last ? !beats(row[best], row[i]) : beats(row[i], row[best])) best = i;
       });
       positions[index] = best;

@@ -3,7 +3,7 @@
 #include <charconv>
 #include <numeric>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
 #include "base/tensor/copy.h"
 #include "ops/ml/predictor.h"
@@ -99,7 +99,7 @@ void one_hot(Call& call) {
   zero_elements(DType::Float32, call.out().data, call.out().count());
   auto* row = call.out().as<float>();
   const Ints positions = categories->find(call.in(0));
-  watched_for(std::ssize(positions), [&](int64_t i) {
+  cancellable_for(std::ssize(positions), [&](int64_t i) {
     const int64_t position = positions[i];
     require(position < categories->size() || allows_unknown,
             "a value is in none of its categories");
@@ -129,7 +129,7 @@ void zip_map(Call& call) {
   expect_scratch({rows, kTensorOverhead});
   std::vector<Tensor> maps;
   maps.reserve(rows);
-  watched_for(rows, [&](int64_t i) {
+  cancellable_for(rows, [&](int64_t i) {
     const Tensor row{values.dtype, keys.shape, values.at(i * keys.count()), values.owner};
     maps.push_back(Tensor::container(DType::Map, {keys, row}));
   });
@@ -197,7 +197,7 @@ void cast_map(Call& call) {
   if (is_sparse(call.attributes)) {
     for (const int64_t key : keys) require(key >= 0, "its map has the negative key ", key);
     if (call.out().dtype == DType::String)
-      watched_fill(call.out().as<std::string>(), call.out().count(), std::string("0"));
+      cancellable_fill(call.out().as<std::string>(), call.out().count(), std::string("0"));
     return scatter(map_in(call)[1], keys, call.out());
   }
   Ints ranks(keys.size());

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 
 namespace graphkiln::ml {
 namespace {
@@ -132,7 +132,7 @@ void Forest::walk(std::span<const double> values, int64_t rows, double* scores) 
   int64_t tree = 0;
   int64_t row = 0;
   while (tree < size()) {
-    watch_before(longest_walk_);
+    check_cancelled_before(longest_walk_);
     std::array<uint32_t, kLanes> at{};
     std::array<const double*, kLanes> inputs{};
     std::array<double*, kLanes> outputs{};

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/ml/predictor.h"
 
 namespace graphkiln::ml {
@@ -50,7 +50,7 @@ class RowPredictor : public Predictor {
  private:
   void predict(const Tensor& rows, double* scores, int64_t* classes) const final {
     for (int64_t i = 0; i < rows.shape[0]; ++i) {
-      watch_before(work);
+      check_cancelled_before(work);
       const int64_t chosen =
           predict_row(rows.as<double>() + i * features, std::span(scores + i * width, width));
       if (labels) classes[i] = chosen;
@@ -170,7 +170,7 @@ void couple(const Reals& odds, std::span<double> p) {
   };
   std::ranges::fill(p, 1.0 / static_cast<double>(k));
   for (int round = 0; round < 100; ++round) {
-    watch_before(std::ssize(q));
+    check_cancelled_before(std::ssize(q));
     double level = objective();
     double error = 0;
     for (size_t i = 0; i < k; ++i) error = std::max(error, std::abs(gradient(i) - level));

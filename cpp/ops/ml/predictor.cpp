@@ -4,8 +4,8 @@
 #include <numbers>
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "base/tensor/convert.h"
 #include "base/tensor/copy.h"

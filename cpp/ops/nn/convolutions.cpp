@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "base/tensor/copy.h"
 #include "ops/core/call.h"
@@ -192,13 +192,13 @@ void spread(Call& call, const ConvGeometry& conv, const Sweep& sweep, int64_t im
   T* y = call.out().as<T>() + (image * conv.filters + first) * sweep.inputs;
   for (int64_t f = 0; f < count; ++f) {
     const T bias = call.has(2) ? call.in(2).as<T>()[group * conv.filters + first + f] : 0;
-    watched_fill(y + f * sweep.inputs, sweep.inputs, bias);
+    cancellable_fill(y + f * sweep.inputs, sweep.inputs, bias);
   }
   if (conv.channels == 0) return;
   const int64_t most = items_at_once(kTileWidth, count * sweep.taps);
   for (int64_t begin = 0; begin < sweep.outputs; begin += most) {
     const int64_t width = std::min(most, sweep.outputs - begin);
-    Watch::check();
+    check_cancelled();
     Panel<T> panel(conv.channels, width);
     for (int64_t c = 0; c < conv.channels; ++c)
       std::copy_n(x + c * sweep.outputs + begin, width, panel.row(c));
@@ -248,7 +248,7 @@ void col2im(Call& call) {
   const int64_t most = items_at_once(std::max<int64_t>(sweep.outputs, 1), sweep.taps);
   zero_elements(call.out().dtype, call.out().data, call.out().count());
   for (int64_t first = 0; first < sweep.outputs; first += most) {
-    Watch::check();
+    check_cancelled();
     const Sweep::Tile tile = sweep.tile(first, std::min(sweep.outputs, first + most));
     dispatch_numbers(call.in(0).dtype, [&]<class T>() {
       parallel_ranges(call.out().count() / sweep.inputs, sweep.taps * most,
@@ -290,7 +290,7 @@ void causal_conv(Call& call) {
   const bool silu = ends_in_silu(call.attributes);
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
     const auto body = [&](int64_t begin, int64_t end) {
-      std::vector<T> samples = watched_vector<T>(history + length);
+      std::vector<T> samples = cancellable_vector<T>(history + length);
       for (int64_t row = begin; row < end; ++row) {
         if (call.has(3)) std::copy_n(call.in(3).as<T>() + row * history, history, samples.data());
         std::copy_n(call.in(0).as<T>() + row * length, length, samples.data() + history);
@@ -298,8 +298,8 @@ void causal_conv(Call& call) {
         const T* weights = call.in(1).as<T>() + row % channels * taps;
         const T bias = call.has(2) ? call.in(2).as<T>()[row % channels] : 0;
         T* y = call.out().as<T>() + row * length;
-        watched_for(length, [&](int64_t t) {
-          watch_before(taps);
+        cancellable_for(length, [&](int64_t t) {
+          check_cancelled_before(taps);
           T sum = bias;
           for (int64_t k = 0; k < taps; ++k) sum += weights[k] * samples[t + k * dilation];
           y[t] = silu ? sum / (1 + std::exp(-sum)) : sum;

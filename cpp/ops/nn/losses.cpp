@@ -1,6 +1,6 @@
 // Losses of classification.
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -42,7 +42,7 @@ void likelihood_loss_as(Call& call) {
   T* losses = call.out().as<T>();
   double total = 0;
   double weights = 0;
-  watched_for(split.outer * places, [&](int64_t i) {
+  cancellable_for(split.outer * places, [&](int64_t i) {
     const int64_t label = labels[i];
     T loss = 0;
     if (label != ignored) {

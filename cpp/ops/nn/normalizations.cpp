@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "base/tensor/convert.h"
 #include "ops/core/builder.h"
@@ -30,17 +30,18 @@ std::vector<Moments> standardize(Call& call, const Shape& shape, AxisSet axes, b
   const Tensor input = call.in(0).reshaped(shape);
   int64_t rows = 1;
   for (size_t axis = 0; axis < input.rank(); ++axis) rows *= axes[axis] ? 1 : input.shape[axis];
-  std::vector<Moments> moments = watched_vector<Moments>(rows);
+  std::vector<Moments> moments = cancellable_vector<Moments>(rows);
   dispatch_floats(input.dtype, [&]<class T>() {
     map_rows<T>(input, call.out().reshaped(shape), axes, [&](auto x, auto y, int64_t row) {
       const auto count = static_cast<double>(x.size());
       double sum = 0;
-      if (centre) watched_for(std::ssize(x), [&](int64_t i) { sum += x[i]; });
+      if (centre) cancellable_for(std::ssize(x), [&](int64_t i) { sum += x[i]; });
       const double mean = centre ? sum / count : 0;
       double squares = 0;
-      watched_for(std::ssize(x), [&](int64_t i) { squares += (x[i] - mean) * (x[i] - mean); });
+      cancellable_for(std::ssize(x), [&](int64_t i) { squares += (x[i] - mean) * (x[i] - mean); });
       const double factor = 1 / std::sqrt(squares / count + epsilon);
-      watched_for(std::ssize(x), [&](int64_t i) { y[i] = static_cast<T>((x[i] - mean) * factor); });
+      cancellable_for(std::ssize(x),
+                      [&](int64_t i) { y[i] = static_cast<T>((x[i] - mean) * factor); });
       moments[row] = {mean, factor};
     });
   });
@@ -218,15 +219,16 @@ void lp_norm(Call& call) {
     map_rows<T>(call.in(0), call.out(), only(call.axis(-1)), [&](auto x, auto y, int64_t) {
       // In units of the largest element, the sum neither overflows nor vanishes.
       double unit = 0;
-      watched_for(std::ssize(x), [&](int64_t i) { unit = std::max<double>(unit, std::abs(x[i])); });
+      cancellable_for(std::ssize(x),
+                      [&](int64_t i) { unit = std::max<double>(unit, std::abs(x[i])); });
       if (unit == 0 || std::isinf(unit)) unit = 1;
       double total = 0;
-      watched_for(std::ssize(x), [&](int64_t i) {
+      cancellable_for(std::ssize(x), [&](int64_t i) {
         const double part = x[i] / unit;
         total += squares ? part * part : std::abs(part);
       });
       const double norm = total == 0 ? 1 : squares ? std::sqrt(total) : total;
-      watched_for(std::ssize(x), [&](int64_t i) { y[i] = static_cast<T>(x[i] / unit / norm); });
+      cancellable_for(std::ssize(x), [&](int64_t i) { y[i] = static_cast<T>(x[i] / unit / norm); });
     });
   });
 }
@@ -251,8 +253,8 @@ void lrn(Call& call) {
         call.out().count() / channels, work_of({call.out().count(), work}), [&](int64_t row, int) {
           const std::span<T> x = from.row<T>(row);
           const std::span<T> y = to.row<T>(row);
-          watched_for(channels, [&](int64_t channel) {
-            watch_before(work);
+          cancellable_for(channels, [&](int64_t channel) {
+            check_cancelled_before(work);
             const auto first = x.begin() + std::max<int64_t>(channel - (size - 1) / 2, 0);
             const auto end = x.begin() + std::min<int64_t>(channel + size / 2 + 1, channels);
             const double squares = std::inner_product(first, end, first, 0.0);

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "ops/core/call.h"
 #include "ops/nn/recurrence.h"
 #include "ops/support/indexing.h"
@@ -96,27 +96,27 @@ class Direction {
     };
     std::vector<T> gates;
     gates.reserve(length * width_);
-    watched_for(length, [&](int64_t) {
+    cancellable_for(length, [&](int64_t) {
       gates.insert(gates.end(), biases_.begin(), biases_.begin() + width_);
     });
     const T* x = call_.in(kX).as<T>() + item * shape[2] * (batch_first ? steps : 1);
     const int64_t pitch = shape[2] * (batch_first ? 1 : batch);
     constexpr int64_t kSteps = 16;
     for (int64_t t = 0; t < length; t += kSteps) {
-      Watch::check();
+      check_cancelled();
       input_weights_.multiply_add({x + t * pitch, pitch, 1}, std::min(kSteps, length - t),
                                   &gates[t * width_], width_);
     }
 
     State state{slice_or_zeros(kHidden, slot, hidden_), slice_or_zeros(kCell, slot, hidden_)};
-    watched_for(length, [&](int64_t i) {
+    cancellable_for(length, [&](int64_t i) {
       const int64_t t = layer_.runs_backwards(direction_) ? length - 1 - i : i;
-      watch_before(hidden_ * width_);
+      check_cancelled_before(hidden_ * width_);
       step(&gates[t * width_], state);
       emit(t, state.hidden);
     });
     const std::vector<T> zeros(hidden_);
-    watched_for(steps - length, [&](int64_t i) { emit(length + i, zeros); });
+    cancellable_for(steps - length, [&](int64_t i) { emit(length + i, zeros); });
     store(1, slot, length > 0 ? state.hidden : zeros);
     store(2, slot, length > 0 ? state.cell : zeros);
   }
@@ -132,7 +132,7 @@ class Direction {
     const T* weights = call_.in(input).as<T>() + (direction_ * width_ + begin) * depth;
     Panel<T> panel(depth, end - begin);
     for (int64_t column = 0; column < end - begin; ++column) {
-      watch_before(depth);
+      check_cancelled_before(depth);
       for (int64_t k = 0; k < depth; ++k) panel.row(k)[column] = *weights++;
     }
     return panel;

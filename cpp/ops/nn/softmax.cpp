@@ -1,6 +1,6 @@
 // Softmax and its relatives.
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/support/rows.h"
@@ -14,10 +14,10 @@ namespace {
 template <class T>
 std::pair<T, double> exponentiate(std::span<const T> x, std::span<T> y) {
   T top = kLowest<T>;
-  watched_for(std::ssize(x), [&](int64_t i) { top = larger(top, x[i]); });
+  cancellable_for(std::ssize(x), [&](int64_t i) { top = larger(top, x[i]); });
   double lesser = 0;
   int64_t ones = 0;
-  watched_for(std::ssize(x), [&](int64_t i) {
+  cancellable_for(std::ssize(x), [&](int64_t i) {
     y[i] = std::exp(x[i] - top);
     ones += y[i] == 1 ? 1 : 0;
     lesser += y[i] == 1 ? 0 : y[i];
@@ -27,18 +27,18 @@ std::pair<T, double> exponentiate(std::span<const T> x, std::span<T> y) {
 
 constexpr auto softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
   const auto total = static_cast<T>(1 + exponentiate(x, y).second);
-  watched_for(std::ssize(y), [=](int64_t i) { y[i] /= total; });
+  cancellable_for(std::ssize(y), [=](int64_t i) { y[i] /= total; });
 };
 
 constexpr auto log_softmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
   const auto [top, excess] = exponentiate(x, y);
   const auto shift = static_cast<T>(std::log1p(excess));
-  watched_for(std::ssize(y), [=](int64_t i) { y[i] = x[i] - top - shift; });
+  cancellable_for(std::ssize(y), [=](int64_t i) { y[i] = x[i] - top - shift; });
 };
 
 constexpr auto hardmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
   int64_t first = 0;
-  watched_for(std::ssize(x), [&](int64_t i) {
+  cancellable_for(std::ssize(x), [&](int64_t i) {
     if (x[i] > x[first]) first = i;
     y[i] = 0;
   });

@@ -1,7 +1,7 @@
 #include "ops/nn/sweep.h"
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "ops/support/scratch.h"
 
@@ -73,9 +73,9 @@ std::vector<double> window_sizes(const std::vector<WindowAxis>& axes, bool with_
   for (const WindowAxis& a : axes) {
     const int64_t before = with_padding ? 0 : a.pad_begin;
     const int64_t length = a.input + (with_padding ? a.pad_begin + a.pad_end : 0);
-    std::vector<double> next = watched_vector<double>(std::ssize(sizes) * a.output);
-    watched_for(a.output, [&](int64_t o) {
-      watch_before(std::ssize(sizes));
+    std::vector<double> next = cancellable_vector<double>(std::ssize(sizes) * a.output);
+    cancellable_for(a.output, [&](int64_t o) {
+      check_cancelled_before(std::ssize(sizes));
       const int64_t count = Inside(o * a.stride - before, a.dilation, a.kernel, length).count();
       for (size_t i = 0; i < sizes.size(); ++i)
         next[i * a.output + o] = sizes[i] * static_cast<double>(count);

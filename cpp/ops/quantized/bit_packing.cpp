@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 
@@ -76,9 +76,9 @@ void pack(Call& call) {
   const int64_t count = call.in(0).shape[axis];
   const auto pack_row = [&]<class Word>(const uint8_t* codes, Word* words, int64_t stride) {
     constexpr uint64_t word_bits = 8 * sizeof(Word);
-    watched_for(call.out().shape[axis], [&](int64_t i) { words[i * stride] = 0; });
+    cancellable_for(call.out().shape[axis], [&](int64_t i) { words[i * stride] = 0; });
     uint64_t bit = 0;
-    watched_for(ceil_div(count, coding.group), [&](int64_t group) {
+    cancellable_for(ceil_div(count, coding.group), [&](int64_t group) {
       const int64_t first = group * coding.group;
       uint64_t number = 0;
       for (int64_t i = std::min(first + coding.group, count); i-- > first;) {
@@ -113,7 +113,7 @@ void unpack(Call& call) {
   const auto unpack_row = [&]<class Word>(uint8_t* codes, const Word* words, int64_t stride) {
     constexpr uint64_t word_bits = 8 * sizeof(Word);
     uint64_t bit = 0;
-    watched_for(ceil_div(count, coding.group), [&](int64_t group) {
+    cancellable_for(ceil_div(count, coding.group), [&](int64_t group) {
       const int64_t first = group * coding.group;
       uint64_t number = 0;
       for (int64_t k = 0; k < coding.width; ++k, ++bit)

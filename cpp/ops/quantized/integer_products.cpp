@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -24,7 +24,7 @@ void multiply_rows(const int16_t* a, int64_t rows, const int16_t* b, int64_t col
                    int32_t* y, int64_t y_stride) {
   depth = depth / kLanes * kLanes;  // no change, but now the compiler knows
   for (int64_t m = 0; m < rows; ++m) {
-    watch_before(columns * depth);
+    check_cancelled_before(columns * depth);
     for (int64_t n = 0; n < columns; ++n) {
       uint32_t sum = 0;
       for (int64_t k = 0; k < depth; ++k) sum += a[m * depth + k] * b[n * depth + k];

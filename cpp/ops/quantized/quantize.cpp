@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/convert.h"
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
@@ -86,7 +86,8 @@ void for_each_scaled(const Call& call, auto body) {
     int64_t along = begin % split.length;
     for (int64_t row = begin; row < end; ++row) {
       const int64_t first = block > 0 ? (outer * blocks + along / block) * split.inner : along;
-      watched_for(split.inner, [&](int64_t i) { body(row * split.inner + i, first + i * step); });
+      cancellable_for(split.inner,
+                      [&](int64_t i) { body(row * split.inner + i, first + i * step); });
       if (++along == split.length) {
         along = 0;
         ++outer;
@@ -172,7 +173,7 @@ void dynamic_quantize(Call& call) {
   const std::span<const float> x = input.span<float>();
   float least = 0;
   float most = 0;
-  watched_for(std::ssize(x), [&](int64_t i) {
+  cancellable_for(std::ssize(x), [&](int64_t i) {
     least = std::min(least, x[i]);
     most = larger(most, x[i]);
   });

@@ -1,5 +1,5 @@
 #include "ops/signal/fourier.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/support/scratch.h"
 
 #include <bit>
@@ -37,15 +37,15 @@ Fourier::Fourier(int64_t length) : length_(length) {
   expect_scratch({length, rest == 1 ? 3 : 16, sizeof(Complex)});
   if (rest == 1) {
     roots_.reserve(length);
-    watched_for(length, [&](int64_t k) { roots_.push_back(root_of_unity(k, length)); });
+    cancellable_for(length, [&](int64_t k) { roots_.push_back(root_of_unity(k, length)); });
     return;
   }
   const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(2 * length - 1)));
   padded_ = std::make_unique<Fourier>(size);
-  chirp_ = watched_vector<Complex>(length);
-  filter_ = watched_vector<Complex>(size);
+  chirp_ = cancellable_vector<Complex>(length);
+  filter_ = cancellable_vector<Complex>(size);
   int64_t square = 0;
-  watched_for(length, [&](int64_t k) {
+  cancellable_for(length, [&](int64_t k) {
     chirp_[k] = root_of_unity(square, 2 * length);
     filter_[k] = filter_[(size - k) % size] = std::conj(chirp_[k]) / static_cast<double>(size);
     square = (square + 2 * k + 1) % (2 * length);
@@ -60,14 +60,14 @@ Fourier::Signal Fourier::operator()(Signal signal) const {
 // Stockham's ordering: each pass splits `stride` interleaved transforms into `factor` times as
 // many.
 Fourier::Signal Fourier::by_factors(Signal signal) const {
-  Signal next = watched_vector<Complex>(length_);
+  Signal next = cancellable_vector<Complex>(length_);
   int64_t stride = 1;
   for (const int64_t factor : factors_) {
-    Watch::check();
+    check_cancelled();
     const int64_t part = length_ / factor;
-    watched_for(part / stride, [&](int64_t group) {
+    cancellable_for(part / stride, [&](int64_t group) {
       const int64_t start = group * stride;
-      watch_before(stride);
+      check_cancelled_before(stride);
       for (int64_t k = 0; k < factor; ++k) {
         Complex* sums = &next[start * factor + k * stride];
         for (int64_t term = 0, root = k * start; term < factor; ++term) {
@@ -87,13 +87,13 @@ Fourier::Signal Fourier::by_factors(Signal signal) const {
 
 // Bluestein's algorithm. The way back from the spectrum is a forward transform of conjugates.
 Fourier::Signal Fourier::by_convolution(Signal signal) const {
-  Signal wide = watched_vector<Complex>(std::ssize(filter_));
-  watched_for(length_, [&](int64_t k) { wide[k] = times(signal[k], chirp_[k]); });
+  Signal wide = cancellable_vector<Complex>(std::ssize(filter_));
+  cancellable_for(length_, [&](int64_t k) { wide[k] = times(signal[k], chirp_[k]); });
   wide = padded_->by_factors(std::move(wide));
-  watched_for(std::ssize(wide),
-              [&](int64_t k) { wide[k] = std::conj(times(wide[k], filter_[k])); });
+  cancellable_for(std::ssize(wide),
+                  [&](int64_t k) { wide[k] = std::conj(times(wide[k], filter_[k])); });
   wide = padded_->by_factors(std::move(wide));
-  watched_for(length_, [&](int64_t k) { signal[k] = times(std::conj(wide[k]), chirp_[k]); });
+  cancellable_for(length_, [&](int64_t k) { signal[k] = times(std::conj(wide[k]), chirp_[k]); });
   return signal;
 }
 

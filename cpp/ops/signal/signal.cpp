@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -31,8 +31,8 @@ void check_parts(const Dim& parts, bool must_be_real) {
 // Cut, or padded with zeros, to `length`.
 template <class T>
 Fourier::Signal read_signal(std::span<const T> values, int64_t parts, int64_t length) {
-  Fourier::Signal signal = watched_vector<std::complex<double>>(length);
-  watched_for(std::min(length, std::ssize(values) / parts), [&](int64_t i) {
+  Fourier::Signal signal = cancellable_vector<std::complex<double>>(length);
+  cancellable_for(std::min(length, std::ssize(values) / parts), [&](int64_t i) {
     signal[i] = {values[i * parts], parts == 2 ? values[2 * i + 1] : 0};
   });
   return signal;
@@ -156,7 +156,7 @@ void cosine_window(Call& call, double a, double b, double c = 0) {
   const Tensor window = Tensor::empty(DType::Float64, call.out().shape);
   const double period =
       static_cast<double>(window.count()) - (call.attributes.flag("periodic", true) ? 0 : 1);
-  watched_for(window.count(), [&, values = window.as<double>()](int64_t i) {
+  cancellable_for(window.count(), [&, values = window.as<double>()](int64_t i) {
     const double angle = 2 * std::numbers::pi * static_cast<double>(i) / period;
     values[i] = a - b * std::cos(angle) + c * std::cos(2 * angle);
   });
@@ -185,10 +185,10 @@ Ints mel_corners(Call& call) {
   require(bins_per_hertz > 0 && lower >= 0 && lower <= upper &&
               upper * bins_per_hertz < static_cast<double>(bins + 1),
           "the band from ", lower, " to ", upper, " Hz does not lie within half the sample rate");
-  Ints corners = watched_vector<int64_t>(call.out().shape[1] + 2);
+  Ints corners = cancellable_vector<int64_t>(call.out().shape[1] + 2);
   const double first = std::log1p(lower / 700);
   const double step = (std::log1p(upper / 700) - first) / static_cast<double>(corners.size());
-  watched_for(std::ssize(corners), [&](int64_t i) {
+  cancellable_for(std::ssize(corners), [&](int64_t i) {
     const double hertz = i == 0 ? lower : 700 * std::expm1(first + static_cast<double>(i) * step);
     corners[i] = std::min(static_cast<int64_t>(hertz * bins_per_hertz), bins - 1);
   });
@@ -200,7 +200,7 @@ void mel_matrix(Call& call) {
   const int64_t bands = call.out().shape[1];
   const Tensor matrix = Tensor::zeros(DType::Float64, call.out().shape);
   auto* weights = matrix.as<double>();
-  watched_for(bands, [&](int64_t band) {
+  cancellable_for(bands, [&](int64_t band) {
     const int64_t peak = corners[band + 1];
     for (int64_t bin = corners[band]; bin <= corners[band + 2]; ++bin) {
       const int64_t foot = corners[bin < peak ? band : band + 2];

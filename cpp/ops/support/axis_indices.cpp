@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/copy.h"
 #include "ops/support/indexing.h"
 
@@ -24,16 +24,16 @@ class RowPicker {
   template <class T>
   void operator()(const T* from, const T& fill, T* to) const {
     if (doubles_) return write_twice(from, std::ssize(indices_) / 2, to);
-    watched_for(std::ssize(indices_),
-                [&](int64_t i) { to[i] = indices_[i] == kOutside ? fill : from[indices_[i]]; });
+    cancellable_for(std::ssize(indices_),
+                    [&](int64_t i) { to[i] = indices_[i] == kOutside ? fill : from[indices_[i]]; });
     if (!indices_.empty()) return;
     for (const auto& [start, count] : picks_.pieces()) {
       const int64_t elements = count * inner_;
       if (elements == 1) {
         *to++ = start == kOutside ? fill : from[start];
       } else {
-        to = start == kOutside ? watched_fill(to, elements, fill)
-                               : watched_copy(from + start * inner_, elements, to);
+        to = start == kOutside ? cancellable_fill(to, elements, fill)
+                               : cancellable_copy(from + start * inner_, elements, to);
       }
     }
   }
@@ -86,9 +86,9 @@ bool AxisIndices::is_all(int64_t size) const {
 
 Ints AxisIndices::indices() const {
   Ints indices;
-  watched_for(std::ssize(pieces_), [&](int64_t number) {
+  cancellable_for(std::ssize(pieces_), [&](int64_t number) {
     const Piece piece = pieces_[number];
-    watched_for(piece.count, [&](int64_t i) {
+    cancellable_for(piece.count, [&](int64_t i) {
       indices.push_back(piece.start == kOutside ? kOutside : piece.start + i);
     });
   });
@@ -116,9 +116,9 @@ void take_per_axis(const Tensor& data, const std::vector<AxisIndices>& picks, co
         const int64_t offset = picked_offset(indices, position, strides);
         T* to = elements_of<T>(result) + row * width;
         if (offset == kOutside) {
-          watched_fill(to, width, filler);
+          cancellable_fill(to, width, filler);
         } else if (offset == previous) {
-          watched_copy(to - width, width, to);
+          cancellable_copy(to - width, width, to);
         } else {
           pick_row(elements_of<T>(data) + offset, filler, to);
         }

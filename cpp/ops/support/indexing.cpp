@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/copy.h"
 #include "ops/core/inference.h"
 
@@ -17,7 +17,7 @@ void refuse_index(int64_t index, int64_t size) {
 Ints first_integers(int64_t count) {
   Ints integers;
   integers.reserve(count);
-  watched_for(count, [&](int64_t i) { integers.push_back(i); });
+  cancellable_for(count, [&](int64_t i) { integers.push_back(i); });
   return integers;
 }
 
@@ -59,7 +59,7 @@ void take(const Tensor& data, AxisSplit split, const Ints& picks, const Tensor& 
             if (inner == 1) {
               for (const int64_t pick : part) *to++ = from[pick];
             } else {
-              for (const int64_t pick : part) to = watched_copy(from + pick * inner, inner, to);
+              for (const int64_t pick : part) to = cancellable_copy(from + pick * inner, inner, to);
             }
             begin += std::ssize(part);
           }
@@ -73,7 +73,7 @@ void take_rows(const Tensor& data, const IndexedRows& rows, const Tensor& result
 }
 
 IndexedRows element_rows(const Shape& data, const Tensor& indices, size_t axis) {
-  IndexedRows rows{watched_vector<int64_t>(indices.count()), 1};
+  IndexedRows rows{cancellable_vector<int64_t>(indices.count()), 1};
   visit_indexed_elements(data, indices, axis,
                          [&](int64_t i, int64_t offset) { rows.numbers[i] = offset; });
   return rows;
@@ -96,10 +96,10 @@ IndexedRows tuple_rows(const Shape& data, const Tensor& indices, size_t batch_ax
   const auto addressed = std::span(data).subspan(batch_axes, indices.shape.back());
   const auto leading = std::span(indices.shape).first(indices.rank() - 1);
   const int64_t per_batch = count_of(leading.subspan(batch_axes));
-  IndexedRows rows{watched_vector<int64_t>(count_of(leading)),
+  IndexedRows rows{cancellable_vector<int64_t>(count_of(leading)),
                    count_of(std::span(data).subspan(batch_axes + addressed.size()))};
   auto index = tuples.begin();
-  watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+  cancellable_for(std::ssize(rows.numbers), [&](int64_t i) {
     int64_t number = batch_axes > 0 ? i / per_batch : 0;
     for (const int64_t size : addressed) number = number * size + checked_index(*index++, size);
     rows.numbers[i] = number;

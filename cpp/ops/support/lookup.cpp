@@ -1,5 +1,5 @@
 #include "ops/support/lookup.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 
 #include <bit>
 #include <cmath>
@@ -48,7 +48,7 @@ Ints Lookup::bits_of(const Tensor& numbers) const {
   const std::vector<double> reals = numbers.to_doubles();
   Ints bits;
   bits.reserve(reals.size());
-  watched_for(std::ssize(reals), [&](int64_t i) {
+  cancellable_for(std::ssize(reals), [&](int64_t i) {
     const double number = reals[i];
     bits.push_back(std::isnan(number) ? -1 : number == 0 ? 0 : std::bit_cast<int64_t>(number));
   });
@@ -56,12 +56,12 @@ Ints Lookup::bits_of(const Tensor& numbers) const {
 }
 
 Ints Lookup::find(const Tensor& elements) const {
-  Ints positions = watched_vector(elements.count(), size());
+  Ints positions = cancellable_vector(elements.count(), size());
   if (positions.empty() || size() == 0) return positions;
   require((elements.dtype == DType::String) == (keys_.dtype == DType::String), "it cannot look up ",
           elements.dtype, " among keys of type ", keys_.dtype);
   const auto search = [&](const auto& table, const auto& wanted) {
-    watched_for(std::ssize(positions), [&](int64_t i) {
+    cancellable_for(std::ssize(positions), [&](int64_t i) {
       const auto found = table.find(wanted[i]);
       if (found != table.end()) positions[i] = found->second;
     });

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "base/tensor/shape.h"
 
 namespace graphkiln {
@@ -18,7 +18,7 @@ class Panel {
       : depth_(depth),
         width_(width),
         pitch_(round_up(width, kLanes)),
-        values_(watched_vector<T>(depth * pitch_)) {}
+        values_(cancellable_vector<T>(depth * pitch_)) {}
 
   T* row(int64_t index) { return values_.data() + index * pitch_; }
 
@@ -31,7 +31,7 @@ class Panel {
   // Adds `left` times this panel to `rows` rows of `sums`, which lie `pitch` apart.
   void multiply_add(Left left, int64_t rows, T* sums, int64_t pitch) const {
     for (int64_t r = 0; r < rows;) {
-      watch_before(depth_ * width_ / 16);
+      check_cancelled_before(depth_ * width_ / 16);
       const Left part{left.data + r * left.row_step, left.row_step, left.depth_step};
       r += rows - r >= 4 ? add_rows<4>(part, sums + r * pitch, pitch)
                          : add_rows<1>(part, sums + r * pitch, pitch);

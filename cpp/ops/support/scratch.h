@@ -19,12 +19,11 @@ inline int64_t items_at_once(int64_t most, int64_t size) {
 }
 
 // Fails if memory_limit has no room for the product of these sizes, in bytes. Since that is an
-// estimate, a modest amount always passes. Call it ahead of a parallel loop: workers have no
-// budget.
+// estimate, a modest amount always passes.
 inline void expect_scratch(std::initializer_list<int64_t> sizes) {
   constexpr int64_t kModest = 64 << 20;
   const int64_t bytes = work_of(sizes);
-  if (bytes > kModest && Budget::current()) Budget::current()->expect_room(bytes);
+  if (bytes > kModest && run_context().budget != nullptr) run_context().budget->expect_room(bytes);
 }
 
 }  // namespace graphkiln

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/function_ref.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/support/scratch.h"
 
 namespace graphkiln {
@@ -20,13 +20,13 @@ Distinct refine(int64_t count, FunctionRef<uint64_t(int64_t index, int64_t depth
   Distinct result;
   result.order.reserve(count);
   result.groups.reserve(count);
-  watched_for(count, [&](int64_t i) { result.order.push_back({key_of(i, 0), i}); });
+  cancellable_for(count, [&](int64_t i) { result.order.push_back({key_of(i, 0), i}); });
   sort_by_key(result.order);
   // Stretches that are sorted at their depth. The one on top comes first in the order.
   std::vector<Ties> pending;
   if (count > 0) pending.push_back({0, count, 0});
   for (int64_t step = 0; !pending.empty(); ++step) {
-    watch_before(step);
+    check_cancelled_before(step);
     const auto [begin, left, depth] = pending.back();
     Keyed* const run = &result.order[begin];
     const uint64_t key = run->key;
@@ -38,8 +38,8 @@ Distinct refine(int64_t count, FunctionRef<uint64_t(int64_t index, int64_t depth
       result.groups.push_back({begin, size});
       continue;
     }
-    watched_for(size,
-                [&, next = depth + 1](int64_t i) { run[i].key = key_of(run[i].index, next); });
+    cancellable_for(size,
+                    [&, next = depth + 1](int64_t i) { run[i].key = key_of(run[i].index, next); });
     sort_by_key({run, run + size});
     pending.push_back({begin, size, depth + 1});
   }
@@ -63,10 +63,10 @@ Distinct distinct_strings(std::span<const std::string> strings) {
 }  // namespace
 
 void Distinct::number(int64_t* numbers) const {
-  watched_for(std::ssize(groups), [&](int64_t number) {
+  cancellable_for(std::ssize(groups), [&](int64_t number) {
     const Keyed* members = &order[groups[number].begin];
-    watch_before(groups[number].count);
-    watched_for(groups[number].count, [&](int64_t i) { numbers[members[i].index] = number; });
+    check_cancelled_before(groups[number].count);
+    cancellable_for(groups[number].count, [&](int64_t i) { numbers[members[i].index] = number; });
   });
 }
 

@@ -1,6 +1,6 @@
 // Operators that read elements by index.
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/support/indexing.h"
@@ -27,8 +27,8 @@ void infer_gather(Inference& rule) {
 void gather(Call& call) {
   const AxisSplit split(call.in(0).shape, call.axis(0));
   Ints picks = call.in(1).to_ints();
-  watched_for(std::ssize(picks),
-              [&](int64_t i) { picks[i] = checked_index(picks[i], split.length); });
+  cancellable_for(std::ssize(picks),
+                  [&](int64_t i) { picks[i] = checked_index(picks[i], split.length); });
   take(call.in(0), split, picks, call.out());
 }
 
@@ -72,13 +72,13 @@ void reverse_sequence(Call& call) {
   const Ints strides{shape[1], 1};
   const Ints lengths = sequence_lengths(call.in(1), steps);
   IndexedRows rows{first_integers(shape[0] * shape[1]), AxisSplit(shape, 1).inner};
-  watched_for(std::ssize(lengths), [&](int64_t item) {
+  cancellable_for(std::ssize(lengths), [&](int64_t item) {
     const auto row = [&](int64_t t) {
       return item * strides[batch_axis] + t * strides[1 - batch_axis];
     };
-    watch_before(lengths[item]);
-    watched_for(lengths[item],
-                [&](int64_t t) { rows.numbers[row(t)] = row(lengths[item] - 1 - t); });
+    check_cancelled_before(lengths[item]);
+    cancellable_for(lengths[item],
+                    [&](int64_t t) { rows.numbers[row(t)] = row(lengths[item] - 1 - t); });
   });
   take_rows(call.in(0), rows, call.out());
 }

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/convert.h"
 #include "base/tensor/copy.h"
 #include "ops/core/call.h"
@@ -43,7 +43,7 @@ void range(Call& call) {
     const T start = *call.in(0).as<T>();
     const T step = *call.in(2).as<T>();
     const std::span<T> y = call.out().span<T>();
-    watched_for(std::ssize(y), [&](int64_t i) { y[i] = start + static_cast<T>(i) * step; });
+    cancellable_for(std::ssize(y), [&](int64_t i) { y[i] = start + static_cast<T>(i) * step; });
   });
 }
 
@@ -92,9 +92,9 @@ void trilu(Call& call) {
             const T* from = elements_of<T>(x) + row * columns;
             T* to = elements_of<T>(call.out()) + row * columns;
             if (upper) {
-              watched_copy(from + edge, columns - edge, watched_fill(to, edge, T{}));
+              cancellable_copy(from + edge, columns - edge, cancellable_fill(to, edge, T{}));
             } else {
-              watched_fill(watched_copy(from, edge, to), columns - edge, T{});
+              cancellable_fill(cancellable_copy(from, edge, to), columns - edge, T{});
             }
           }
         });
@@ -122,7 +122,7 @@ void one_hot(Call& call) {
   const Ints indices = call.in(0).to_ints();
   const int64_t lowest = is(call.in(0).dtype, Unsigned) ? 0 : -depth;
   fill(y, call.in(2).at(0));
-  watched_for(split.outer * inner, [&](int64_t i) {
+  cancellable_for(split.outer * inner, [&](int64_t i) {
     if (indices[i] < lowest || indices[i] >= depth) return;
     const int64_t row = i / inner * depth + checked_index(indices[i], depth);
     copy_elements(y.dtype, call.in(2).at(1), y.at(row * inner + i % inner), 1);

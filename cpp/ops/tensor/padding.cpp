@@ -1,6 +1,6 @@
 // Operators that add borders, or cut them off.
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/call.h"
 #include "ops/support/axis_indices.h"
 #include "ops/support/choice.h"
@@ -32,10 +32,10 @@ AxisIndices sources(int64_t size, int64_t before, int64_t length, Mode mode) {
   };
   AxisIndices picks;
   const int64_t lead = kept > 0 ? before + first : length;
-  watched_for(lead, [&](int64_t i) { picks.append(source(i - lead)); });
+  cancellable_for(lead, [&](int64_t i) { picks.append(source(i - lead)); });
   picks.append(first, kept);
   const int64_t after = std::max<int64_t>(kept, 0);
-  watched_for(length - lead - after, [&](int64_t i) { picks.append(source(after + i)); });
+  cancellable_for(length - lead - after, [&](int64_t i) { picks.append(source(after + i)); });
   return picks;
 }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/convert.h"
 #include "base/tensor/copy.h"
 #include "ops/core/builder.h"
@@ -35,10 +35,10 @@ void update_rows(const Tensor& target, const IndexedRows& rows, const Tensor& up
   const int64_t count = target.count() / length;
   const int64_t work = length < 64 ? 0 : ceil_div(updates.count(), count);
   parallel_ranges(count, work, [&](int64_t begin, int64_t end) {
-    watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+    cancellable_for(std::ssize(rows.numbers), [&](int64_t i) {
       const int64_t number = rows.numbers[i];
       if (number < begin || number >= end) return;
-      watch_before(length);
+      check_cancelled_before(length);
       apply(elements_of<T>(target) + number * length, elements_of<T>(updates) + i * length);
     });
   });
@@ -50,7 +50,7 @@ void put_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updat
       if (length == 1) {
         *to = *from;
       } else {
-        watched_copy(from, length, to);
+        cancellable_copy(from, length, to);
       }
     });
   });
@@ -63,16 +63,16 @@ void average_rows(const Tensor& target, const IndexedRows& rows, const Tensor& u
   const std::span<T> y = target.span<T>();
   std::vector<Sum> sums;
   sums.reserve(y.size());
-  watched_for(std::ssize(y), [&](int64_t i) { sums.push_back(y[i]); });
-  Ints counts = watched_vector<int64_t>(std::ssize(y) / rows.length, 1);
+  cancellable_for(std::ssize(y), [&](int64_t i) { sums.push_back(y[i]); });
+  Ints counts = cancellable_vector<int64_t>(std::ssize(y) / rows.length, 1);
   const T* update = updates.as<T>();
-  watched_for(std::ssize(rows.numbers), [&](int64_t row) {
-    watch_before(rows.length);
+  cancellable_for(std::ssize(rows.numbers), [&](int64_t row) {
+    check_cancelled_before(rows.length);
     const int64_t number = rows.numbers[row];
     ++counts[number];
     for (int64_t i = 0; i < rows.length; ++i) sums[number * rows.length + i] += *update++;
   });
-  watched_for(std::ssize(y), [&](int64_t i) {
+  cancellable_for(std::ssize(y), [&](int64_t i) {
     const auto count = static_cast<Sum>(counts[i / rows.length]);
     if (std::is_integral_v<T> && sums[i] < 0) sums[i] -= count - 1;
     y[i] = static_cast<T>(sums[i] / count);
@@ -164,7 +164,7 @@ void tensor_scatter(Call& call) {
   const Ints starts = call.has(2) ? call.in(2).to_ints() : Ints(shape[0]);
   IndexedRows rows{{}, inner};
   for (int64_t i = 0; i < outer; ++i) {
-    watch_before(outer * steps);
+    check_cancelled_before(outer * steps);
     const int64_t start = starts[i / (outer / shape[0])];
     require(circular || (start >= 0 && start <= capacity - steps), "cannot write ", steps,
             " steps at ", start, " in a cache of ", capacity);
@@ -191,7 +191,7 @@ void max_unpool(Call& call) {
   const Tensor& y = call.out();
   const IndexedRows rows{call.in(1).to_ints(), 1};
   const int64_t count = y.count();
-  watched_for(std::ssize(rows.numbers), [&](int64_t i) {
+  cancellable_for(std::ssize(rows.numbers), [&](int64_t i) {
     const int64_t index = rows.numbers[i];
     require(index >= 0 && index < count, "index ", index, " is out of range for ", count,
             " elements");

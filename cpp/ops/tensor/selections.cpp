@@ -7,7 +7,7 @@
 #include "ops/core/inference.h"
 #include "ops/support/indexing.h"
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/tensor/distinct.h"
 
 namespace graphkiln {
@@ -39,9 +39,9 @@ Ints places_of_nonzeros(const Tensor& x) {
   Ints places;
   const auto collect = [&]<class T>(std::span<T> values) {
     int64_t count = 0;
-    watched_for(std::ssize(values), [&](int64_t i) { count += values[i] != T{}; });
+    cancellable_for(std::ssize(values), [&](int64_t i) { count += values[i] != T{}; });
     places.reserve(count);
-    watched_for(std::ssize(values), [&](int64_t i) {
+    cancellable_for(std::ssize(values), [&](int64_t i) {
       if (values[i] != T{}) places.push_back(i);
     });
   };
@@ -77,7 +77,7 @@ void non_zero(Call& call) {
   const int64_t count = std::ssize(places);
   auto* y = call.allocate(0, {std::ssize(shape), count}).as<int64_t>();
   for (size_t axis = shape.size(); axis-- > 0;) {
-    watched_for(count, [&](int64_t i) {
+    cancellable_for(count, [&](int64_t i) {
       y[axis * count + i] = places[i] % shape[axis];
       places[i] /= shape[axis];
     });
@@ -99,13 +99,13 @@ void put_in_order_of_occurrence(Distinct& distinct) {
   const int64_t count = std::ssize(distinct.groups);
   std::vector<Keyed> firsts;
   firsts.reserve(count);
-  watched_for(count, [&](int64_t i) {
+  cancellable_for(count, [&](int64_t i) {
     firsts.push_back({sort_key(distinct.first_of(distinct.groups[i])), i});
   });
   sort_by_key(firsts);
   std::vector<Distinct::Group> groups;
   groups.reserve(count);
-  watched_for(count, [&](int64_t i) { groups.push_back(distinct.groups[firsts[i].index]); });
+  cancellable_for(count, [&](int64_t i) { groups.push_back(distinct.groups[firsts[i].index]); });
   distinct.groups = std::move(groups);
 }
 
@@ -113,16 +113,17 @@ void unique(Call& call) {
   Distinct distinct = distinct_slices(call.in(0), selection_axis(call));
   if (!call.attributes.flag("sorted", true)) put_in_order_of_occurrence(distinct);
   const int64_t count = std::ssize(distinct.groups);
-  Ints firsts = watched_vector<int64_t>(count);
-  watched_for(count, [&](int64_t i) { firsts[i] = distinct.first_of(distinct.groups[i]); });
+  Ints firsts = cancellable_vector<int64_t>(count);
+  cancellable_for(count, [&](int64_t i) { firsts[i] = distinct.first_of(distinct.groups[i]); });
   select(call, firsts);
   const auto list = [&](size_t output, int64_t length) {
     return call.allocate(output, {length}).as<int64_t>();
   };
-  if (call.output_count() > 1) watched_copy(firsts.data(), count, list(1, count));
+  if (call.output_count() > 1) cancellable_copy(firsts.data(), count, list(1, count));
   if (call.output_count() > 2) distinct.number(list(2, std::ssize(distinct.order)));
   if (call.output_count() > 3)
-    watched_for(count, [&, to = list(3, count)](int64_t i) { to[i] = distinct.groups[i].count; });
+    cancellable_for(count,
+                    [&, to = list(3, count)](int64_t i) { to[i] = distinct.groups[i].count; });
 }
 
 const Operators registered{

@@ -4,8 +4,8 @@
 #include <memory>
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 
 namespace graphkiln {
 namespace {
@@ -22,7 +22,7 @@ void radix_sort(Keyed* items, Keyed* spare, int64_t count, int64_t wanted) {
   }
   uint64_t low = UINT64_MAX;
   uint64_t high = 0;
-  watched_for(count, [&](int64_t i) {
+  cancellable_for(count, [&](int64_t i) {
     low = std::min(low, items[i].key);
     high = std::max(high, items[i].key);
   });
@@ -33,10 +33,10 @@ void radix_sort(Keyed* items, Keyed* spare, int64_t count, int64_t wanted) {
 
   // Each bucket's start moves up to its end as it is filled.
   Ints ends(digit(high) + 1);
-  watched_for(count, [&](int64_t i) { ++ends[digit(items[i].key)]; });
+  cancellable_for(count, [&](int64_t i) { ++ends[digit(items[i].key)]; });
   const int64_t largest = std::ranges::max(ends);
   std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), int64_t{0});
-  watched_for(count, [&](int64_t i) { spare[ends[digit(items[i].key)]++] = items[i]; });
+  cancellable_for(count, [&](int64_t i) { spare[ends[digit(items[i].key)]++] = items[i]; });
   if (largest <= kFewToSort) {
     for (int64_t i = 0; i < count; ++i) insert_sorted(items, i, spare[i]);
     return;
@@ -46,7 +46,7 @@ void radix_sort(Keyed* items, Keyed* spare, int64_t count, int64_t wanted) {
                     for (int64_t bucket = first; bucket < last; ++bucket) {
                       const int64_t begin = bucket > 0 ? ends[bucket - 1] : 0;
                       const int64_t size = ends[bucket] - begin;
-                      watched_copy(spare + begin, size, items + begin);
+                      cancellable_copy(spare + begin, size, items + begin);
                       if (begin < wanted && shift > 0 && size > 1)
                         radix_sort(items + begin, spare + begin, size, wanted - begin);
                     }

@@ -6,7 +6,7 @@
 #include "ops/core/inference.h"
 #include "ops/support/rows.h"
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/support/scratch.h"
 #include "ops/tensor/sorting.h"
 
@@ -32,7 +32,7 @@ template <class T>
 void sift(std::span<const T> x, int64_t first, bool largest, const T& bar, auto offer) {
   constexpr int64_t kBlock = 16;
   const int64_t blocks = (std::ssize(x) - first) / kBlock;
-  watched_for(blocks, [&](int64_t block) {
+  cancellable_for(blocks, [&](int64_t block) {
     const int64_t begin = first + block * kBlock;
     int beaten = 0;
     if (largest) {
@@ -57,7 +57,7 @@ void select_row(std::span<const T> x, bool largest, std::span<T> y, int64_t* pos
   const uint64_t flip = largest ? UINT64_MAX : 0;
   const auto keyed = [&](int64_t i) { return Keyed{sort_key(x[i]) ^ flip, i}; };
   const auto write = [&](const Keyed* best) {
-    watched_for(k, [&](int64_t i) { y[i] = x[positions[i] = best[i].index]; });
+    cancellable_for(k, [&](int64_t i) { y[i] = x[positions[i] = best[i].index]; });
   };
   if (k <= kFewToSort) {
     std::array<Keyed, kFewToSort> best;
@@ -73,7 +73,7 @@ void select_row(std::span<const T> x, bool largest, std::span<T> y, int64_t* pos
   const int64_t room = room_for(k, std::ssize(x));
   std::vector<Keyed> best;
   best.reserve(room);
-  watched_for(room, [&](int64_t i) { best.push_back(keyed(i)); });
+  cancellable_for(room, [&](int64_t i) { best.push_back(keyed(i)); });
   T bar{};
   const auto cut = [&] {
     sort_by_key(best, k);

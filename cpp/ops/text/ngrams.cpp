@@ -1,7 +1,7 @@
 // TfIdfVectorizer, which counts n-grams.
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -27,12 +27,12 @@ class Ngrams {
 
   void count(std::span<const int64_t> text, float* counts) const {
     const int64_t length = std::ssize(text);
-    watched_fill(counts, width, 0.0F);
+    cancellable_fill(counts, width, 0.0F);
     for (int64_t skips = 0; skips <= most_skips(length); ++skips) {
       // Single tokens are the same however many are skipped, and count once.
       const int64_t shortest = std::max<int64_t>(shortest_, skips > 0 ? 2 : 1);
       for (int64_t start = 0; start < length; ++start) {
-        if (start % 256 == 255) Watch::check();
+        if (start % 256 == 255) check_cancelled();
         int64_t state = 0;
         for (int64_t n = 1, at = start; n <= longest_ && at < length; ++n, at += skips + 1) {
           const auto found = next_.find(edge(state, text[at]));

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/text/utf8.h"
 
 namespace graphkiln {
@@ -323,7 +323,7 @@ bool Regex::matches_whole(std::string_view text) const {
   std::vector<int> paths{0};
   std::vector<int> next;
   for (size_t position = 0; !paths.empty(); ++position) {
-    watch_before(end + static_cast<int64_t>(position));
+    check_cancelled_before(end + static_cast<int64_t>(position));
     while (!paths.empty()) {
       const int at = paths.back();
       paths.pop_back();

@@ -3,8 +3,8 @@
 #include <unordered_set>
 
 #include "base/system/budget.h"
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -66,22 +66,22 @@ void normalize(Call& call) {
   const auto normalizer = prepared<Normalizer>(call.node);
   std::vector<std::string> kept;
   kept.reserve(call.in(0).count());
-  watched_for(call.in(0).count(), [&](int64_t i) {
+  cancellable_for(call.in(0).count(), [&](int64_t i) {
     const std::string& word = call.in(0).as<std::string>()[i];
-    watch_before(std::ssize(word));
+    check_cancelled_before(std::ssize(word));
     if (!normalizer->drops(word)) kept.push_back(normalizer->changed(word));
   });
   if (kept.empty()) kept.emplace_back();
   Shape shape = call.in(0).shape;
   shape.back() = std::ssize(kept);
   auto* words = call.allocate(0, shape).as<std::string>();
-  watched_for(std::ssize(kept), [&](int64_t i) { words[i] = std::move(kept[i]); });
+  cancellable_for(std::ssize(kept), [&](int64_t i) { words[i] = std::move(kept[i]); });
 }
 
 void concat(Call& call) {
   const Tensor& result = call.out();
   // Text is not charged to the budget, so this alone keeps a loop from doubling it without end.
-  if (const auto& budget = Budget::current()) {
+  if (const Budget* budget = run_context().budget) {
     int64_t bytes = 0;
     for (const Tensor& input : {call.in(0), call.in(1)}) {
       for (const std::string& part : input.span<std::string>())
@@ -92,9 +92,9 @@ void concat(Call& call) {
   for (size_t input = 0; input < 2; ++input) {
     const Layout layout = call.in(input).layout().broadcast(result.shape);
     const auto* parts = call.in(input).as<std::string>();
-    watched_for(result.count(), [&, texts = result.as<std::string>()](int64_t i) {
+    cancellable_for(result.count(), [&, texts = result.as<std::string>()](int64_t i) {
       const std::string& part = parts[offset_of(layout, i, layout.rank())];
-      watch_before(std::ssize(part));
+      check_cancelled_before(std::ssize(part));
       texts[i] += part;
     });
   }
@@ -116,7 +116,7 @@ std::vector<std::string_view> pieces_of(std::string_view text, std::string_view 
   std::vector<std::string_view> pieces;
   if (delimiter.empty()) text = text.substr(0, text.find_last_not_of(whitespace) + 1);
   while (!delimiter.empty() || !text.empty()) {
-    watch_before(std::ssize(text));
+    check_cancelled_before(std::ssize(text));
     if (delimiter.empty()) text.remove_prefix(text.find_first_not_of(whitespace));
     const size_t end = std::ssize(pieces) == most_splits ? none
                        : delimiter.empty()               ? text.find_first_of(whitespace)
@@ -133,16 +133,16 @@ void split(Call& call) {
   const int64_t most_splits = call.attributes.integer("maxsplit", -1);
   std::vector<std::vector<std::string_view>> rows;
   int64_t width = 0;
-  watched_for(call.in(0).count(), [&, texts = call.in(0).as<std::string>()](int64_t i) {
+  cancellable_for(call.in(0).count(), [&, texts = call.in(0).as<std::string>()](int64_t i) {
     rows.push_back(pieces_of(texts[i], delimiter, most_splits));
     width = std::max(width, std::ssize(rows[i]));
   });
   Shape shape = call.in(0).shape;
   shape.push_back(width);
   auto* pieces = call.allocate(0, shape).as<std::string>();
-  watched_for(std::ssize(rows), [&](int64_t i) {
-    watch_before(width);
-    watched_for(std::ssize(rows[i]), [&](int64_t k) { pieces[i * width + k] = rows[i][k]; });
+  cancellable_for(std::ssize(rows), [&](int64_t i) {
+    check_cancelled_before(width);
+    cancellable_for(std::ssize(rows[i]), [&](int64_t k) { pieces[i * width + k] = rows[i][k]; });
     if (call.output_count() > 1) call.out(1).as<int64_t>()[i] = std::ssize(rows[i]);
   });
 }

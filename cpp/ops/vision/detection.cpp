@@ -5,8 +5,8 @@
 #include <limits>
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "ops/core/call.h"
 #include "ops/support/choice.h"
@@ -47,7 +47,7 @@ void pool_bins(Call& call, int64_t region, int64_t item, const auto& rows, const
   T* y = call.out().as<T>() + region * images.length * rows.size() * columns.size();
   for (int64_t c = 0; c < images.length; ++c, plane += images.inner) {
     for (const auto& row : rows) {
-      watch_before(std::ssize(rows) * std::ssize(columns));
+      check_cancelled_before(std::ssize(rows) * std::ssize(columns));
       for (const auto& column : columns) *y++ = pool(plane, row, column);
     }
   }
@@ -88,7 +88,7 @@ std::vector<Samples<T>> aligned_bins(const Alignment& how, T from, T to, int64_t
           " is out of range");
   std::vector<Samples<T>> bins(count, {{}, samples});
   for (int64_t bin = 0; bin < count; ++bin) {
-    watch_before(static_cast<int64_t>(samples));
+    check_cancelled_before(static_cast<int64_t>(samples));
     auto& taps = bins[bin].taps;
     bool outside = false;
     for (int64_t i = 0; i < static_cast<int64_t>(samples); ++i) {
@@ -113,7 +113,7 @@ std::vector<Samples<T>> aligned_bins(const Alignment& how, T from, T to, int64_t
 template <class T>
 T pool_samples(const T* plane, const Samples<T>& rows, const Samples<T>& columns, bool maximum) {
   if (rows.taps.empty() || columns.taps.empty()) return 0;
-  watch_before(std::ssize(rows.taps) * std::ssize(columns.taps));
+  check_cancelled_before(std::ssize(rows.taps) * std::ssize(columns.taps));
   T total = maximum ? -std::numeric_limits<T>::infinity() : 0;
   for (const auto& [row, row_weight] : rows.taps) {
     for (const auto& [column, column_weight] : columns.taps) {
@@ -191,7 +191,7 @@ void max_roi_pool(Call& call) {
       if (rows.end <= rows.begin || columns.end <= columns.begin) return T{};
       T most = -std::numeric_limits<T>::infinity();
       for (const T* row = plane + rows.begin * x[3]; row < plane + rows.end * x[3]; row += x[3]) {
-        watch_before(columns.end - columns.begin);
+        check_cancelled_before(columns.end - columns.begin);
         most = std::accumulate(row + columns.begin, row + columns.end, most, larger);
       }
       return most;
@@ -242,7 +242,7 @@ struct Suppression {
   // The boxes that one class keeps, best first.
   Ints keep(const float* boxes, std::span<const float> scores) const {
     std::vector<Keyed> candidates;
-    watched_for(std::ssize(scores), [&](int64_t i) {
+    cancellable_for(std::ssize(scores), [&](int64_t i) {
       if (threshold ? scores[i] > *threshold : !std::isnan(scores[i]))
         candidates.push_back({~sort_key(scores[i]), i});
     });
@@ -255,7 +255,7 @@ struct Suppression {
         sort_by_key(std::span(candidates).subspan(i), more);
         sorted += more;
       }
-      watch_before(i);
+      check_cancelled_before(i);
       const Box box(boxes + candidates[i].index * 4, centred);
       if (std::ranges::any_of(kept_boxes, [&](const Box& b) { return b.overlaps(box, overlap); }))
         continue;

@@ -1,7 +1,7 @@
 // Sampling at a grid of points, whose coordinates run from -1 to 1 and name the last axis first.
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "base/tensor/convert.h"
 #include "base/tensor/copy.h"
@@ -54,9 +54,9 @@ void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const T
   const AxisSplit from(x.shape, 1);
   const AxisSplit to(y.shape, 1);
   for (int64_t item = 0; item < from.outer; ++item) {
-    Watch::check();
+    check_cancelled();
     std::vector<AxisIndices> picks{AxisIndices::all(from.length), {}};
-    watched_for(to.inner, [&](int64_t) {
+    cancellable_for(to.inner, [&](int64_t) {
       int64_t pick = 0;
       grid += plane.size();
       for (int64_t axis = 0; axis < std::ssize(plane) && pick != kOutside; ++axis) {
@@ -79,11 +79,11 @@ void mark_nans(const T* grid, const Tensor& y) {
   const Tensor nan = converted(Tensor::of(std::vector<T>{NAN}), y.dtype);
   const int64_t rank = std::ssize(y.shape) - 2;
   const AxisSplit to(y.shape, 1);
-  watched_for(to.outer * to.inner * rank, [&](int64_t i) {
+  cancellable_for(to.outer * to.inner * rank, [&](int64_t i) {
     if (!std::isnan(grid[i])) return;
     const int64_t item = i / rank / to.inner;
     const int64_t first = item * to.length * to.inner + i / rank % to.inner;
-    watched_for(to.length, [&](int64_t c) {
+    cancellable_for(to.length, [&](int64_t c) {
       copy_elements(y.dtype, nan.data, y.at(first + c * to.inner), 1);
     });
   });
@@ -151,7 +151,7 @@ void affine_grid(Call& call) {
   std::vector<std::vector<double>> centres(rank);
   for (int64_t axis = 0; axis < rank; ++axis) {
     const auto size = static_cast<double>(plane[axis]);
-    watched_for(plane[axis], [&](int64_t index) {
+    cancellable_for(plane[axis], [&](int64_t index) {
       const auto i = static_cast<double>(index);
       centres[axis].push_back((corners ? 2 * i / std::max(size - 1, 1.0) : (2 * i + 1) / size) - 1);
     });
@@ -160,7 +160,7 @@ void affine_grid(Call& call) {
     T* y = call.out().as<T>();
     const T* theta = call.in(0).as<T>();
     Ints position(rank);
-    watched_for(call.out().count() / rank, [&](int64_t) {
+    cancellable_for(call.out().count() / rank, [&](int64_t) {
       for (const T* row = theta; row < theta + rank * (rank + 1); row += rank + 1) {
         double sum = row[rank];
         for (int64_t axis = 0; axis < rank; ++axis)

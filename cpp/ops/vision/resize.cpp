@@ -3,8 +3,8 @@
 
 #include <numeric>
 
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/tensor/convert.h"
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
@@ -200,7 +200,7 @@ AxisIndices picks_along(const Axis& axis, const Method& method) {
   if (!axis.changes()) return AxisIndices::all(axis.output);
   const auto last = static_cast<double>(axis.input - 1);
   AxisIndices picks;
-  watched_for(axis.output, [&](int64_t i) {
+  cancellable_for(axis.output, [&](int64_t i) {
     const double x = bounded(axis.source(method.mapping, i));
     if (method.mapping == Mapping::Crop && (x < 0 || x > last)) {
       picks.append(kOutside);
@@ -224,8 +224,8 @@ class Pass {
     width_ = 2 * static_cast<int64_t>(std::ceil((cubic ? 2 : 1) / squeeze));
     std::vector<double> weights(width_);
     taps_.reserve(checked_multiply(outputs_, width_));
-    watched_for(outputs_, [&](int64_t output) {
-      watch_before(width_);
+    cancellable_for(outputs_, [&](int64_t output) {
+      check_cancelled_before(width_);
       const double x = bounded(axis.source(method.mapping, output));
       const int64_t first = static_cast<int64_t>(std::floor(x)) + 1 - width_ / 2;
       for (int64_t k = 0; k < width_; ++k) {
@@ -288,7 +288,7 @@ class Pass {
   }
 
   void along_row(const T* x, T* y) const {
-    watched_for(outputs_, [&](int64_t i) { blend<1>(x, &taps_[i * width_], y + i); });
+    cancellable_for(outputs_, [&](int64_t i) { blend<1>(x, &taps_[i * width_], y + i); });
   }
 
   void blend_rows(const T* x, const Tap* taps, T* y) const {
@@ -350,7 +350,7 @@ void round_into_range(std::span<double> values, DType dtype) {
   const bool is_signed = is(dtype, Signed);
   const double limit = std::ldexp(1, bits_of(dtype) - (is_signed ? 1 : 0));
   const double most = std::floor(std::nextafter(limit, 0));
-  watched_for(std::ssize(values), [&](int64_t i) {
+  cancellable_for(std::ssize(values), [&](int64_t i) {
     values[i] = std::clamp(std::nearbyint(values[i]), is_signed ? -limit : 0, most);
   });
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "optimizer/engine/options.h"
 
 namespace graphkiln {
@@ -59,7 +59,7 @@ RuleSet& simplifications() {
 bool rewrite(Graph& graph, FunctionRef<bool(Node&)> visit) {
   bool changed = false;
   for (auto next = graph.nodes.begin(); next != graph.nodes.end();) {
-    Watch::check();
+    check_cancelled();
     Node& node = *next;
     const auto previous = next == graph.nodes.begin() ? graph.nodes.end() : std::prev(next);
     const bool replaced = !node.erased && visit(node);

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "base/system/memory.h"
-#include "base/system/work.h"
+#include "base/system/run_context.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "optimizer/rules/quantization.h"
@@ -77,9 +77,10 @@ void Folder::compute(Inference& rule, std::vector<Fact>& facts) {
     growth -= input != nullptr && input->uses() == 1 ? input->constant().count() : 0;
   if (growth > spare_elements_) return;
   try {
-    const WorkLimit limit(kSpareWork + kWorkPerElement * given_elements(node));
+    const ContextScope limit(&RunContext::work_limit,
+                             kSpareWork + kWorkPerElement * given_elements(node));
     std::ranges::transform(evaluate(rule), facts.begin(), Fact::of);
-  } catch (const WorkLimit::Passed&) {
+  } catch (const WorkLimitPassed&) {
     return;
   }
   spare_elements_ -= growth;

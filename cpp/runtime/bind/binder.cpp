@@ -354,7 +354,7 @@ void Binder::emit(Launch launch) {
   if (launch.workspace > 0) {
     const int64_t bytes = round_up(static_cast<int64_t>(launch.workspace), kAlignment);
     step.workspace_bytes = bytes;
-    step.workspace = temporary(DType::UInt8, {ThreadLimit::current(), bytes}).buffer;
+    step.workspace = temporary(DType::UInt8, {run_context().threads, bytes}).buffer;
     touch(step.workspace);
   }
   std::vector<int> donors;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/system/budget.h"
+#include "base/system/run_context.h"
 #include "ops/core/op.h"
 #include "runtime/memory/planner.h"
 
@@ -148,7 +148,7 @@ bool Rebinder::follow(std::span<const Slot> slots) {
   for (Item& item : items_) item.changed = false;
 
   // A buffer that outgrows its place gets room to spare, unless every byte counts.
-  const bool tight = Budget::current() != nullptr;
+  const bool tight = run_context().budget != nullptr;
   bool replan = false;
   for (const int index : resized_) {
     Buffer& buffer = segment.buffers[index];

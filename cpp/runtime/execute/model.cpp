@@ -180,7 +180,7 @@ std::vector<Slot> Model::execute(const Program& program, std::vector<Slot>& inpu
 std::vector<Tensor> Model::run(std::vector<Tensor> inputs, const RunOptions& options,
                                const RequestedOutputs& requested,
                                std::span<const Tensor> destinations) const {
-  const Scope scope(*this);
+  const Scope scope{*this};
   std::vector<Slot> slots(signature_.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) slots.at(i).tensor = std::move(inputs[i]);
   const auto variant = requested == RequestedOutputs{} ? nullptr : program_for(requested);

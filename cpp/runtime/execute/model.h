@@ -32,9 +32,9 @@ class Model {
 
   // Puts the calling thread under the model's limits.
   struct Scope {
-    explicit Scope(const Model& model) : threads(model.threads_), budget(model.budget_) {}
-    ThreadLimit threads;
-    Budget::Scope budget;
+    const Model& model;
+    ThreadTeam team{model.threads_};
+    ContextScope budget{&RunContext::budget, model.budget_.get()};
   };
 
   std::shared_ptr<const Program> program_for(const RequestedOutputs& requested) const;
@@ -44,7 +44,7 @@ class Model {
   Signature signature_;
   int threads_;
   std::shared_ptr<Graph> graph_;
-  std::shared_ptr<Budget> budget_ = Budget::current();
+  std::shared_ptr<Budget> budget_ = Budget::retain();
   Program::Setting setting_;
   Program program_;
 

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "base/system/budget.h"
-#include "base/system/watch.h"
+#include "base/system/cancellation.h"
 #include "ops/core/inference.h"
 #include "runtime/memory/memory_check.h"
 
@@ -85,7 +85,7 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
         segment.margin == 0 && buffer.alignment == 0)
       bases[result.view.buffer] = destination.at(0);
   }
-  if (const auto& budget = Budget::current())
+  if (const Budget* budget = run_context().budget)
     check_budget(*budget, segment, arena, *setting_.pool, bases);
   arena.fit(segment, device_);
   const std::array<void*, 2> arenas{arena.memory.get(), arena.device_memory.get()};
@@ -125,7 +125,7 @@ void Program::execute(const Segment& segment, Run& run) const {
   int now = 0;
   const auto launch = [&](std::span<const Step> steps) {
     for (const Step& step : steps) {
-      Watch::check();
+      check_cancelled();
       operands.clear();
       for (const auto& [buffer, offset] : step.operands)
         operands.push_back(buffer >= 0 ? bases[buffer] + offset : nullptr);
@@ -185,7 +185,7 @@ std::vector<Slot> Program::run(std::vector<Slot> inputs, const RunOptions& optio
                                std::span<const Tensor> destinations) const {
   require(inputs.size() == schedule_.inputs.size(), "its graph takes ", schedule_.inputs.size(),
           " inputs, but is given ", inputs.size());
-  Watch::check();  // A body may have no steps.
+  check_cancelled();  // A body may have no steps.
   Run run{options, std::vector<Slot>(schedule_.values.size()), setting_.pool->take_arena()};
   for (size_t i = 0; i < inputs.size(); ++i) run.slots[schedule_.inputs[i]] = std::move(inputs[i]);
   for (size_t i = 0; i < destinations.size(); ++i) {

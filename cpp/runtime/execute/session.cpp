@@ -23,7 +23,7 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
   expect_state();
   if (std::exchange(running_, true)) raise(Fault::Input, "the session is in the middle of a run");
   const std::unique_ptr<bool, void (*)(bool*)> ends(&running_, [](bool* flag) { *flag = false; });
-  const Model::Scope scope(model_);
+  const Model::Scope scope{model_};
   std::vector<Slot> slots = state_;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i]) slots.at(i) = {std::move(inputs[i])};

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/system/budget.h"
 #include "base/system/memory.h"
+#include "base/system/run_context.h"
 
 namespace graphkiln {
 namespace {
@@ -28,7 +28,7 @@ void Arena::fit(const Segment& segment, const Device* device) {
   needed = std::max(needed, segment.arena_bytes);
   if (!memory || bytes < segment.arena_bytes) {
     // Untouched pages cost nothing, and the slack saves a growing shape from mapping each time.
-    const size_t size = segment.arena_bytes + (Budget::current() ? 0 : segment.arena_bytes / 4);
+    const size_t size = segment.arena_bytes + (run_context().budget ? 0 : segment.arena_bytes / 4);
     memory.reset();
     memory = allocate_pages(size);
     bytes = size;
@@ -57,7 +57,7 @@ void ArenaPool::return_arena(Arena arena) {
 }
 
 std::shared_ptr<void> ArenaPool::allocate_result(size_t bytes) {
-  if (bytes < kLeastSpare || Budget::current()) return allocate(bytes);
+  if (bytes < kLeastSpare || run_context().budget) return allocate(bytes);
   if (bytes > kMostSpareBytes) return allocate_pages(bytes);
   Spare spare{size_class(bytes)};
   {

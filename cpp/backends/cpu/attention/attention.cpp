@@ -58,11 +58,11 @@ struct Plan {
     const int64_t rows = block_rows();
     const int64_t blocks = ceil_div(queries, rows);
     // What each thread has packed: its next block is usually of the same head.
-    std::vector<std::array<const float*, 2>> packed(ThreadLimit::current());
+    std::vector<std::array<const float*, 2>> packed(run_context().threads);
     parallel_for(
         layouts[Result].count() / (queries * value_width) * blocks, flops() / 4,
         [&](int64_t task, int thread) {
-          const ThreadLimit alone(1);
+          const ContextScope alone(&RunContext::threads, 1);
           std::array<float*, 5> at{};
           const int64_t first = task % blocks * rows;
           for (const Operand operand : {Query, Key, Val, Mask, Result}) {

@@ -93,7 +93,7 @@ class Nest {
   void for_each_point(FunctionRef<void(int64_t, int64_t)> visit) const {
     Ints point(extents_.size());
     const int64_t work = line_length_ + std::ssize(reads_.matrix) + std::ssize(writes_.matrix);
-    const ThreadLimit in_order(1);  // a parallel loop only so that it can be stopped
+    const ContextScope in_order(&RunContext::threads, 1);  // parallel only to be cancellable
     parallel_ranges(count_of(extents_), work, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i, graphkiln::advance(point, extents_)) {
         const int64_t from = reads_.offset(point);

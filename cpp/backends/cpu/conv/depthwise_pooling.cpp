@@ -7,8 +7,8 @@
 #include "backends/cpu/microkernels/quantize.h"
 #include "backends/cpu/microkernels/windows.h"
 #include "base/system/budget_allocator.h"
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 
 namespace graphkiln::cpu {
@@ -43,7 +43,7 @@ BudgetedVector<Run> runs_of_line(const ImageWindow& window) {
   };
   BudgetedVector<Run> runs;
   for (int64_t output = 0; output < window.axes[2].output; ++output) {
-    if (output % kOutputsPerLook == kOutputsPerLook - 1) Watch::check();
+    if (output % kOutputsPerLook == kOutputsPerLook - 1) check_cancelled();
     const Run next = run_at(window.axes[2], output);
     if (!runs.empty() && runs.back().count < longest && taps(runs.back()) == taps(next)) {
       ++runs.back().count;

@@ -98,9 +98,9 @@ class Winograd {
     const int64_t least = positions_ * depth_ * filters > 2 * room ? 48 : 12;
     block_ = std::max(fitting - fitting % weights_.kernel->rows, least);
     if (tuned_block > 0) block_ = std::min(tuned_block, patches_);
-    shares_blocks_ = patches_ >= 3 * block_ * ThreadLimit::current() / 2;
+    shares_blocks_ = patches_ >= 3 * block_ * run_context().threads / 2;
     if (shares_blocks_) {
-      block_ = ceil_div(patches_, round_up(ceil_div(patches_, block_), ThreadLimit::current()));
+      block_ = ceil_div(patches_, round_up(ceil_div(patches_, block_), run_context().threads));
     } else {
       block_ = patches_;
     }
@@ -110,7 +110,7 @@ class Winograd {
 
   // Per position, the transformed inputs lie one place after the products, which overwrite them.
   Shape scratch_shape() const {
-    return {shares_blocks_ ? ThreadLimit::current() : 1, 2 * positions_, stride_};
+    return {shares_blocks_ ? run_context().threads : 1, 2 * positions_, stride_};
   }
 
   // Holds each input pixel's energy, and then a byte per patch that says whether it is uneven.
@@ -126,7 +126,7 @@ class Winograd {
     const std::span<bool> uneven(reinterpret_cast<bool*>(survey + input_pixels()), patches_);
     // With one block, its stages are shared among the threads instead.
     parallel_for(ceil_div(patches_, block_), INT32_MAX, [&](int64_t block, int thread) {
-      const ThreadLimit limit(shares_blocks_ ? 1 : ThreadLimit::current());
+      const ContextScope limit(&RunContext::threads, shares_blocks_ ? 1 : run_context().threads);
       float* products = scratch + thread * 2 * positions_ * stride_;
       run_block(frame, epilogue, block * block_,
                 products + (shares_blocks_ ? 1 : positions_) * stride_, products, survey, uneven);

@@ -49,7 +49,7 @@ struct Blocking {
     const MicroKernel& kernel = *b.kernel;
     const int64_t tile =
         all_rows > kernel.most_direct_rows ? micro_kernel(Operands::F32xF32).rows : kernel.rows;
-    const int64_t wanted = ThreadLimit::current() * kTasksPerThread;
+    const int64_t wanted = run_context().threads * kTasksPerThread;
     const int64_t panels = ceil_div(b.columns, kernel.columns);
     // Small weights stay in the second level from block to block. Otherwise a slice of the rows
     // does.

@@ -6,8 +6,8 @@
 
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/microkernels/gates.h"
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 #include "ops/nn/recurrence.h"
 #include "ops/support/indexing.h"
@@ -179,7 +179,7 @@ struct Layer {
         std::fill_n(frame.at(kSequence) + output_at(t, direction, first + r), size, 0.0F);
     }
     for (int64_t i = 0; i < std::ranges::max(lengths); ++i) {
-      if (size >= 8 || i % 256 == 255) Watch::check();
+      if (size >= 8 || i % 256 == 255) check_cancelled();
       const auto for_live_rows = [&](FunctionRef<void(const float*, int64_t)> body, bool emits) {
         for (int64_t r = 0; r < rows; ++r) {
           if (i >= lengths[r]) continue;

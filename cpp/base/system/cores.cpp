@@ -1,7 +1,11 @@
-#include "base/system/cgroup.h"
+#include "base/system/cores.h"
 
 #include <algorithm>
 #include <fstream>
+#include <set>
+#include <thread>
+
+#include "base/system/thread_pool.h"
 
 namespace graphkiln {
 namespace {
@@ -17,7 +21,46 @@ int64_t cores_of(const std::string& folder) {
   return quota > 0 && period > 0 ? (quota - 1) / period + 1 : INT64_MAX;
 }
 
+cpu_set_t allowed_cpus() {
+  cpu_set_t allowed{};
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return allowed;
+  // The machine has more CPUs than the set holds.
+  for (unsigned cpu = 0; cpu < std::thread::hardware_concurrency(); ++cpu) CPU_SET(cpu, &allowed);
+  return allowed;
+}
+
+int within_quota(int64_t count) {
+  return static_cast<int>(std::clamp<int64_t>(count, 1, cgroup_cores()));
+}
+
+constinit Topology topology;
+
 }  // namespace
+
+int available_cores() {
+  return std::min(within_quota(topology.count_cores(allowed_cpus())), kMaxThreads);
+}
+
+int available_cpus() {
+  const cpu_set_t allowed = allowed_cpus();
+  return within_quota(CPU_COUNT(&allowed));
+}
+
+int Topology::count_cores(const cpu_set_t& cpus) {
+  std::set<int> cores;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &cpus)) continue;
+    if (cores_[cpu] == 0) {
+      // The list, such as "2,66" or "4-5", is in order, so its first CPU stands for the core.
+      std::ifstream siblings(std::string(root_) + "/sys/devices/system/cpu/cpu" +
+                             std::to_string(cpu) + "/topology/thread_siblings_list");
+      int first = 0;
+      cores_[cpu] = 1 + (siblings >> first ? first : cpu);
+    }
+    cores.insert(cores_[cpu]);
+  }
+  return static_cast<int>(cores.size());
+}
 
 int64_t cgroup_cores(const std::string& root) {
   int64_t cores = INT64_MAX;
