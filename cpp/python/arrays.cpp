@@ -12,10 +12,10 @@
 namespace graphkiln {
 namespace {
 
-// The rare cases are Python's: see graphkiln/_values.py.
+// The rare cases are Python's: see graphkiln/_base/convert.py.
 nb::object helper(const char* name, const auto&... arguments) {
   const Locked locked;
-  return nb::module_::import_("graphkiln._values").attr(name)(arguments...);
+  return nb::module_::import_("graphkiln._base.convert").attr(name)(arguments...);
 }
 
 // The type that a buffer's struct format names, if it is one that NumPy has natively.

@@ -77,7 +77,7 @@ std::string_view lasting(std::string name) {
 
 void call_python(const nb::object& run, const std::vector<View>& views, size_t reads,
                  const Frame& frame) {
-  const nb::object strided = nb::module_::import_("graphkiln._values").attr("strided");
+  const nb::object strided = nb::module_::import_("graphkiln._base.convert").attr("strided");
   nb::list arrays;
   for (size_t i = 0; i < views.size(); ++i) {
     const View& view = views[i];

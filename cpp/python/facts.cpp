@@ -49,7 +49,8 @@ std::vector<T> list_of(nb::handle items, T (*convert)(nb::handle)) {
 
 nb::object to_python(DType dtype) {
   if (!is(dtype, Tensors)) return nb::none();
-  return nb::module_::import_("graphkiln._values").attr("numpy_type")(static_cast<int>(dtype));
+  return nb::module_::import_("graphkiln._base.convert")
+      .attr("numpy_type")(static_cast<int>(dtype));
 }
 
 DType dtype_from_python(nb::handle dtype) {

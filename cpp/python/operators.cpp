@@ -32,8 +32,8 @@ std::optional<std::string> standard_function(const FunctionQuery& query) {
   for (const Fact* fact : query.inputs) inputs.append(describe(fact));
   nb::list outputs;
   for (const bool present : query.outputs) outputs.append(present);
-  const nb::object body = nb::module_::import_("graphkiln._imports")
-                              .attr("module")("graphkiln._functions")
+  const nb::object body = nb::module_::import_("graphkiln._base.imports")
+                              .attr("module")("graphkiln._engine.functions")
                               .attr("standard_body")(to_python(query.domain), to_python(query.name),
                                                      query.version, attributes, inputs, outputs);
   if (body.is_none()) return std::nullopt;

@@ -3,8 +3,9 @@
 from graphkiln.errors import Error, InputError, ModelError, ResourceError, UnsupportedError
 
 try:
+    from graphkiln._engine.executable import ValueSpec
     from graphkiln.loading import load
-    from graphkiln.model import Model, ValueSpec
+    from graphkiln.model import Model
 except ImportError as error:
     # The package must still import, for `graphkiln doctor` to say what is wrong.
     _failure = error

@@ -1,19 +1,23 @@
 """From any source to a loaded model."""
 
 import contextlib
+import copyreg
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from numbers import Integral
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from graphkiln import _core
-from graphkiln._files import checked_path
-from graphkiln._recipe import Recipe
+from graphkiln._base.files import checked_path
+from graphkiln._base.imports import importing
+from graphkiln._engine.compiler import Compiler
+from graphkiln._engine.options import LoadOptions
 from graphkiln.errors import InputError, ModelError
 from graphkiln.model import Model
-from graphkiln.rewriting import Pass, Rule
+from graphkiln.rewriting import Pass, Rule, builtin_names
 
 if TYPE_CHECKING:
     import onnx
@@ -60,17 +64,30 @@ def load(
     ):
         raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     check_options(threads, fallback)
-    recipe = Recipe.checked(int(threads or 0), bool(optimize), rules, passes, disable)
+    options = LoadOptions.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
-    recipe = recipe._replace(memory_limit=memory_limit, mmap=bool(mmap))
+    options = options._replace(memory_limit=memory_limit, mmap=bool(mmap))
     with (
         _core.MemoryLimit(int(memory_limit or 0)),
-        opened_source(source, recipe.mmap, recipe.threads) as contents,
+        opened_source(source, options.mmap, options.threads) as contents,
     ):
-        model = Model(recipe.reading(contents), device, opened)
+        model = Model(Compiler.reading(contents, options), device, opened)
         if check_weights:
             contents.check_weights()
     return model
+
+
+def _pickled(model: Model) -> tuple[Any, ...]:
+    """A model pickles as its simplified graph, which the other process loads in the same way."""
+    options = model._compiler.options
+    fallback = "cpu" if any(place.reason for place in model.placement) else None
+    disable = [name for name in builtin_names() if name in options.disabled]
+    reload = functools.partial(load, memory_limit=options.memory_limit, disable=disable)
+    graph = model.to_onnx().SerializeToString()
+    return reload, (graph, model._device, options.threads or None, options.optimize, fallback)
+
+
+copyreg.pickle(Model, _pickled)
 
 
 def check_options(threads: int | None, fallback: str | None) -> None:
@@ -84,7 +101,8 @@ def check_options(threads: int | None, fallback: str | None) -> None:
 def opened_source(source: Source, mmap: bool = False, threads: int = 0) -> Iterator[_core.Source]:
     """Yields a model's bytes, and adds its name to whatever the block finds wrong with it."""
     if isinstance(source, str) and source.startswith("hf://"):
-        from graphkiln import hub
+        with importing:
+            from graphkiln._engine import hub
 
         source = hub.download(source)
     if isinstance(source, str | os.PathLike):
@@ -119,15 +137,15 @@ def from_graph(
     disable: Iterable[str] = (),
 ) -> Model:
     """Like `load`, for a graph built or edited in Python. The graph stays the caller's."""
-    recipe = Recipe.checked(threads or 0, optimize, (), (), disable)
-    recipe = recipe._replace(imported=graph.copy().copy)
-    return Model(recipe, device, _open_device(device, fallback))
+    options = LoadOptions.checked(threads or 0, optimize, (), (), disable)
+    return Model(Compiler(options, graph.copy().copy), device, _open_device(device, fallback))
 
 
 def _open_device(device: str, fallback: str | None) -> _core.Device | None:
     if device == "cpu":
         return None
-    from graphkiln.devices import open_device
+    with importing:
+        from graphkiln.devices import open_device
 
     return open_device(device, fallback is not None)
 

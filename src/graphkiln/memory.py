@@ -1,15 +1,13 @@
 """Where a run keeps its values: the plan that `Model.memory_plan` returns."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from graphkiln._names import in_order, quoted
+from graphkiln._base.names import in_order, quoted
+from graphkiln._engine.executable import Executable, ValueSpec
 from graphkiln.errors import InputError, ResourceError
-
-if TYPE_CHECKING:
-    from graphkiln.model import Model, ValueSpec
 
 
 class Buffer(NamedTuple):
@@ -79,15 +77,15 @@ class MemoryPlan(NamedTuple):
         return sum(largest.values())
 
 
-def plan(model: "Model", shapes: Mapping[str, Any]) -> MemoryPlan:
-    inputs = model.inputs
+def plan(executable: Executable, shapes: Mapping[str, Any]) -> MemoryPlan:
+    inputs = executable.inputs
     given = in_order("input", shapes, inputs)
     values = [_value(*entry, shape) for entry, shape in zip(inputs.items(), given, strict=True)]
-    stages = model._core.memory_plan(values)
+    stages = executable.core.memory_plan(values)
     return MemoryPlan([Stage([Buffer(*b) for b in buffers], *rest) for buffers, *rest in stages])
 
 
-def _value(name: str, spec: "ValueSpec", given: Any) -> Any:
+def _value(name: str, spec: ValueSpec, given: Any) -> Any:
     if given is None and not spec.optional:
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape):
             raise InputError(f"input {quoted(name)} has no fixed shape; give it one")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from graphkiln import _core
+from graphkiln._base.names import name_of
 from graphkiln._core import Graph, Node, Value
-from graphkiln._names import name_of
 
 __all__ = ["Graph", "Node", "Pass", "Rule", "Value", "builtin_names", "rule"]
 

@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from graphkiln import _core, _guards
-from graphkiln._names import check_known, quoted
+from graphkiln import _core
+from graphkiln._base.names import check_known, quoted
+from graphkiln._engine import guards
+from graphkiln._engine.executable import Executable, ValueSpec
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.model import Model, ValueSpec
 
 
 def _holds(spec: ValueSpec) -> str:
@@ -19,8 +20,8 @@ def _holds(spec: ValueSpec) -> str:
 class Session:
     """A model and the state of one sequence of runs, from `Model.session`."""
 
-    def __init__(self, model: Model, state: Mapping[str, str]) -> None:
-        self._inputs, outputs = model.inputs, model.outputs
+    def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
+        self._inputs, outputs = executable.inputs, executable.outputs
         if not isinstance(state, Mapping):
             raise InputError(f"state must be a dict of output: input, not {type(state).__name__}")
         check_known("output", state, outputs)
@@ -41,11 +42,11 @@ class Session:
                     f"{quoted(name)}, which takes {_holds(takes)}"
                 )
             self._held[name] = positions[name]
-        names = model._output_names
+        names = executable.output_names
         self._results = [(name, i) for i, name in enumerate(names) if name not in state]
         pairs = [(names.index(output), positions[name]) for output, name in state.items()]
-        self._core = _core.Session(model._core, pairs)
-        self._model = model
+        self._core = _core.Session(executable.core, pairs)
+        self._executable = executable
         self._steps = 0  # that have changed the state since the last reset
         self._is_ahead = False  # of another rank, on which a step has failed
 
@@ -56,9 +57,9 @@ class Session:
         empty along an axis that grows. A run that fails leaves the state as it was, but for
         what a custom operator has written in place. `timeout` is as for `Model.run`.
         """
-        if timeout is None and _guards.lockstep is None:
+        if timeout is None and guards.lockstep is None:
             return self._run(feeds)
-        with self._shared_step(), _guards.in_step(self._model), _guards.time_limit(timeout):
+        with self._shared_step(), guards.in_step(self._executable), guards.time_limit(timeout):
             return self._run(feeds)
 
     @contextlib.contextmanager
@@ -79,7 +80,7 @@ class Session:
 
     def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         self._expect_in_step()
-        values = self._model._ordered(feeds)
+        values = self._executable.ordered(feeds)
         if not self._steps:
             fed = dict(zip(self._inputs, values, strict=True))
             for name, position in self._held.items():

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -234,6 +235,11 @@ def test_a_child_is_told_that_a_session_was_in_the_middle_of_a_run():
         "the process forked while another thread ran this session; call reset() to start over",
         "[1.]",
     ]
+
+
+def test_a_pickle_names_what_those_of_the_first_release_name():
+    text = pickle.dumps(graphkiln.load(network()), protocol=0)
+    assert re.findall(rb"c(graphkiln[\w.]*)\n(\w+)\n", text) == [(b"graphkiln.loading", b"load")]
 
 
 def test_a_pickled_model_keeps_its_memory_limit():

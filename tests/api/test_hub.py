@@ -14,7 +14,7 @@ import pytest
 from harness import parse
 
 import graphkiln
-from graphkiln import hub
+from graphkiln._engine import hub
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/7": "b" * 40}
 REPOSITORY = "/potter/net/resolve/"

@@ -15,7 +15,8 @@ import pytest
 from harness import assert_close, normal, parse, reference
 
 import graphkiln
-from graphkiln import _core, _kiln
+from graphkiln import _core
+from graphkiln._engine import kiln
 from graphkiln.export import writer
 from graphkiln.rewriting import rule
 
@@ -125,7 +126,7 @@ def flipped(data, position):
 
 def test_it_gives_the_same_bits_on_any_shape(contents):
     source, compiled = graphkiln.load(network()), graphkiln.load(contents, check_weights=True)
-    assert compiled._recipe.plan is not None
+    assert compiled._compiler.plan is not None
     assert (compiled.inputs, compiled.outputs) == (source.inputs, source.outputs)
     assert compiled._core.metadata() == {"labels": "a,b"}
     steps = [[(n.type, n.origin) for n in m._core.graph().nodes] for m in (compiled, source)]
@@ -165,7 +166,7 @@ def test_another_instruction_set_lowers_again(contents, tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "m.kiln"], check=True, env=capped)
     assert section((tmp_path / "m.kiln").read_bytes(), "plan-key").endswith(b" baseline")
     model = graphkiln.load(tmp_path / "m.kiln")
-    assert (model._recipe.plan is None) == (_core.instruction_set() != "baseline")
+    assert (model._compiler.plan is None) == (_core.instruction_set() != "baseline")
     assert_close(results(model), results(graphkiln.load(contents)), tolerance=0)
 
 
@@ -229,7 +230,7 @@ def test_damage_outside_the_weights_is_refused(contents):
 
 @pytest.mark.parametrize("options", [{}, {"optimize": False}, {"mmap": True}])
 def test_damaged_weights_are_refused(contents, tmp_path, options):
-    for at, length, _ in _kiln.EXTENT.iter_unpack(section(contents, "weights")):
+    for at, length, _ in kiln.EXTENT.iter_unpack(section(contents, "weights")):
         (tmp_path / "m.kiln").write_bytes(damaged := flipped(contents, at + length - 4))
         for source in (damaged, tmp_path / "m.kiln"):
             with pytest.raises(graphkiln.ModelError, match=f"tensor at byte {at} does not match"):
@@ -237,7 +238,7 @@ def test_damaged_weights_are_refused(contents, tmp_path, options):
 
 
 def test_weights_that_a_load_does_not_read_can_go_unchecked(contents, tmp_path):
-    first, *_, last = (at for at, *_ in _kiln.EXTENT.iter_unpack(section(contents, "weights")))
+    first, *_, last = (at for at, *_ in kiln.EXTENT.iter_unpack(section(contents, "weights")))
     (path := tmp_path / "m.kiln").write_bytes(flipped(contents, last))
     model = graphkiln.load(path, check_weights=False)
     assert_close(results(model), results(graphkiln.load(contents)), tolerance=0)

@@ -24,7 +24,7 @@ def resident_bytes():
 
 
 def kernels(model, feeds):
-    return [row[1] for row in model._core.profile(model._ordered(feeds))]
+    return [row[1] for row in model._core.profile(model._executable.ordered(feeds))]
 
 
 def random_graph(seed):

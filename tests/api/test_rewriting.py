@@ -25,11 +25,11 @@ def squares():
 
 
 def simplified(model):
-    return [(node.type, node.rule) for node in model._recipe.simplified().nodes]
+    return [(node.type, node.rule) for node in model._compiler.simplified().nodes]
 
 
 def imported(model):
-    return graphkiln.load(model)._recipe.imported()
+    return graphkiln.load(model)._compiler.imported()
 
 
 @rule("Mul(x, x)")
@@ -83,7 +83,7 @@ def test_own_rule_reaches_into_bodies():
                    else_branch = b () => (q) { q = Neg(x) }>
     }""")
     loaded = graphkiln.load(model, rules=[square])
-    (branch,) = loaded._recipe.simplified().nodes
+    (branch,) = loaded._compiler.simplified().nodes
     assert [node.type for node in branch.attributes["then_branch"].nodes] == ["Pow"]
     assert_close(loaded.run({"c": np.True_, "x": X})["y"], X * X)
 

@@ -55,7 +55,7 @@ def test_a_token_copies_only_itself():
     session.run({"x0": normal(1, 2, 100, 16)})
     token = normal(1, 2, 1, 16)
     for _ in range(20):
-        steps = session._core.profile(model._ordered({"x0": token}))
+        steps = session._core.profile(model._executable.ordered({"x0": token}))
         moved = [size for _, kernel, _, _, size in steps if kernel not in ("matmul", "attention")]
         assert moved == [2 * token.nbytes] * 3
 

@@ -66,7 +66,7 @@ def decode(tokens=200):
             "position_ids": np.array([[position]]),
         }
         began = time.perf_counter()
-        binding.append(session._core.binding_seconds(model._ordered(step)))
+        binding.append(session._core.binding_seconds(model._executable.ordered(step)))
         whole.append(time.perf_counter() - began)
     return statistics.median(whole), statistics.median(binding)
 

@@ -73,7 +73,7 @@ def test_a_shape_rule_keeps_free_sizes(define):
         rows[...], count[...] = np.tile(x, (copies, 1)), y is None
 
     model = model_of("s, n = custom.stack <copies = 3> (x) y = Relu(s)", "y, n")
-    graph = model._recipe.simplified()
+    graph = model._compiler.simplified()
     assert graph.outputs[0].shape == (graph.inputs[0].shape[0] * 3, 3)
     assert model._core.operator_types() == ["custom.stack", "graphkiln.Map"]
     for x in (X, normal(5, 3), normal(0, 3), X):

@@ -57,7 +57,7 @@ def test_direct_calls(operators):
 def test_free_sizes_and_padding_in_a_model(operators):
     text = "g (float[N, T] x) => (y) { m = demo.sliding_median <window = 5> (x) y = Add(m, m) }"
     model = graphkiln.load(parse(text))
-    first = model._recipe.simplified().nodes[0]
+    first = model._compiler.simplified().nodes[0]
     assert first.outputs[0].shape[0] == first.inputs[0].shape[0]
     for x in (normal(3, 9), normal(2, 40)):
         assert_close(model.run({"x": x})["y"], 2 * medians(x, 5))

@@ -11,7 +11,8 @@ import pytest
 from harness import normal, parse
 
 import graphkiln
-from graphkiln import _recipe, cli
+from graphkiln import cli
+from graphkiln._engine.options import CUSTOM_KERNELS
 from graphkiln.reports import timing
 
 ROOT = Path(__file__).parents[2]
@@ -51,7 +52,7 @@ def given(page, command, monkeypatch):
     model = graphkiln.load(proto)
     values = {"model": model, "model_proto": proto, "x": x, "sample": x, "tokens": [ids, ids]}
     yield values | {"graphkiln": graphkiln, "onnx": onnx}
-    for entry in list(_recipe.OWN_KERNELS.values()):
+    for entry in list(CUSTOM_KERNELS.values()):
         entry.owner.remove()
 
 

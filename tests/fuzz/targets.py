@@ -10,9 +10,9 @@ from random import Random
 
 import atheris
 
-with atheris.instrument_imports(include=["graphkiln._kiln", "graphkiln.custom.schema"]):
+with atheris.instrument_imports(include=["graphkiln._engine.kiln", "graphkiln.custom.schema"]):
     import graphkiln
-    from graphkiln import _kiln
+    from graphkiln._engine import kiln
     from graphkiln.custom import schema
 
 import onnx
@@ -21,8 +21,8 @@ import trials
 from mutations import Mutator
 
 LONGEST = 16_000
-HEADER_BYTES = _kiln.HEADER.size + _kiln.CHECKSUM.size
-ENTRY_BYTES = _kiln.NAME.size + _kiln.EXTENT.size
+HEADER_BYTES = kiln.HEADER.size + kiln.CHECKSUM.size
+ENTRY_BYTES = kiln.NAME.size + kiln.EXTENT.size
 
 
 class Onnx:
@@ -51,9 +51,9 @@ class Onnx:
 
 def _entries(data):
     """The position, name and extent of each entry of a .kiln file's table that lies inside it."""
-    _, _, count, _, start, _ = _kiln.HEADER.unpack_from(data)
+    _, _, count, _, start, _ = kiln.HEADER.unpack_from(data)
     for at in range(start, len(data) - ENTRY_BYTES + 1, ENTRY_BYTES)[: min(count, 20)]:
-        yield at, data[at : at + 8], _kiln.Extent(*_kiln.EXTENT.unpack_from(data, at + 8))
+        yield at, data[at : at + 8], kiln.Extent(*kiln.EXTENT.unpack_from(data, at + 8))
 
 
 def _sealed(data):
@@ -61,11 +61,11 @@ def _sealed(data):
     data = bytearray(data.ljust(HEADER_BYTES, b"\0"))
     for at, _, (offset, length, _) in _entries(data):
         checksum = zlib.crc32(data[offset : offset + length])
-        _kiln.EXTENT.pack_into(data, at + 8, offset, length, checksum)
-    _, version, count, _, start, _ = _kiln.HEADER.unpack_from(data)
+        kiln.EXTENT.pack_into(data, at + 8, offset, length, checksum)
+    _, version, count, _, start, _ = kiln.HEADER.unpack_from(data)
     checksum = zlib.crc32(data[start : start + count * ENTRY_BYTES])
-    header = _kiln.HEADER.pack(_kiln.MAGIC, version, count, len(data), start, checksum)
-    return header + _kiln.CHECKSUM.pack(zlib.crc32(header)) + data[HEADER_BYTES:]
+    header = kiln.HEADER.pack(kiln.MAGIC, version, count, len(data), start, checksum)
+    return header + kiln.CHECKSUM.pack(zlib.crc32(header)) + data[HEADER_BYTES:]
 
 
 def _sections(data):
@@ -76,9 +76,9 @@ def _joined(body, sections):
     """A file of the tensors in `body`, and these sections after them."""
     table = b""
     for name, payload in sections.items():
-        table += name + _kiln.EXTENT.pack(len(body), len(payload), 0)
+        table += name + kiln.EXTENT.pack(len(body), len(payload), 0)
         body += payload
-    header = _kiln.HEADER.pack(_kiln.MAGIC, _kiln.VERSION, len(sections), 0, len(body), 0)
+    header = kiln.HEADER.pack(kiln.MAGIC, kiln.VERSION, len(sections), 0, len(body), 0)
     return _sealed(header + body[len(header) :] + table)
 
 
@@ -95,7 +95,7 @@ class Kiln(Onnx):
                     if "graphkiln." in str(loaded._core.operator_types()) or number % 20 == 0:
                         loaded.save(path)
                         data = path.read_bytes()
-                        weights = _kiln.EXTENT.iter_unpack(_sections(data)[b"weights\0"])
+                        weights = kiln.EXTENT.iter_unpack(_sections(data)[b"weights\0"])
                         end = max((at + length for at, length, _ in weights), default=HEADER_BYTES)
                         yield _joined(data[:end], _sections(data))
 
@@ -172,7 +172,7 @@ TARGETS = {"onnx": Onnx, "kiln": Kiln, "schema": Schema}
 
 if __name__ == "__main__":
     os.environ["GRAPHKILN_CHECK_MEMORY"] = "1"
-    _kiln.plan_key = lambda: b"any build"  # so that a corpus outlasts a rebuild
+    kiln.plan_key = lambda: b"any build"  # so that a corpus outlasts a rebuild
     name, path, *minutes = sys.argv[1:]
     if minutes:
         fuzz(name, Path(path), float(*minutes))

@@ -198,7 +198,7 @@ def test_a_stored_graph_keeps_the_tuners_choices(tmp_path):
     hints = {name: choices[-1] for name, choices in CHOICES.items()}
     model, _ = single("Conv", normal(1, 8, 9, 9), normal(8, 8, 3, 3), constant=[1], **hints)
     graphkiln.load(model).save(tmp_path / "m.kiln")
-    (node,) = graphkiln.load(tmp_path / "m.kiln")._recipe.imported().nodes
+    (node,) = graphkiln.load(tmp_path / "m.kiln")._compiler.imported().nodes
     assert node.attributes.items() >= hints.items()
 
 
@@ -211,11 +211,11 @@ def test_a_stored_graph_keeps_old_attributes_and_loses_strays(tmp_path):
     def add_stray(graph):
         graph.replace(graph.outputs[1], graph.add("Neg", graph.inputs[1], formula=[7]))
 
-    recipe = graphkiln.load(model, passes=[add_stray])._recipe
-    kiln.save(tmp_path / "m.kiln", recipe, None)
+    compiler = graphkiln.load(model, passes=[add_stray])._compiler
+    kiln.save(tmp_path / "m.kiln", compiler, None)
     assert b"formula" in (tmp_path / "m.kiln").read_bytes()
     stored = graphkiln.load(tmp_path / "m.kiln")
-    assert not any("formula" in node.attributes for node in stored._recipe.imported().nodes)
+    assert not any("formula" in node.attributes for node in stored._compiler.imported().nodes)
     for loaded in (stored, graphkiln.load(stored.to_onnx())):
         results = loaded.run({"i": [1], "x": [1, 2]})
         assert [x.tolist() for x in results.values()] == [["b"], [-1, -2]]

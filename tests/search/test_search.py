@@ -89,7 +89,7 @@ def test_a_result_runs_saves_and_exports(referee, likeliest_only, tmp_path):
         check_outputs(graphkiln.load(tmp_path / "m.kiln", **options))
     restored = graphkiln.load(tmp_path / "m.kiln")
     assert restored._core.operator_types() == model._core.operator_types()
-    assert len(json.loads(restored._recipe.tuning)["trials"]) == len(report.trials)
+    assert len(json.loads(restored._compiler.tuning)["trials"]) == len(report.trials)
     exported = restored.to_onnx()
     onnx.checker.check_model(exported, full_check=True)
     assert {node.domain for node in exported.graph.node} == {""}
@@ -130,7 +130,7 @@ def test_a_last_timing_that_is_slower_gives_back_the_original(referee, likeliest
     original, races = graphkiln.load(network()), iter([WON] * 3 + [timing.Race(1, 2, 0.01)])
     monkeypatch.setattr(driver.Search, "_race", lambda *_: next(races))
     model, report = search.search(original, FEEDS)
-    assert model is original and not model._recipe.tuning
+    assert model is original and not model._compiler.tuning
     assert (report.changes, report.speedup, report.undone_at) == ([], 1, 0.5)
     assert "Undone" in str(report)
 

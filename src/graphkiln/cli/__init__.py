@@ -14,7 +14,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from graphkiln._names import printable
+from graphkiln._base.names import printable
 from graphkiln.errors import Error
 
 COMMANDS = {

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln import _core
-from graphkiln._files import replacing
-from graphkiln._names import quoted
+from graphkiln._base.files import replacing
+from graphkiln._base.names import quoted
 from graphkiln.errors import Error, InputError
 
 Array = NDArray[Any]

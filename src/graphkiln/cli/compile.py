@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from graphkiln import InputError, Model
-from graphkiln._files import check_destination
-from graphkiln._names import printable
+from graphkiln._base.files import check_destination
+from graphkiln._base.names import printable
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, progress
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphkiln._names import printable
+from graphkiln._base.names import printable
 from graphkiln.cli.terminal import print_json, progress
 from graphkiln.errors import Error
 from graphkiln.toolchain import installation

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln._names import check_known
+from graphkiln import ValueSpec
+from graphkiln._base.names import check_known
 from graphkiln.cli import arrays
 from graphkiln.cli.arrays import Array
 from graphkiln.cli.terminal import note
 from graphkiln.errors import InputError
-from graphkiln.model import ValueSpec
 
 Specs = Mapping[str, ValueSpec]
 

@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 
 from graphkiln import Model
-from graphkiln._files import replacing
-from graphkiln._names import printable
+from graphkiln._base.files import replacing
+from graphkiln._base.names import printable
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 from graphkiln.errors import InputError, UnsupportedError
@@ -87,7 +87,7 @@ def _described(arguments: argparse.Namespace) -> dict[str, Any]:
         "unsupported": [{"node": p.node, "reason": p.reason} for p in model.placement if p.reason],
     }
     if arguments.html:
-        graphs = {"before": model._recipe.imported(), "after": lowered}
+        graphs = {"before": model._compiler.imported(), "after": lowered}
         report["graphs"] = {side: contents.drawing(graph) for side, graph in graphs.items()}
     return report | _measured(model, arguments)
 

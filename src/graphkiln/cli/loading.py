@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from graphkiln import Model, hub, load
+from graphkiln import Model, load
+from graphkiln._engine import hub
 from graphkiln.cli.terminal import note, progress
 
 STRATEGIES = ("tensor", "pipeline")

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from graphkiln._recipe import Recipe
+from graphkiln._engine.compiler import Compiler
+from graphkiln._engine.options import LoadOptions
 from graphkiln.cli import loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 from graphkiln.export import standard
@@ -21,12 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     path = loading.model_path(arguments)
     with progress(f"Optimizing {arguments.model}"):
-        recipe = Recipe.checked(0, True, (), (), arguments.disable)
+        options = LoadOptions.checked(0, True, (), (), arguments.disable)
         with opened_source(path) as source:
-            recipe = recipe.reading(source)
-            graph = recipe.standard()
+            compiler = Compiler.reading(source, options)
+            graph = compiler.standard()
         before = file_census(message(source))
-        after = file_census(standard.export(graph, recipe.description(), arguments.output))
+        after = file_census(standard.export(graph, compiler.description(), arguments.output))
     note(f"Saved {arguments.output}")
     if arguments.json:
         print_json({"before": before, "after": after})

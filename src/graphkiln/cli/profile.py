@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graphkiln._files import replacing
+from graphkiln._base.files import replacing
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 from graphkiln.reports import timing

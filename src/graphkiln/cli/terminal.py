@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from graphkiln._names import printable
+from graphkiln._base.names import printable
 
 
 def note(text: str) -> None:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from graphkiln import _kiln
-from graphkiln._names import printable
+from graphkiln._base.names import printable
+from graphkiln._engine import kiln
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import print_json, print_table, progress
 from graphkiln.errors import UnsupportedError
@@ -49,7 +49,7 @@ def _conclusions(report: Mapping[str, Any]) -> Iterator[str]:
 def main(arguments: argparse.Namespace) -> int:
     path, against = loading.model_path(arguments), arguments.against
     with opened_source(path) as source:
-        checksums = len(_kiln.KilnFile(source).tensors) if _kiln.is_kiln(source) else None
+        checksums = len(kiln.KilnFile(source).tensors) if kiln.is_kiln(source) else None
     if against == "onnxruntime" and checksums is not None:
         raise UnsupportedError("ONNX Runtime cannot read a .kiln file: verify its ONNX source")
     model = loading.load_model(arguments)

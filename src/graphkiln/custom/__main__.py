@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from graphkiln._files import replacing
+from graphkiln._base.files import replacing
 from graphkiln.custom import cmake_dir, glue
 from graphkiln.errors import Error
 

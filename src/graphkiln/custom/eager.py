@@ -1,16 +1,17 @@
 """Calling an operator directly, outside any model."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln import _core, _values
-from graphkiln.custom import native
-from graphkiln.custom.kernels import blaming
-from graphkiln.custom.operators import Fact, Operand, Operator
-from graphkiln.custom.schema import BUILT_IN, Parameter
+from graphkiln import _core
+from graphkiln._base import convert
+from graphkiln.custom import abi
+from graphkiln.custom.kernels import Fact, Operand, Plan, blaming
+from graphkiln.custom.schema import BUILT_IN, Parameter, Schema
 from graphkiln.errors import Error, ModelError, UnsupportedError
 
 _WORKSPACE_ALIGNMENT = 64
@@ -24,7 +25,7 @@ def _aligned(size: int, alignment: int) -> NDArray[np.uint8]:
 def _allocate(operand: Operand) -> NDArray[Any]:
     width = operand.dtype.itemsize
     memory = _aligned(operand.size * width, max(operand.alignment, width))
-    return _values.strided(memory.view(operand.dtype), [*operand.shape], [*operand.strides])
+    return convert.strided(memory.view(operand.dtype), [*operand.shape], [*operand.strides])
 
 
 def _suits(array: NDArray[Any], operand: Operand) -> bool:
@@ -42,12 +43,12 @@ def _array(parameter: Parameter, value: Any) -> NDArray[Any] | None:
     if value is None:
         return None
     try:
-        array = _values.as_array(value)
+        array = convert.as_array(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise ModelError(
             f"{parameter.name} is not a tensor in the host's memory: {error}"
         ) from None
-    if not _values.is_plain(array.dtype):
+    if not convert.is_plain(array.dtype):
         raise ModelError(f"{parameter.name} must hold numbers of a type that ONNX has")
     shares = isinstance(value, np.ndarray) or not array.flags.owndata
     if parameter.alias and not (shares and array.flags.writeable):
@@ -64,8 +65,7 @@ def _built_in_results(
     return [(value.dtype, value.shape) for value in values]
 
 
-def call(op: Operator, arguments: dict[str, Any]) -> Any:
-    schema = op.schema
+def call(schema: Schema, planner: Callable[..., Plan | None], arguments: dict[str, Any]) -> Any:
     arrays: list[Any] = [_array(x, arguments[x.name]) for x in schema.inputs]
     written = [(x, array) for x, array in zip(schema.inputs, arrays, strict=True) if x.alias]
     for (first, a), (second, b) in itertools.combinations(written, 2):
@@ -76,7 +76,7 @@ def call(op: Operator, arguments: dict[str, Any]) -> Any:
     results = []
     if schema.domain == BUILT_IN:
         results = _built_in_results(schema.name, arrays, attributes, len(schema.outputs))
-    plan = op._plan(facts, attributes, results)
+    plan = planner(facts, attributes, results)
     if plan is None:
         raise UnsupportedError(f"none of your kernels for {schema.name} applies")
 
@@ -95,7 +95,7 @@ def call(op: Operator, arguments: dict[str, Any]) -> Any:
         staged[-1].flags.writeable = not is_read
     workspace = [_aligned(plan.workspace, _WORKSPACE_ALIGNMENT)] * (plan.workspace > 0)
     with blaming(f"kernel {plan.kernel}", Error):
-        native.as_function(plan.run)(*staged, *workspace)
+        abi.as_function(plan.run)(*staged, *workspace)
 
     outputs = {}
     for operand, array in zip(plan.operands, staged, strict=True):

@@ -3,16 +3,20 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from graphkiln._names import name_of
+import numpy as np
+
+from graphkiln._base.names import name_of
 from graphkiln.custom.specs import Layout
 from graphkiln.errors import Error, InputError, ModelError
 
 # An operator's arguments and fresh results by name: tensors as Specs, or in a run as arrays.
 Operands: TypeAlias = dict[str, Any]
 Needs: TypeAlias = tuple[Mapping[str, Layout], int]
+# A tensor as the core tells it: type and shape, either of which may be unknown; None if left out.
+Fact: TypeAlias = tuple[np.dtype[Any] | None, Sequence[Any] | None] | None
 
 
 class Kernel(NamedTuple):
@@ -22,6 +26,25 @@ class Kernel(NamedTuple):
     # Takes the Specs, the strides by name, the workspace's size, and the names of the tensors that
     # the result will be given. That is a function of those arrays, or a native call's description.
     prepare: Callable[[Operands, dict[str, tuple[int, ...]], int, list[str]], Any]
+
+
+class Operand(NamedTuple):
+    """One tensor of a kernel's call, as the core takes it."""
+
+    input: int | None  # the node's input that it starts as
+    output: int | None  # the node's output that it ends as
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int
+    alignment: int
+
+
+class Plan(NamedTuple):
+    kernel: str
+    operands: list[Operand]  # those that are only read come first
+    workspace: int  # if there is one, it follows them
+    run: Any
 
 
 def by_name(

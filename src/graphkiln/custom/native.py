@@ -1,81 +1,19 @@
 """Operators from a shared library that was built against include/graphkiln/operator.h."""
 
 import ctypes
-import enum
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from graphkiln import _values
+from graphkiln._base import convert
+from graphkiln._base.files import checked_path
 from graphkiln._core import Dim
-from graphkiln._files import checked_path
+from graphkiln.custom.abi import ENTRY_POINT, Entry, NativeCall, Question, Value, check
 from graphkiln.custom.kernels import Kernel, Needs, Operands
 from graphkiln.custom.operators import Operator, declare
 from graphkiln.custom.schema import BUILT_IN, Parameter, Schema, parse
-from graphkiln.custom.specs import MAX_RANK, FreeSize, Layout, Spec, Undecided
+from graphkiln.custom.specs import FreeSize, Layout, Spec, Undecided
 from graphkiln.errors import InputError
-
-_ENTRY_POINT = "graphkiln_operators_v1"
-_Sizes = ctypes.c_int64 * MAX_RANK
-
-
-class _Question(enum.IntEnum):
-    NAME, SHAPES, APPLIES, MEMORY, RUN = range(5)
-
-
-class _Value(ctypes.Structure):
-    """`graphkiln::abi::Value`."""
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("present", "dtype", "operand", "count", "integer")),
-        *((name, ctypes.c_int64) for name in ("stride_count", "size", "alignment")),
-        ("real", ctypes.c_double),
-        ("items", ctypes.c_void_p),
-        *((name, _Sizes) for name in ("shape", "symbols", "strides")),
-    )
-
-
-_Ask = ctypes.CFUNCTYPE(
-    ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 2
-)
-
-
-class _Entry(ctypes.Structure):
-    """`graphkiln::abi::Entry`."""
-
-    _fields_ = (
-        ("next", ctypes.c_void_p),
-        ("schema", ctypes.c_char_p),
-        ("kernels", ctypes.c_int64),
-        ("ask", _Ask),
-    )
-
-
-class NativeCall(NamedTuple):
-    """The core calls `function(entry, question, kernel, values, operands)`, without the GIL."""
-
-    function: int
-    entry: int
-    question: int
-    kernel: int
-    values: int
-    keep: object
-
-
-def as_function(run: Any) -> Callable[..., None]:
-    """A plan's `run` as a function of arrays."""
-
-    def call(*arrays: Any) -> None:
-        operands = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-        _check(_Ask(run.function)(run.entry, run.question, run.kernel, run.values, operands))
-
-    return call if isinstance(run, NativeCall) else run
-
-
-def _check(failure: bytes | None) -> None:
-    if failure is not None:
-        raise ValueError(failure.decode(errors="replace"))
 
 
 class _Message:
@@ -83,7 +21,7 @@ class _Message:
 
     def __init__(self, schema: Schema, operands: Operands) -> None:
         parameters = [*schema.arguments, *schema.fresh]
-        self.values = (_Value * (len(parameters) + 1))()
+        self.values = (Value * (len(parameters) + 1))()
         self.named = {parameter.name: self.values[i] for i, parameter in enumerate(parameters)}
         self.answer = self.values[len(parameters)]
         self._free: list[FreeSize] = []
@@ -92,10 +30,10 @@ class _Message:
             if operands.get(parameter.name) is not None:
                 self._put(self.named[parameter.name], parameter, operands[parameter.name])
 
-    def _put(self, value: _Value, parameter: Parameter, given: Any) -> None:
+    def _put(self, value: Value, parameter: Parameter, given: Any) -> None:
         value.present = 1
         if parameter.is_tensor:
-            value.dtype, value.count = _values.type_code(given.dtype), len(given.shape)
+            value.dtype, value.count = convert.type_code(given.dtype), len(given.shape)
             for axis, size in enumerate(given.shape):
                 if isinstance(size, FreeSize):
                     self._free.append(size)
@@ -116,36 +54,36 @@ class _Message:
 
     def spec(self, name: str) -> Spec:
         value = self.named[name]
-        if not 0 < value.dtype < _values.SEQUENCE:
+        if not 0 < value.dtype < convert.SEQUENCE:
             raise ValueError(f"it gives {name} no type")
         # Of a size computed from free ones, nothing is known.
         sizes = (
             size if symbol == 0 else self._free[symbol - 1] if symbol > 0 else FreeSize(Dim())
             for size, symbol in zip(value.shape[: value.count], value.symbols, strict=False)
         )
-        return Spec(_values.numpy_type(value.dtype), tuple(sizes))
+        return Spec(convert.numpy_type(value.dtype), tuple(sizes))
 
 
 class _Definition:
     def __init__(self, address: int) -> None:
         self._address = address
-        self.entry = _Entry.from_address(address)
+        self.entry = Entry.from_address(address)
         self._schema = parse(self.entry.schema.decode())
 
-    def _ask(self, question: _Question, kernel: int, operands: Operands) -> _Message:
+    def _ask(self, question: Question, kernel: int, operands: Operands) -> _Message:
         message = _Message(self._schema, operands)
-        _check(self.entry.ask(self._address, question, kernel, message.values, None))
+        check(self.entry.ask(self._address, question, kernel, message.values, None))
         if not message.answer.present:
             raise Undecided
         return message
 
     def _shapes(self, arguments: Operands) -> list[Spec]:
-        message = self._ask(_Question.SHAPES, 0, arguments)
+        message = self._ask(Question.SHAPES, 0, arguments)
         return [message.spec(result.name) for result in self._schema.fresh]
 
     def _kernel(self, index: int) -> Kernel:
         def needs(specs: Operands) -> Needs:
-            message = self._ask(_Question.MEMORY, index, specs)
+            message = self._ask(Question.MEMORY, index, specs)
             layouts = {
                 name: Layout(x.strides[: x.stride_count] or None, x.size or None, x.alignment)
                 for name, x in message.named.items()
@@ -163,12 +101,12 @@ class _Definition:
             message.answer.operand, message.answer.size = len(strides), workspace
             function = ctypes.cast(self.entry.ask, ctypes.c_void_p).value or 0
             values = ctypes.addressof(message.values)
-            return NativeCall(function, self._address, _Question.RUN, index, values, message)
+            return NativeCall(function, self._address, Question.RUN, index, values, message)
 
         def applies(specs: Operands) -> object:
-            return self._ask(_Question.APPLIES, index, specs).answer.integer
+            return self._ask(Question.APPLIES, index, specs).answer.integer
 
-        name = ctypes.string_at(self._ask(_Question.NAME, index, {}).answer.items)
+        name = ctypes.string_at(self._ask(Question.NAME, index, {}).answer.items)
         return Kernel(name.decode(errors="replace"), applies, needs, prepare)
 
     def operator(self) -> Operator:
@@ -183,7 +121,7 @@ class _Definition:
 def load_library(path: str | os.PathLike[str]) -> dict[str, Operator]:
     """Declares the operators of a shared library, and returns them by name."""
     try:
-        first = getattr(ctypes.CDLL(os.path.abspath(checked_path(path))), _ENTRY_POINT)
+        first = getattr(ctypes.CDLL(os.path.abspath(checked_path(path))), ENTRY_POINT)
     except OSError as error:
         raise InputError(f"cannot load the library: {error}") from None
     except UnicodeDecodeError as error:  # from ctypes, which takes the loader's message for UTF-8

@@ -4,40 +4,31 @@ import copy
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from graphkiln import _core, _recipe, _values
-from graphkiln._names import name_of
-from graphkiln.custom.kernels import Kernel, Operands, blaming, by_name, python_kernel
+from graphkiln import _core
+from graphkiln._base import convert
+from graphkiln._base.names import name_of
+from graphkiln._engine.options import CUSTOM_KERNELS, CustomKernels
+from graphkiln.custom import eager
+from graphkiln.custom.kernels import (
+    Fact,
+    Kernel,
+    Operand,
+    Operands,
+    Plan,
+    blaming,
+    by_name,
+    python_kernel,
+)
 from graphkiln.custom.schema import BUILT_IN, REQUIRED, WORKSPACE, Schema, parse
 from graphkiln.custom.specs import MAX_RANK, Layout, Spec, Undecided, spec_of, unwrapped
 from graphkiln.errors import Error, InputError, ModelError, ResourceError, UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NO_LAYOUTS: Mapping[str, Layout] = {}
-# A tensor as the core tells it: type and shape, either of which may be unknown; None if left out.
-Fact = tuple[np.dtype[Any] | None, Sequence[Any] | None] | None
-
-
-class Operand(NamedTuple):
-    """One tensor of a kernel's call, as the core takes it."""
-
-    input: int | None  # the node's input that it starts as
-    output: int | None  # the node's output that it ends as
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    size: int
-    alignment: int
-
-
-class Plan(NamedTuple):
-    kernel: str
-    operands: list[Operand]  # those that are only read come first
-    workspace: int  # if there is one, it follows them
-    run: Any
 
 
 class Operator:
@@ -84,20 +75,18 @@ class Operator:
     def remove(self) -> None:
         """Takes the operator, or the kernels for a built-in one, from models loaded afterwards."""
         if self._is_current():
-            del _recipe.OWN_KERNELS[self.schema.node_type]
+            del CUSTOM_KERNELS[self.schema.node_type]
             _core.withdraw_operator(self.schema.node_type)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs on arrays or DLPack tensors. An in-place return is the very object given."""
-        from graphkiln.custom import eager
-
         try:
             bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"{self.schema.name}: {error}") from None
         bound.apply_defaults()
         try:
-            return eager.call(self, bound.arguments)
+            return eager.call(self.schema, self._plan, bound.arguments)
         except ModelError as error:
             raise InputError(f"{self.schema.name}: {error}") from error.__cause__
         except MemoryError as error:
@@ -121,7 +110,7 @@ class Operator:
         return f"<graphkiln.custom.Operator {self.schema.text}>"
 
     def _is_current(self) -> bool:
-        entry = _recipe.OWN_KERNELS.get(self.schema.node_type)
+        entry = CUSTOM_KERNELS.get(self.schema.node_type)
         return entry is not None and entry.owner is self
 
     def _set_rule(self, rule: Callable[[Operands], Any]) -> None:
@@ -140,8 +129,8 @@ class Operator:
         if not built_in:
             _core.declare_operator(self.schema.node_type, frozen._infer)
         claims = frozen._claims if built_in else None
-        entry = _recipe.OwnKernels(self, self._rule, frozen._plan, claims)
-        _recipe.OWN_KERNELS[self.schema.node_type] = entry
+        entry = CustomKernels(self, self._rule, frozen._plan, claims)
+        CUSTOM_KERNELS[self.schema.node_type] = entry
 
     def _attributes(self, given: Mapping[str, Any]) -> Operands:
         declared = {parameter.name: parameter for parameter in self.schema.attributes}
@@ -283,7 +272,7 @@ def _fact_of(spec: Spec) -> Fact:
         for size in map(unwrapped, spec.shape)
     )
     fits = len(shape) <= MAX_RANK and all(0 <= n < 2**63 for n in shape if isinstance(n, int))
-    if not (fits and _values.is_plain(dtype)):
+    if not (fits and convert.is_plain(dtype)):
         raise ValueError(f"a result cannot have type {dtype} and shape {shape}")
     return dtype, shape
 

@@ -4,6 +4,7 @@ import ctypes
 import re
 
 from graphkiln import _core
+from graphkiln._base.imports import importing
 from graphkiln.devices import survey
 from graphkiln.devices.plugin import Plugin
 from graphkiln.errors import InputError, ResourceError, UnsupportedError
@@ -14,7 +15,8 @@ _NAME = re.compile(r"(?:infini:|(?!cpu\b))(?P<kind>[a-z]+)(?::(?P<index>[0-9]{1,
 
 def installed_plugin() -> Plugin:
     """The Infini plugin of this installation, once it has passed the ABI checks."""
-    return Plugin(*checked_plugin())
+    with importing:  # The checks import pyelftools.
+        return Plugin(*checked_plugin())
 
 
 def open_device(name: str, fallback: bool) -> _core.Device:

@@ -1,7 +1,6 @@
 """Loads a device plugin, and mirrors enough of its C interface to try single operators."""
 
 import ctypes
-import importlib
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln._base import imports
 from graphkiln.errors import ResourceError, UnsupportedError
 
 INTERFACE_VERSION = 1
@@ -71,7 +71,7 @@ class Plugin:
         """Bring the plugin into this process, for good."""
         try:
             for module in self.modules:
-                importlib.import_module(module)
+                imports.module(module)
             for library in self.libraries:
                 ctypes.CDLL(library)
             entry = ctypes.CDLL(self.path).graphkiln_device_plugin

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphkiln._files import DAMAGED_JSON, cache_folder, replacing
+from graphkiln._base.files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln.devices.plugin import ONNX_TYPES, Plugin
 from graphkiln.errors import ResourceError
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln import _core, _values
+from graphkiln import _core
+from graphkiln._base import convert
 from graphkiln._core import Graph, Value
 
 
@@ -32,7 +33,7 @@ def fingerprint(value: Any) -> str:
         items = value.items() if isinstance(value, Mapping) else value
         checksum = of_text(map(fingerprint, items))
         return f"a {type(value).__name__} of {len(value)} with checksum {checksum}"
-    array = _values.as_array(value)
+    array = convert.as_array(value)
     if array.dtype.kind in "OT":
         checksum = of_text([array.tolist()])
     else:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln import _values
+from graphkiln._base import convert
 from graphkiln.distributed import waiting
 from graphkiln.distributed.job import FAREWELL, Job, joined
 from graphkiln.errors import ModelError, ResourceError
@@ -64,7 +64,7 @@ def _check_parts(job: Job, given: Array, results: list[Array]) -> None:
 
 
 def _tag(array: Array) -> int:
-    return FAREWELL + _values.type_code(array.dtype)
+    return FAREWELL + convert.type_code(array.dtype)
 
 
 def _send(job: Job, given: Array, destination: int) -> None:
@@ -91,6 +91,6 @@ def _receive(job: Job, result: Array, source: int) -> None:
         job.comm.Recv(bytearray(status.count), source, status.tag)
         raise ModelError(
             f"Recv takes {result.nbytes} bytes of {result.dtype}, but rank {source} sent "
-            f"{status.count} of {_values.numpy_type(status.tag - FAREWELL)}"
+            f"{status.count} of {convert.numpy_type(status.tag - FAREWELL)}"
         )
     job.comm.Recv(_bytes(result), source, status.tag)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from graphkiln._base.graphs import all_nodes, bodies
 from graphkiln._core import Graph, Node, Value, rule_names
-from graphkiln._graphs import all_nodes, bodies
 from graphkiln.errors import UnsupportedError
 
 # These rules only shorten chains of views. Others would read weights that are not this rank's.

@@ -16,13 +16,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from graphkiln import _core, _guards, errors
+from graphkiln import _core, errors
+from graphkiln._engine import guards
+from graphkiln._engine.executable import Executable
 from graphkiln.distributed import waiting
 from graphkiln.distributed.graphs import collectives_of
 from graphkiln.distributed.relay import Relay
 from graphkiln.distributed.roll_call import RollCall
 from graphkiln.errors import Error, InputError, ResourceError
-from graphkiln.model import Model
 
 # The tag of the message that an exiting rank leaves for those that Send to it or Recv from it.
 FAREWELL = 1
@@ -58,9 +59,9 @@ class Job:
         self._votes = RollCall(MPI)
         self._interruption = ""  # what has left this rank out of step for good
         self._depth = 0  # of `together` blocks
-        self._collectives = weakref.WeakKeyDictionary[Model, set[str]]()
+        self._collectives = weakref.WeakKeyDictionary[Executable, set[str]]()
         if self.size > 1:
-            _guards.lockstep = self._running
+            guards.lockstep = self._running
             atexit.register(self._leave)
             self._report_uncaught, sys.excepthook = sys.excepthook, self._end_on_uncaught
 
@@ -101,10 +102,10 @@ class Job:
             yield
 
     @contextlib.contextmanager
-    def _running(self, model: Model) -> Iterator[None]:
+    def _running(self, executable: Executable) -> Iterator[None]:
         """A rank that left a run alone would exchange its next run's data with the others' last."""
-        if (kinds := self._collectives.get(model)) is None:
-            kinds = self._collectives[model] = collectives_of(model._core.graph())
+        if (kinds := self._collectives.get(executable)) is None:
+            kinds = self._collectives[executable] = collectives_of(executable.core.graph())
         if not kinds:
             with waiting.timed(None):
                 yield

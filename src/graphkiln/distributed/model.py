@@ -7,14 +7,16 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from graphkiln import _guards, _values
-from graphkiln._inputs import conformed
-from graphkiln._names import check_known, in_order, quoted, several
+from graphkiln import ValueSpec
+from graphkiln._base import convert
+from graphkiln._base.names import check_known, in_order, quoted, several
+from graphkiln._engine import guards
+from graphkiln._engine.inputs import conformed
 from graphkiln.distributed.checksums import fingerprint
 from graphkiln.distributed.job import Job
 from graphkiln.distributed.plan import Cut, Plan
 from graphkiln.errors import InputError, ModelError, UnsupportedError
-from graphkiln.model import Model, Placement, ValueSpec
+from graphkiln.model import Model, Placement
 
 Feeds: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = dict[str, Any]
@@ -92,7 +94,7 @@ class DistributedModel(abc.ABC):
 
         `timeout` is for all of them together.
         """
-        with self._job.running(), _guards.time_limit(timeout):
+        with self._job.running(), guards.time_limit(timeout):
             return self._run(self._name, self._local.run, batches, outputs)
 
     def session(self, state: Mapping[str, str]) -> "DistributedSession":
@@ -128,7 +130,7 @@ class DistributedModel(abc.ABC):
         check_known("output", names, self._plan.outputs)
         lines = [f"{len(batches)} run(s) of {runner} for {names}"]
         self._job.agree("\n".join(itertools.chain(lines, *map(_describe, batches))))
-        with _guards.time_limit(self._job.shortest_timeout):
+        with guards.time_limit(self._job.shortest_timeout):
             results = self._compute(run_share, batches, names)
         return [{name: result[name] for name in names} for result in results]
 
@@ -165,7 +167,7 @@ class DistributedSession:
     def run(self, feeds: Feeds, timeout: float | None = None) -> Results:
         """Like `Session.run`. If it fails after a rank has done its share, `reset` must follow."""
         local = self._local
-        with local._shared_step(), self._model._job.running(), _guards.time_limit(timeout):
+        with local._shared_step(), self._model._job.running(), guards.time_limit(timeout):
             local._expect_in_step()
             runner = f"{self._name} after {local._steps} steps"
             return self._model._run(runner, local.run, [feeds], self._results)[0]
@@ -193,7 +195,7 @@ class TensorModel(DistributedModel):
         share = dict(feeds)
         for name, cut in self._plan.cut_inputs.items():
             if (value := share.pop(name, None)) is not None:
-                share[cut.name] = self._part(name, _values.as_array(value), cut)
+                share[cut.name] = self._part(name, convert.as_array(value), cut)
         return share
 
     def _part(self, name: str, array: Any, cut: Cut) -> Any:

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
+from graphkiln._base.graphs import bodies
 from graphkiln._core import Graph, Node, Value
-from graphkiln._graphs import bodies
 from graphkiln.distributed.graphs import (
     count,
     fixed_values,

@@ -3,8 +3,8 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from graphkiln._core import Graph, Value
+from graphkiln._engine.executable import ValueSpec, value_spec
 from graphkiln.distributed import checksums
-from graphkiln.model import ValueSpec, _spec
 
 Strategy: TypeAlias = Literal["tensor", "pipeline"]
 
@@ -27,7 +27,7 @@ class Port(NamedTuple):
 
     @property
     def spec(self) -> ValueSpec:
-        return _spec(*self)
+        return value_spec(*self)
 
 
 class Plan(NamedTuple):

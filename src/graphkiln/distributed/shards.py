@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from graphkiln._base.files import DAMAGED_JSON, checked_path, replacing
+from graphkiln._base.names import quoted
 from graphkiln._core import Graph
-from graphkiln._files import DAMAGED_JSON, checked_path, replacing
-from graphkiln._names import quoted
-from graphkiln._recipe import Recipe
+from graphkiln._engine.compiler import Compiler
+from graphkiln._engine.options import LoadOptions
 from graphkiln.distributed import checksums, pipeline, tensor
 from graphkiln.distributed.graphs import outline, size_in_bytes
 from graphkiln.distributed.plan import Cut, Plan, Port, Strategy, ports
@@ -52,7 +53,7 @@ def share(
     The block must copy those that it keeps.
     """
     with opened_source(source, mmap=True) as contents:
-        graph = outline(Recipe(threads=0, optimize=True).reading(contents).imported())
+        graph = outline(Compiler.reading(contents, LoadOptions(0, optimize=True)).imported())
     plan = Plan(strategy, ranks, *ports(graph), {}, {})
     if strategy == "pipeline":
         pipeline.divide(graph, rank, ranks)
@@ -139,7 +140,7 @@ def check_files(plan: Plan, folder: str | os.PathLike[str], rank: int) -> None:
 
 def check_share(model: Model, plan: Plan, folder: str | os.PathLike[str], rank: int) -> None:
     """Another rank's file, or another set's, may well run, and give wrong results."""
-    name = model._recipe.description().get("graph_name", "")
+    name = model._compiler.description().get("graph_name", "")
     if plan.shares and name != plan.shares[rank]:
         raise ModelError(
             f'"{rank_file(folder, rank)}" belongs to another rank or shard set: it holds '

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
-from graphkiln import _guards
+from graphkiln._engine import guards
 from graphkiln.errors import ResourceError
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def timed(abort: Callable[[str], object] | None) -> Iterator[None]:
             stack.callback(watchdog.cancel)
             watchdog.start()
 
-        stack.callback(_guards.on_time_limit.reset, _guards.on_time_limit.set(start))
+        stack.callback(guards.on_time_limit.reset, guards.on_time_limit.set(start))
         yield
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import onnx
 
-from graphkiln._files import replacing, write_through
+from graphkiln._base.files import replacing, write_through
 from graphkiln.errors import ResourceError
 from graphkiln.export.tensors import Store
 

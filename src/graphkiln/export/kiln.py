@@ -6,11 +6,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from graphkiln import _kiln
+from graphkiln._base.files import replacing
 from graphkiln._core import Graph
-from graphkiln._files import replacing
-from graphkiln._kiln import Extent
-from graphkiln._recipe import Recipe
+from graphkiln._engine import kiln
+from graphkiln._engine.compiler import Compiler
+from graphkiln._engine.kiln import Extent
 from graphkiln.export.writer import Writer
 
 _ALIGNMENT = 64
@@ -23,7 +23,7 @@ class _Draft:
         self._count = 0
         self._tensors: list[Extent] = []
         self._written: dict[tuple[int, int], tuple[memoryview, int]] = {}
-        file.seek(_kiln.HEADER.size + _kiln.CHECKSUM.size)
+        file.seek(kiln.HEADER.size + kiln.CHECKSUM.size)
 
     def _append(self, data: bytes | memoryview, checksum: int) -> Extent:
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
@@ -43,30 +43,30 @@ class _Draft:
 
     def add_section(self, name: str, data: bytes) -> None:
         extent = self._append(data, zlib.crc32(data))
-        self._table += _kiln.NAME.pack(name.encode()) + _kiln.EXTENT.pack(*extent)
+        self._table += kiln.NAME.pack(name.encode()) + kiln.EXTENT.pack(*extent)
         self._count += 1
 
     def finish(self) -> None:
-        self.add_section("weights", b"".join(_kiln.EXTENT.pack(*e) for e in self._tensors))
+        self.add_section("weights", b"".join(kiln.EXTENT.pack(*e) for e in self._tensors))
         offset, length, checksum = self._append(self._table, zlib.crc32(self._table))
-        header = _kiln.HEADER.pack(
-            _kiln.MAGIC, _kiln.VERSION, self._count, offset + length, offset, checksum
+        header = kiln.HEADER.pack(
+            kiln.MAGIC, kiln.VERSION, self._count, offset + length, offset, checksum
         )
         self._file.seek(0)
-        self._file.write(header + _kiln.CHECKSUM.pack(zlib.crc32(header)))
+        self._file.write(header + kiln.CHECKSUM.pack(zlib.crc32(header)))
 
 
-def save(path: str | os.PathLike[str], recipe: Recipe, lowered: Graph | None) -> None:
-    """`lowered` is what the CPU backend made of the recipe's simplified graph."""
+def save(path: str | os.PathLike[str], compiler: Compiler, lowered: Graph | None) -> None:
+    """`lowered` is what the CPU backend made of the simplified graph."""
     with replacing(path) as file:
         draft = _Draft(file)
         # The plan's weights come first and in running order, which suits reading ahead.
-        if lowered is not None and (key := _kiln.plan_key()):
+        if lowered is not None and (key := kiln.plan_key()):
             draft.add_section("plan", Writer(lowered, draft.store).write({}).SerializeToString())
             draft.add_section("plan-key", key)
-        graph = Writer(recipe.simplified(), draft.store).write(recipe.description())
+        graph = Writer(compiler.simplified(), draft.store).write(compiler.description())
         draft.add_section("graph", graph.SerializeToString())
-        draft.add_section("disabled", "\n".join(recipe.disabled).encode())
-        if recipe.tuning:
-            draft.add_section("tuning", recipe.tuning)
+        draft.add_section("disabled", "\n".join(compiler.options.disabled).encode())
+        if compiler.tuning:
+            draft.add_section("tuning", compiler.tuning)
         draft.finish()

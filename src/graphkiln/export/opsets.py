@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
+from graphkiln._base.graphs import all_nodes
 from graphkiln._core import Graph, Node, Value
-from graphkiln._graphs import all_nodes
 from graphkiln.export.writer import NEWEST_OPSET
 
 # Since 18, few operators have changed their meaning: those in `_first_with_our_meaning`.

@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
+from graphkiln._base.files import checked_path, replacing
+from graphkiln._base.graphs import all_nodes, bodies
 from graphkiln._core import Graph, Node, Value
-from graphkiln._files import checked_path, replacing
-from graphkiln._graphs import all_nodes, bodies
 from graphkiln.export import opsets
 from graphkiln.export.external import write_with_data
 from graphkiln.export.tensors import Store

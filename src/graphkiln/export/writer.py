@@ -6,9 +6,9 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
-from graphkiln import _values
+from graphkiln._base import convert
+from graphkiln._base.graphs import all_nodes, bodies
 from graphkiln._core import Graph, Node, Value
-from graphkiln._graphs import all_nodes, bodies
 from graphkiln.errors import UnsupportedError
 from graphkiln.export.tensors import LARGEST_INLINE, Array, Store, encoded, identity, write_tensor
 
@@ -45,10 +45,10 @@ def write_type(
 ) -> None:
     if optional:
         write_type(proto.optional_type.elem_type, code, item, False, shape, key)
-    elif code == _values.SEQUENCE:
+    elif code == convert.SEQUENCE:
         # The maps in a sequence are a classifier's scores.
         write_type(proto.sequence_type.elem_type, item, onnx.TensorProto.FLOAT, False, shape, key)
-    elif code == _values.MAP:
+    elif code == convert.MAP:
         proto.map_type.key_type = key
         write_type(proto.map_type.value_type, item, shape=shape)
     elif code:

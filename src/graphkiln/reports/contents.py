@@ -7,9 +7,10 @@ from typing import Any
 
 import onnx
 
-from graphkiln import ValueSpec, _kiln
+from graphkiln import ValueSpec
+from graphkiln._base.graphs import all_nodes
 from graphkiln._core import Graph, Source, Value
-from graphkiln._graphs import all_nodes
+from graphkiln._engine import kiln
 from graphkiln.errors import UnsupportedError
 from graphkiln.export.writer import weights
 from graphkiln.memory import MemoryPlan
@@ -19,8 +20,8 @@ _LONGEST_ATTRIBUTE = 120
 
 def message(source: Source) -> onnx.ModelProto:
     """The model in a file that the engine has read, without its external weights."""
-    is_kiln = _kiln.is_kiln(source)
-    data = _kiln.KilnFile(source).section("graph") if is_kiln else source.read(0, source.size).data
+    is_kiln = kiln.is_kiln(source)
+    data = kiln.KilnFile(source).section("graph") if is_kiln else source.read(0, source.size).data
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except Exception as error:  # Protobuf's own, as for graphs nested deeper than it allows.

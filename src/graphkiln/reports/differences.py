@@ -38,7 +38,7 @@ def _exposing(graph: Graph, names: Sequence[str]) -> Graph:
 
 def graphkiln_reference(model: Model, device: str, optimize: bool) -> Reference:
     """The same source on `device`, without the model's own rules."""
-    graph, threads = model._recipe.imported(), model._core.threads()
+    graph, threads = model._compiler.imported(), model._core.threads()
 
     def compute(names: Sequence[str], feeds: Values) -> Values:
         return from_graph(_exposing(graph, names), device, threads, optimize).run(feeds)
@@ -82,8 +82,8 @@ def _first_node(
 ) -> dict[str, Any] | None:
     """On the CPU this reads the lowered graph, so that looking undoes no fusion."""
     on_cpu, threads = model._device == "cpu", model._core.threads()
-    graph = model._core.graph() if on_cpu else model._recipe.simplified()
-    values, original = _named(graph), _named(model._recipe.imported())
+    graph = model._core.graph() if on_cpu else model._compiler.simplified()
+    values, original = _named(graph), _named(model._compiler.imported())
     pending, size = [name for name in values if name in original], _FIRST_BATCH
     while pending:
         names, pending = pending[:size], pending[size:]
@@ -93,13 +93,13 @@ def _first_node(
             core = _core.compile(
                 exposed,
                 threads,
-                model._recipe.optimize,
+                model._compiler.options.optimize,
                 None,
                 [],
                 lower=False,
-                planners=model._recipe.planners,
+                planners=model._compiler.options.planners,
             )
-            probe = Model(model._recipe, core=core)
+            probe = Model(model._compiler, core=core)
         else:
             probe = from_graph(exposed, model._device, threads, optimize=False, fallback="cpu")
         actual, expected = probe.run(feeds), reference(names, feeds)
@@ -112,18 +112,18 @@ def _first_node(
 
 def _responsible_rule(model: Model, agrees: Callable[[Model], bool]) -> str | None:
     """Switches the rules on one after another, and bisects for the first that breaks agreement."""
-    recipe, device = model._recipe, model._device
-    rules = [name for name in recipe.names() if name not in recipe.disabled]
+    options, device = model._compiler.options, model._device
+    rules = [name for name in options.names() if name not in options.disabled]
 
     def differs_with(count: int) -> bool:
-        trial = recipe._replace(disabled=(*recipe.disabled, *rules[count:]))
+        trial = model._compiler.with_options(disabled=(*options.disabled, *rules[count:]))
         try:
             opened = None if device == "cpu" else open_device(device, fallback=True)
             return not agrees(Model(trial, device, opened))
         except Error:
             return True
 
-    if not recipe.optimize or differs_with(0):
+    if not options.optimize or differs_with(0):
         return None
     return rules[bisect.bisect_left(range(1, len(rules)), True, key=differs_with)]
 

@@ -33,13 +33,13 @@ class Peak(NamedTuple):
 
 def steps_of(model: Model, feeds: Mapping[str, Any]) -> list[Step]:
     """Runs once."""
-    return [Step(*row[:5]) for row in model._core.profile(model._ordered(feeds))]
+    return [Step(*row[:5]) for row in model._core.profile(model._executable.ordered(feeds))]
 
 
 def flops(model: Model, feeds: Mapping[str, Any]) -> int:
     """The operations of one run. Only the CPU's tuned kernels count theirs."""
-    if model._device != "cpu" or not model._recipe.optimize:
-        model = Model(model._recipe._replace(optimize=True))
+    if model._device != "cpu" or not model._compiler.options.optimize:
+        model = Model(model._compiler.with_options(optimize=True))
     return sum(step.flops for step in steps_of(model, feeds))
 
 

@@ -7,8 +7,8 @@ import json
 import platform
 from pathlib import Path
 
+from graphkiln._base.files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln._core import instruction_set
-from graphkiln._files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln.errors import ResourceError
 
 VERSION = 1

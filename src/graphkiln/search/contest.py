@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln._base.affine import AFFINE_SUM
 from graphkiln._core import Graph
 from graphkiln.benchmark import accuracy
 from graphkiln.loading import from_graph
@@ -14,7 +15,7 @@ from graphkiln.model import Model
 from graphkiln.search import derivation, equivalence, mutation, timing
 from graphkiln.search.cache import CHOICES, TuningCache
 from graphkiln.search.emission import Emitter, Weights
-from graphkiln.search.expressions import AFFINE_SUM, Input, Patched, Stage, describe, kernel_of
+from graphkiln.search.expressions import Input, Patched, Stage, describe, kernel_of
 
 # The largest difference from the default, as a share of the largest output.
 TOLERANCE = 1e-4

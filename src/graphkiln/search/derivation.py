@@ -11,8 +11,9 @@ from collections.abc import Iterator as Stream
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphkiln._base.affine import independent_parts
 from graphkiln.search import matching, rules
-from graphkiln.search.expressions import Stage, independent_parts, volume
+from graphkiln.search.expressions import Stage, volume
 
 _MOST_STATES = 200
 _MOST_WASTE = 2  # products per part, against the match that has fewest

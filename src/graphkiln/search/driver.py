@@ -69,15 +69,15 @@ class Search:
             raise InputError(f"the search takes a model from graphkiln.load, not {model!r:.80}")
         if not callable(show):
             raise InputError(f"progress must be a function that takes a line, not {show!r}")
-        if model._opened is not None or not model._recipe.optimize:
+        if model._opened is not None or not model._compiler.options.optimize:
             raise UnsupportedError('the search needs a model that is optimized for "cpu"')
         if not isinstance(budget, int | float) or not budget > 0:
             raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
         self._start, self._budget = time.monotonic(), budget
         self._feeds, self._show = feeds, show
         self._expected = model.run(feeds)
-        self._graph = model._recipe.simplified()
-        self._recipe = model._recipe._replace(rules=(), passes=(), plan=None)
+        self._graph = model._compiler.simplified()
+        self._compiler = model._compiler.with_options(rules=(), passes=())._replace(plan=None)
         # One assignment replaces it, so an interruption leaves it whole.
         self._best = _Best(model, (), ())
         self._report = Report(cache.this_device(), model._core.threads())
@@ -107,7 +107,7 @@ class Search:
         report.seconds = time.monotonic() - self._start
         if model is not original:
             record = json.dumps({"version": cache.VERSION} | dataclasses.asdict(report))
-            model._recipe = model._recipe._replace(tuning=record.encode())
+            model._compiler = model._compiler._replace(tuning=record.encode())
         return model, report
 
     def _seconds_left(self) -> float:
@@ -169,7 +169,7 @@ class Search:
         holder, proposals, trials = self._best
         graph = self._graph.copy()
         _apply(graph, proposals + added)
-        model = Model(self._recipe._replace(imported=graph.copy))
+        model = Model(self._compiler._replace(imported=graph.copy))
         error = accuracy.error(model.run(self._feeds), self._expected)
         race = self._race(holder, model)
         is_kept = race.is_won and error <= contest.TOLERANCE

@@ -4,18 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln._base.affine import AFFINE_SUM
 from graphkiln._core import Graph, Node, Value
 from graphkiln.loading import from_graph
 from graphkiln.search import equivalence, rules
-from graphkiln.search.expressions import (
-    AFFINE_SUM,
-    WEIGHTS_FIRST,
-    Box,
-    Input,
-    Patched,
-    Stage,
-    Tensor,
-)
+from graphkiln.search.expressions import WEIGHTS_FIRST, Box, Input, Patched, Stage, Tensor
 
 _POINTWISE = {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Gelu", "PRelu", "Add", "Mul"}
 

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from graphkiln._base.affine import preimages
 from graphkiln.search.expressions import Input, Patched, Stage, Tensor, iterator, kernel_of, volume
 
 Array: TypeAlias = NDArray[np.int64]
@@ -34,18 +35,6 @@ def _indices(stage: Stage, axis: int) -> tuple[list[int], Array]:
     grids = np.indices([stage.iterators[i].extent for i in members], sparse=True)
     terms = (stage.iterators[i].steps[axis] * grid for i, grid in zip(members, grids, strict=True))
     return members, np.asarray(sum(terms, stage.offsets[axis]))
-
-
-def preimages(index: Array, size: int) -> Array:
-    """For each value below `size`, a column of the flat places where `index` has it, then -1s."""
-    index = index.ravel()
-    places = np.flatnonzero((index >= 0) & (index < size))
-    places = places[np.argsort(index[places], kind="stable")]
-    values = index[places]
-    ranks = np.arange(len(places)) - np.searchsorted(values, values)
-    table = np.full((ranks.max(initial=0) + 1, size), -1)
-    table[ranks, values] = places
-    return table
 
 
 def _writers(stage: Stage, axis: int) -> tuple[dict[int, Array], NDArray[np.bool_]]:

@@ -6,23 +6,15 @@ index is affine in the iterators, and a point that falls outside any tensor adds
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
+
+from graphkiln._base.affine import AFFINE_SUM, Iterator
 
 Ints: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[range, ...]
 
-AFFINE_SUM = "ai.graphkiln.AffineSum"
 WEIGHTS_FIRST = "weights_first"
-
-
-@dataclass(frozen=True, order=True)
-class Iterator:
-    """Runs from zero. `steps` is its coefficient in each axis of the result, then the operands."""
-
-    steps: Ints
-    extent: int
-    name: str = field(default="", compare=False)
 
 
 class Input(NamedTuple):
@@ -83,15 +75,6 @@ Tensor: TypeAlias = Input | Stage | Patched
 
 def volume(iterators: Iterable[Iterator]) -> int:
     return math.prod(iterator.extent for iterator in iterators)
-
-
-def independent_parts(iterators: Sequence[Iterator]) -> list[list[Iterator]]:
-    """Groups iterators so that no two groups index the same axis."""
-    parts: list[list[Iterator]] = []
-    for new in iterators:
-        met = [p for p in parts if any(any(map(int.__mul__, new.steps, i.steps)) for i in p)]
-        parts = [p for p in parts if p not in met] + [[*(i for p in met for i in p), new]]
-    return parts
 
 
 def iterator(name: str, extent: int, axes: int, *terms: tuple[int, int]) -> Iterator:

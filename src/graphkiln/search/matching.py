@@ -10,8 +10,9 @@ from collections.abc import Iterator as Stream
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphkiln._base.affine import Iterator
 from graphkiln.search import rules
-from graphkiln.search.expressions import Iterator, Stage, Tensor, convolution, product, volume
+from graphkiln.search.expressions import Stage, Tensor, convolution, product, volume
 
 _RESULT, _INPUT, _WEIGHTS = range(3)
 _ROLES = {(0, 1, 2): "groups", (0, 1): "rows", (0, 2): "columns", (1, 2): "depth"}

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphkiln._base.graphs import all_nodes, bodies
 from graphkiln._core import Graph, Node, Value
-from graphkiln._graphs import all_nodes, bodies
 from graphkiln.loading import from_graph
 from graphkiln.search.emission import Weights
 from graphkiln.search.expressions import (

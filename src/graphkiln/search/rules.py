@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator as Stream
 from dataclasses import replace
 
-from graphkiln.search.expressions import Iterator, Stage, Tensor, volume
+from graphkiln._base.affine import Iterator
+from graphkiln.search.expressions import Stage, Tensor, volume
 
 _FACTORS = {2, 3}
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import helper
 
-from graphkiln import _values
+from graphkiln._base import convert
 from graphkiln.compat.infinitensor.network import Network
 from graphkiln.compat.infinitensor.tensors import ArgumentError, Tensor, checked_shape
 from graphkiln.errors import Error
@@ -41,7 +41,7 @@ class GraphHandler(Network):
 
     def tensor(self, dims: Ints, dtype: int) -> Tensor:
         shape = checked_shape(dims)
-        if dtype not in range(1, _values.SEQUENCE):
+        if dtype not in range(1, convert.SEQUENCE):
             raise ArgumentError(f"{dtype!r} is not the number of an ONNX element type")
         tensor = self.add_tensor("input")
         tensor.dims, tensor.code = shape, dtype
@@ -172,7 +172,7 @@ class GraphHandler(Network):
         return self._add("LRN", [x], y, size=size, **settings)
 
     def clip(self, x: Tensor, y: Maybe, low: float | None, high: float | None) -> Tensor:
-        dtype = _values.numpy_type(x.dtype())
+        dtype = convert.numpy_type(x.dtype())
         bounds = [None if bound is None else np.array(bound, dtype) for bound in (low, high)]
         return self._add("Clip", [x, *bounds], y)
 
@@ -280,4 +280,4 @@ class GraphHandler(Network):
 
 
 def _text(tensor: Tensor) -> str:
-    return f"{_values.numpy_type(tensor.code)} {tensor.dims}"
+    return f"{convert.numpy_type(tensor.code)} {tensor.dims}"

@@ -2,13 +2,9 @@
 
 import functools
 import weakref
-from typing import TYPE_CHECKING
 
-from graphkiln.compat.infinitensor.tensors import ArgumentError
+from graphkiln.compat.infinitensor.tensors import ArgumentError, Owner
 from graphkiln.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from graphkiln.compat.infinitensor.network import Network
 
 
 class Runtime:
@@ -16,7 +12,7 @@ class Runtime:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self.compiled: weakref.WeakSet[Network] = weakref.WeakSet()
+        self.compiled: weakref.WeakSet[Owner] = weakref.WeakSet()
         self.compilations = 0
 
     def init_comm(self, name: str, world_size: int, rank: int) -> None:

@@ -5,18 +5,15 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from graphkiln import _values
-from graphkiln._names import quoted
+from graphkiln._base import convert
+from graphkiln._base.names import quoted
 from graphkiln.errors import InputError
-
-if TYPE_CHECKING:
-    from graphkiln.compat.infinitensor.network import Network
 
 Role = Literal["input", "weight", "result"]
 
@@ -33,10 +30,22 @@ def checked_shape(shape: Sequence[int]) -> list[int]:
     return [int(size) for size in shape]
 
 
+class Owner(Protocol):
+    """What a handle needs of its `Network`."""
+
+    nodes: list[onnx.NodeProto]
+    tensors: dict[str, "Tensor"]
+    has_run: bool
+
+    def shape_infer(self) -> None: ...
+    def compute(self, tensor: "Tensor") -> None: ...
+    def drop_model(self) -> None: ...
+
+
 class Tensor:
     """A value of the graph. It reads as zeros until it is written or computed."""
 
-    def __init__(self, network: "Network", name: str, role: Role) -> None:
+    def __init__(self, network: Owner, name: str, role: Role) -> None:
         self._network = network
         self._fuid = next(_numbers)
         self.name = name or f"tensor_{self._fuid}"
@@ -92,11 +101,11 @@ class Tensor:
         if self.data is None and self.role == "result" and self._network.has_run:
             self._network.compute(self)
         if self.data is None:
-            return np.zeros(self.shape(), _values.numpy_type(self.dtype()))
+            return np.zeros(self.shape(), convert.numpy_type(self.dtype()))
         return self.data
 
     def copyin_numpy(self, data: Any) -> None:
-        array, dtype, shape = np.asarray(data), _values.numpy_type(self.dtype()), self.shape()
+        array, dtype, shape = np.asarray(data), convert.numpy_type(self.dtype()), self.shape()
         if dtype.name in ("float16", "bfloat16") and array.dtype == np.uint16:
             array = array.view(dtype)
         fits = list(array.shape[: len(shape)]) == shape and array.size == math.prod(shape)
@@ -161,7 +170,7 @@ class OpType(NamedTuple):
 
 
 class Operator(NamedTuple):
-    network: "Network"
+    network: Owner
     node: onnx.NodeProto
 
     def op_type(self) -> OpType:

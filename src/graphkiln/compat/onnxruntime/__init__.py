@@ -5,7 +5,7 @@
 `ort.install()` also serves it to libraries that import onnxruntime themselves.
 """
 
-from graphkiln.compat.onnxruntime.aliasing import install
+from graphkiln.compat.onnxruntime import aliasing
 from graphkiln.compat.onnxruntime.memory import (
     OrtAllocatorType,
     OrtArenaCfg,
@@ -63,6 +63,11 @@ __all__ = [
 ]
 
 SessionIOBinding = IOBinding
+
+
+def install() -> None:
+    """From now on, `import onnxruntime` in this process gives Graphkiln."""
+    aliasing.register({name: globals()[name] for name in (*__all__, "__version__")})
 
 
 def get_device() -> str:

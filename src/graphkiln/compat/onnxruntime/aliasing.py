@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from graphkiln import errors
 from graphkiln.compat.onnxruntime.values import TypeHelper
@@ -57,22 +58,19 @@ def _add_module(name: str, contents: Mapping[str, object]) -> None:
         setattr(sys.modules[parent], child, module)
 
 
-def install() -> None:
-    """From now on, `import onnxruntime` in this process gives Graphkiln."""
-    from graphkiln.compat import onnxruntime as ours
-
+def register(public: dict[str, Any]) -> None:
+    """Puts modules with these names in the place of ONNX Runtime's."""
     if (present := sys.modules.get(_NAME)) is not None:
-        if getattr(present, "install", None) is install:
+        if getattr(present, "install", None) is public["install"]:
             return
         raise errors.InputError(
             "onnxruntime is already imported, and its users would go on using it: "
             "call install() before importing them"
         )
-    public = {name: getattr(ours, name) for name in (*ours.__all__, "__version__")}
     _add_module(_NAME, public)
     _add_module(f"{_NAME}.capi", {})
     for name in _INNER:
         _add_module(f"{_NAME}.capi.{name}", public | _ERRORS)
     _add_module(f"{_NAME}.transformers", {})
     _add_module(f"{_NAME}.transformers.io_binding_helper", {"TypeHelper": TypeHelper})
-    sys.meta_path.insert(0, _Distribution(ours.__version__))
+    sys.meta_path.insert(0, _Distribution(public["__version__"]))

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
-from graphkiln._names import several
+from graphkiln._base.names import several
 from graphkiln.errors import InputError, UnsupportedError
 
 CPU = "CPUExecutionProvider"

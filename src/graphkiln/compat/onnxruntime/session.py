@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphkiln import ValueSpec, _values, load
-from graphkiln._names import quoted, several
+from graphkiln import ValueSpec, load
+from graphkiln._base import convert
+from graphkiln._base.names import quoted, several
 from graphkiln.compat.onnxruntime.options import (
     CPU,
     ProviderOptions,
@@ -44,12 +45,12 @@ class ModelMetadata(NamedTuple):
 def _type_text(row: tuple[Any, ...], spec: ValueSpec) -> str:
     _, _, item, key, optional, *_ = row
     text = f"tensor({type_name(spec.dtype)})"
-    keys = type_name(_values.numpy_type(key) if key else None)
+    keys = type_name(convert.numpy_type(key) if key else None)
     if spec.kind == "map":
         text = f"map({keys},{text})"
     elif spec.kind == "sequence":
         # The maps in a sequence are a classifier's scores.
-        text = f"seq(map({keys},tensor(float)))" if item == _values.MAP else f"seq({text})"
+        text = f"seq(map({keys},tensor(float)))" if item == convert.MAP else f"seq({text})"
     return f"optional({text})" if optional else text
 
 
@@ -109,7 +110,7 @@ class InferenceSession:
         return [self._described(row, specs[row[0]]) for row in self._signature[1]]
 
     def get_modelmeta(self) -> ModelMetadata:
-        facts = self._model._recipe.description()
+        facts = self._model._compiler.description()
         return ModelMetadata(
             facts.get("producer_name", ""),
             facts.get("graph_name", ""),
@@ -196,7 +197,7 @@ class InferenceSession:
         if self._sizes:
             self._check_overrides(feeds)
         results = self._model.run(feeds, names or None, out)
-        return [results[name] for name in names or self._model._output_names]
+        return [results[name] for name in names or self._model._executable.output_names]
 
     def _check_overrides(self, feeds: Feeds) -> None:
         for name, spec in self._model.inputs.items():

@@ -4,17 +4,14 @@ import ctypes
 import importlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln import _values
+from graphkiln._base import convert
 from graphkiln.compat.onnxruntime.memory import require_host
 from graphkiln.errors import InputError, UnsupportedError
-
-if TYPE_CHECKING:
-    from graphkiln.compat.onnxruntime.session import InferenceSession
 
 _SPELLINGS = {"float32": "float", "float64": "double", "object": "string"}
 _PLAIN_TYPES = (*range(1, 8), *range(9, 17))  # as ONNX numbers them; 8 is string
@@ -28,7 +25,7 @@ def type_name(dtype: np.dtype[Any] | None) -> str:
 
 def _dtype(element_type: Any) -> np.dtype[Any]:
     is_code = isinstance(element_type, int)
-    return _values.numpy_type(element_type) if is_code else np.dtype(element_type)
+    return convert.numpy_type(element_type) if is_code else np.dtype(element_type)
 
 
 class TypeHelper:
@@ -109,7 +106,7 @@ class OrtValue:
         return f"tensor({type_name(self.numpy().dtype)})"
 
     def element_type(self) -> int:
-        return _values.encode(np.empty(0, self.numpy().dtype))[0]
+        return convert.encode(np.empty(0, self.numpy().dtype))[0]
 
     def data_ptr(self) -> int:
         return self.numpy().ctypes.data
@@ -145,7 +142,7 @@ class OrtValue:
 class IOBinding:
     """Inputs and outputs that stay bound from one `run_with_iobinding` to the next."""
 
-    def __init__(self, session: "InferenceSession") -> None:
+    def __init__(self, session: object) -> None:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, NDArray[Any] | None] = {}
         self._results: list[Any] = []

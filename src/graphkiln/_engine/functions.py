@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 from onnx import defs, helper
 
-from graphkiln import _values
+from graphkiln._base import convert
 
 # Element type, the element type of a container's tensors, and shape.
 Operand = tuple[int, int, list[int | None] | None]
@@ -70,6 +70,6 @@ def _type(operand: Operand | None) -> onnx.TypeProto:
     if operand is None:
         return onnx.TypeProto()
     code, item, shape = operand
-    if code == _values.SEQUENCE:
+    if code == convert.SEQUENCE:
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(item, None))
     return helper.make_tensor_type_proto(code, shape)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln import _imports
+from graphkiln._base import imports
 from graphkiln.errors import InputError
 
 # By ONNX element type number.
@@ -27,7 +27,7 @@ def numpy_type(code: int) -> np.dtype[Any]:
     """The NumPy type of an ONNX element type."""
     if code < _FIRST_ML_DTYPE:
         return np.dtype(_NAMES[code])
-    scalar: type[np.generic] = getattr(_imports.module("ml_dtypes"), _NAMES[code])
+    scalar: type[np.generic] = getattr(imports.module("ml_dtypes"), _NAMES[code])
     return np.dtype(scalar)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+from graphkiln._base.imports import importing
 from graphkiln.errors import ModelError, ResourceError, UnsupportedError
 
 _URL = re.compile(
@@ -44,7 +45,8 @@ def _stays_inside(path: str) -> bool:
 
 def _fetch(repository: str, file: PurePosixPath, revision: str | None) -> Path:
     try:
-        from huggingface_hub import errors, hf_hub_download
+        with importing:
+            from huggingface_hub import errors, hf_hub_download
     except ImportError:
         raise UnsupportedError(
             'hf:// sources need the "hub" extra; add it with: pip install huggingface_hub'
@@ -79,7 +81,8 @@ def _external_files(model: Path) -> set[str]:
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if model.suffix == ".kiln" or data.find(_LOCATION_KEY) < 0:
             return set()
-    import onnx
+    with importing:
+        import onnx
 
     try:
         return set(_locations(onnx.load_model(model, "protobuf", load_external_data=False)))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln import _values
-from graphkiln._names import quoted
+from graphkiln._base import convert
+from graphkiln._base.names import quoted
 from graphkiln.errors import InputError
 
 DType = np.dtype[Any]
@@ -24,7 +24,7 @@ def conformed(name: str, value: Any, dtype: DType, is_sequence: bool) -> Any:
     try:
         if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
             return _from_python(value, dtype)
-        return _widened(_values.as_array(value), dtype)
+        return _widened(convert.as_array(value), dtype)
     except (TypeError, ValueError, OverflowError, RuntimeError, BufferError) as error:
         raise InputError(f"input {quoted(name)}: {error}") from None
 

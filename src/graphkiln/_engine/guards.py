@@ -3,23 +3,20 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphkiln import _core
+from graphkiln._engine.executable import Executable
 from graphkiln.errors import InputError
 
-if TYPE_CHECKING:
-    from graphkiln.model import Model
-
-lockstep: "Callable[[Model], AbstractContextManager[None]] | None" = None
+lockstep: Callable[[Executable], AbstractContextManager[None]] | None = None
 # Tells the job of a time limit, which must also end its waits for other ranks.
 on_time_limit: ContextVar[Callable[[float], None] | None] = ContextVar("limit", default=None)
 
 
-def in_step(model: "Model") -> AbstractContextManager[None]:
-    return nullcontext() if lockstep is None else lockstep(model)
+def in_step(executable: Executable) -> AbstractContextManager[None]:
+    return nullcontext() if lockstep is None else lockstep(executable)
 
 
 def time_limit(seconds: object) -> AbstractContextManager[None]:

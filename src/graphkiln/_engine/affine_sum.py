@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln._base.affine import AFFINE_SUM, Iterator, independent_parts, preimages
 from graphkiln._core import Graph, Node
 from graphkiln.errors import UnsupportedError
-from graphkiln.search.equivalence import preimages
-from graphkiln.search.expressions import AFFINE_SUM, Iterator, independent_parts
 
 
 def _table(

@@ -1,0 +1,1 @@
+"""What `load` and `Model` are made of: from a source to a compiled model, and calls into it."""
