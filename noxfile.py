@@ -1,7 +1,8 @@
 """Builds, checks and packages Graphkiln. `nox -l` lists the sessions; plain `nox` is what CI runs.
 
 Words after `--` of the form NAME=value are build options (see docs/install.md). The others go to
-the session's own tool: `nox -s test-api -- TYPE=Debug -k hub`.
+the session's own tool: `nox -s test-api -- TYPE=Debug -k hub`. A tool that passes prints only its
+warnings and its summary; `nox -v` shows the rest.
 """
 
 import functools
@@ -36,6 +37,7 @@ LAST_OPTIONS = ROOT / "build" / "last-options.json"
 GOOGLETEST = ROOT / "build" / "googletest"
 WHEELHOUSE = ROOT / "wheelhouse"
 CORES = len(os.sched_getaffinity(0))
+MOST_TEST_WORKERS = 8  # Each collects all the tests, and holds onnx's cases in memory.
 
 # The sessions share one environment and one build folder, which Workspace keeps.
 nox.options.default_venv_backend = "none"
@@ -72,6 +74,11 @@ def defines(values):
     return [f"--config-setting=cmake.define.{name}={value}" for name, value in values.items()]
 
 
+def folder_name(python):
+    """What this interpreter's environment and build folder are called."""
+    return f"nox-{hashlib.sha256(subprocess.check_output([python, '-VV'])).hexdigest()[:8]}"
+
+
 def group(*names):
     return nox.project.dependency_groups(PROJECT, *names)
 
@@ -83,15 +90,21 @@ class Environment:
         self.session, self.python = session, str(folder / "bin" / "python")
         self.variables = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
         if not Path(self.python).exists() or not (folder / "bin" / "pip").exists():
-            session.run(python, "-m", "venv", "--clear", folder)
+            session.run(python, "-m", "venv", "--clear", folder, log=False)
         self.site_packages = next(folder.glob("lib/python*/site-packages"))
 
     def run(self, tool, *words, **keywords):
         path = shutil.which(tool, path=self.variables["PATH"]) or tool
         return self.session.run(path, *words, env=self.variables, **keywords)
 
+    def run_quietly(self, tool, *words, keep=r": warning: "):
+        """Prints all the output if the tool fails, and otherwise the lines that match `keep`."""
+        output = self.run(tool, *words, silent=True, log=False) or ""
+        for line in filter(re.compile(keep).search, output.splitlines()):
+            print(line, flush=True)
+
     def install(self, *words):
-        self.run("python", "-m", "pip", "install", "--quiet", *words, log=False)
+        self.run_quietly("python", "-m", "pip", "install", *words)
 
 
 class Workspace(Environment):
@@ -103,8 +116,7 @@ class Workspace(Environment):
     def __init__(self, session, *requirements, remember=False):
         self.settings, self.words = resolve(session, remember)
         target = self.settings["PYTHON"].value
-        version = subprocess.check_output([target, "-VV"])
-        name = f"nox-{hashlib.sha256(version).hexdigest()[:8]}"
+        name = folder_name(target)
         self.build_folder = ROOT / "build" / name
         super().__init__(session, target, ROOT / ".nox" / name)
 
@@ -132,10 +144,9 @@ def built(session, *requirements, cpp_tests=False, remember=False):
     values = space.settings.plain() | {"TEST": "ON" if cpp_tests else "OFF"}
     session.log(f"Building in {space.build_folder.relative_to(ROOT)}")
     # With build isolation, the headers' paths would change and everything would recompile.
-    space.run(
+    space.run_quietly(
         *("python", "-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", "-e", "."),
         *(f"-Cbuild-dir={space.build_folder}", "-Ceditable.verbose=false", *defines(values)),
-        log=False,
     )
     # Beside the sources, where mypy and editors look.
     shutil.copy(space.site_packages / "graphkiln" / "_core.pyi", ROOT / "src" / "graphkiln")
@@ -159,9 +170,9 @@ def obtain_googletest(session):
         Path("lists", "partial").mkdir(parents=True)
         apt = ["apt-get", "-qq", f"-oDir::State::Lists={folder}/lists", f"-oDir::Cache={folder}"]
         # A broken third-party source fails the update, yet leaves the lists that we need.
-        session.run(*apt, "update", silent=True, success_codes=[0, 100])
-        session.run(*apt, "download", "googletest", silent=True)
-        session.run("dpkg-deb", "-x", next(Path(folder).glob("*.deb")), "unpacked")
+        session.run(*apt, "update", silent=True, log=False, success_codes=[0, 100])
+        session.run(*apt, "download", "googletest", silent=True, log=False)
+        session.run("dpkg-deb", "-x", next(Path(folder).glob("*.deb")), "unpacked", log=False)
         Path("unpacked").rename(GOOGLETEST)
 
 
@@ -170,18 +181,15 @@ def cpp_files():
     return sorted(path for f in folders for glob in ("*.h", "*.cpp") for path in f.rglob(glob))
 
 
-def pytest(session, *folders, alongside=()):
-    """The folders `alongside` get a second process, unless words after -- are given."""
+def pytest(session, *areas, workers=None):
+    """Runs these folders of tests/, on every core unless words after -- are given."""
     space = built(session, *group("test"))
-    run = functools.partial(space.run, "python", "-m", "pytest", "-q")
-    if alongside and not space.words:
-        with ThreadPoolExecutor(1) as pool:
-            report = pool.submit(run, *alongside, "-pno:cacheprovider", silent=True)
-            run(*folders)
-        print(report.result())
-        return
+    if workers is None:
+        workers = 0 if space.words else min(CORES, MOST_TEST_WORKERS)
     is_narrowed = any(Path(word.partition("::")[0]).parts[:1] == ("tests",) for word in space.words)
-    run(*(() if is_narrowed else (*folders, *alongside)), *space.words)
+    folders = () if is_narrowed else (f"tests/{area}" for area in areas)
+    flags = ("-q", f"-n{workers}", "--dist=worksteal")
+    space.run("python", "-m", "pytest", *flags, *folders, *space.words, log=False)
 
 
 @nox.session
@@ -241,21 +249,21 @@ def test_cpp(session):
     """Run the C++ tests under CTest."""
     space = built(session, cpp_tests=True)
     flags = ("--output-on-failure", "--no-tests=error", f"-j{CORES}")
-    space.run("ctest", "--test-dir", space.build_folder, *flags, *space.words)
+    summary = "" if space.words else r"tests passed|Total Test time"
+    space.run_quietly("ctest", "--test-dir", space.build_folder, *flags, *space.words, keep=summary)
 
 
 @nox.session(name="test-onnx")
 def test_onnx(session):
     """Test operators and models against the ONNX standard."""
-    areas = ("onnx", "ops", "optimizer", "cpu", "fuzz")
-    pytest(session, *(f"tests/{area}" for area in areas))
+    pytest(session, "onnx", "ops", "optimizer", "cpu", "fuzz")
 
 
 @nox.session(name="test-api")
 def test_api(session):
     """Test the Python API, the command, the search, MPI jobs, devices and the toolchain."""
     areas = ("api", "cli", "compat", "custom", "docs", "search", "distributed", "devices")
-    pytest(session, *(f"tests/{area}" for area in areas), alongside=["tests/toolchain"])
+    pytest(session, *areas, "toolchain")
 
 
 @nox.session(name="test-infini")
@@ -263,7 +271,7 @@ def test_infini(session):
     """Test the Infini backend against the given prefixes. Fails without them."""
     if not resolve(session)[0].is_on("INFINI"):
         session.error("test-infini needs the prefixes: -- INFINIOPS_ROOT=... INFINIRT_ROOT=...")
-    pytest(session, "tests/infini")
+    pytest(session, "infini", workers=0)  # There is one device.
 
 
 @nox.session(name="test-neon")
@@ -308,11 +316,11 @@ def sanitize(session):
 def lint(session):
     """Run ruff, mypy, clang-format and clang-tidy. Paths after -- narrow clang-tidy."""
     space = built(session, *group("lint"), cpp_tests=True)
-    space.run("ruff", "check")
-    space.run("ruff", "format", "--check")
-    space.run("mypy")
-    session.log("clang-format")
-    space.run("clang-format", "--dry-run", "--Werror", *cpp_files(), log=False)
+    session.log("ruff, mypy and clang-format")
+    space.run_quietly("ruff", "check")
+    space.run_quietly("ruff", "format", "--check")
+    space.run_quietly("mypy")
+    space.run_quietly("clang-format", "--dry-run", "--Werror", *cpp_files())
 
     # Clang cannot read GCC's precompiled header, and without it finds any missing include.
     listing = (space.build_folder / "compile_commands.json").read_text()
@@ -326,9 +334,9 @@ def lint(session):
     files = [f for f in cpp_files() if f.resolve() in compiled]
     files = [f for f in files if any(map(f.resolve().is_relative_to, chosen))]
     session.log(f"clang-tidy on {len(files)} files")
-    tidy = functools.partial(space.run, "clang-tidy", "--quiet", "-p", database)
+    tidy = functools.partial(space.run_quietly, "clang-tidy", "--quiet", "-p", database)
     with ThreadPoolExecutor(CORES) as pool:
-        runs = [pool.submit(tidy, file, silent=True, log=False) for file in files]
+        runs = [pool.submit(tidy, file) for file in files]
     for run in runs:
         run.result()
 
@@ -397,13 +405,23 @@ def wheel(session):
     if not WHEELHOUSE.is_dir():
         session.error("There is no wheelhouse/: run `nox -s wheelhouse` first, with a network.")
     with tempfile.TemporaryDirectory() as folder:
-        environment = Environment(session, settings["PYTHON"].value, Path(folder, "tools"))
+        # Laid out like a clone, so that ccache sees the relative paths of `nox -s build`.
+        source, drafts = Path(folder, "source"), Path(folder, "dist")
+        name = folder_name(settings["PYTHON"].value)
+        environment = Environment(session, settings["PYTHON"].value, source / ".nox" / name)
         offline = ("--no-index", "--find-links", WHEELHOUSE)
         environment.install(*offline, *BUILD_REQUIREMENTS, *group("wheel"))
-        # The sdist is unpacked and built under TMPDIR, so one search finds any path of the build.
+        # With the temporary files in the folder too, one search finds any path of the build.
         environment.variables["TMPDIR"] = folder
-        drafts, values = Path(folder, "dist"), settings.plain() | {"TEST": "OFF"}
-        environment.run("python", "-m", "build", "--no-isolation", "-o", drafts, *defines(values))
+        frontend = ("python", "-m", "build", "--no-isolation", "-o", drafts)
+        environment.run_quietly(*frontend, "--sdist")
+        (sdist,) = drafts.iterdir()
+        session.run("tar", "-xf", sdist, "-C", source, "--strip-components=1", log=False)
+        session.log(f"Building a wheel from {sdist.name}")
+        values = settings.plain() | {"TEST": "OFF"}
+        environment.run_quietly(
+            *frontend, "--wheel", f"-Cbuild-dir=build/{name}", *defines(values), source
+        )
         (draft,) = drafts.glob("*.whl")
         if settings["TYPE"].value == "Release" and not settings.is_on("BACKTRACE"):
             with zipfile.ZipFile(draft) as archive:

@@ -24,6 +24,13 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs the model hub, which is unreachable: {hub_failure()}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_report_teststatus(report, config):
+    """With -q only failures get a letter: the dots would fill several screens."""
+    category, letter, word = yield
+    return category, letter if report.failed or config.option.verbose >= 0 else "", word
+
+
 @pytest.fixture(autouse=True)
 def check_memory(request, monkeypatch):
     """Property tests run with poisoned and guarded buffers."""
