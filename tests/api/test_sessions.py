@@ -56,7 +56,9 @@ def test_a_token_copies_only_itself():
     token = normal(1, 2, 1, 16)
     for _ in range(20):
         steps = session._core.profile(model._executable.ordered({"x0": token}))
-        moved = [size for _, kernel, _, _, size in steps if kernel not in ("matmul", "attention")]
+        moved = [
+            size for _, kernel, _, _, size, *_ in steps if kernel not in ("matmul", "attention")
+        ]
         assert moved == [2 * token.nbytes] * 3
 
 
