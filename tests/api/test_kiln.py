@@ -179,8 +179,8 @@ def test_options_start_from_the_plain_graph(contents):
     plain = graphkiln.load(contents, optimize=False)
     assert not any(kind.startswith("graphkiln.") for kind in plain._core.operator_types())
     assert_close(results(plain), results(graphkiln.load(contents)), 1e-4)
-    softer = rule("Tanh(x)")(lambda graph, x: graph.add("Softsign", x))
-    assert "Softsign" in graphkiln.load(contents, rules=[softer])._core.operator_types()
+    softer = rule("Tanh(x)")(lambda graph, x: graph.add("Atan", x))
+    assert "Atan" in graphkiln.load(contents, rules=[softer])._core.operator_types()
     assert graphkiln.load(contents).to_onnx() == graphkiln.load(network()).to_onnx()
 
 
@@ -285,12 +285,12 @@ def with_attribute(data, kind, name, value):
         ("WinogradConv", "head_inputs", 2, "miscounts its own inputs"),
         ("Conv", "packed_from", [8, 16, 3, 3], "not packed as its attributes say"),
         ("MatMul", "packed_from", [8, 64], "not packed as its attributes say"),
-        ("Map", "formula", [99, 0, -1, -1], "formula is malformed"),
-        ("Map", "formula", [0, 0, 1, -1], "formula is malformed"),
-        ("Map", "formula", [0, 0, -1, -1], "formula is malformed"),
-        ("Map", "formula", [9, -3, -1, -1], "formula is malformed"),
-        ("Map", "formula", [9, -2, -1, -1], "formula is malformed"),
-        ("Map", "formula", [9, 0, -1, -1] * 17, "formula is malformed"),
+        ("Elementwise", "program", [99, 0, -1, -1], "program is malformed"),
+        ("Elementwise", "program", [0, 0, 1, -1], "program is malformed"),
+        ("Elementwise", "program", [0, 0, -1, -1], "program is malformed"),
+        ("Elementwise", "program", [9, -3, -1, -1], "program is malformed"),
+        ("Elementwise", "program", [9, -2, -1, -1], "program is malformed"),
+        ("Elementwise", "program", [9, 0, -1, -1] * 17, "program is malformed"),
         ("LSTM", "hidden_size", 400, "has shape"),
     ],
 )

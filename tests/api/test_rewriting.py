@@ -180,7 +180,7 @@ def test_a_graph_built_from_nothing():
     ("replace", "message"),
     [
         (lambda g, x: g.add("Nope", x), 'cannot add "Nope"'),
-        (lambda g, x: g.add("graphkiln.Map", x), "not supported"),
+        (lambda g, x: g.add("graphkiln.Elementwise", x), "not supported"),
         (lambda g, x: g.add("Add", x, normal(5)), "do not broadcast"),
         (lambda g, x: g.tidy(), "a rule may only add"),
     ],

@@ -19,7 +19,7 @@ def check_against_portable(model, feeds):
 def test_a_slope_cannot_widen_its_input():
     model, feeds = single("PRelu", normal(2, 3), normal(3), constant=[1])
     check(model, feeds)
-    assert check(fix_shapes(model, feeds), feeds) == ["graphkiln.Map"]
+    assert check(fix_shapes(model, feeds), feeds) == ["graphkiln.Elementwise"]
     with pytest.raises(graphkiln.InputError, match="the slope has shape"):
         run(model, {"x0": normal(2, 1)})
 
@@ -51,10 +51,10 @@ def test_narrow_groups_take_zero_points_of_a_free_size(count):
     check_against_portable(*single("ConvInteger", *operands, constant=[1], group=2))
 
 
-def test_a_formula_is_not_taken_from_a_model():
+def test_a_program_is_not_taken_from_a_model():
     operands = normal(2, 1, 3), normal(1, 4, 3), normal(1, 4, 4)
-    model, feeds = single("RNN", *operands, constant=[1, 2], formula=[0, 2**30, 1, 2])
-    with pytest.raises(graphkiln.ModelError, match='no attribute "formula"'):
+    model, feeds = single("RNN", *operands, constant=[1, 2], program=[0, 2**30, 1, 2])
+    with pytest.raises(graphkiln.ModelError, match='no attribute "program"'):
         run(model, feeds)
 
 

@@ -160,7 +160,7 @@ def test_functions_over_their_whole_range(op_type, function):
     np.testing.assert_allclose(graphkiln.load(model).run(feeds)["y0"], expected, rtol, floor)
 
 
-def test_formulas_over_mixed_layouts():
+def test_programs_over_mixed_layouts():
     model = parse(
         """g (float[3, 70, 90] x, float[90, 70] w, float[3, 1, 1] c) => (y, z) {
             t = Transpose(w)  a = Mul(x, t)  b = Add(a, c)  e = Max(b, t)

@@ -85,7 +85,7 @@ def test_dynamically_quantized_layer(rows, scales):
         bias=normal(75),
     )
     operators = check(model, {"x": normal(rows, 36), "skip": normal(rows, 75)})
-    assert sorted(operators) == ["DynamicQuantizeLinear", INTEGER, "graphkiln.Map"]
+    assert sorted(operators) == ["DynamicQuantizeLinear", "graphkiln.Elementwise", INTEGER]
 
 
 CONVOLUTIONS = [
@@ -175,7 +175,7 @@ def test_residual_network(activation, channels, dtype):
     model.graph.output.add(name="f_")
     feeds = {"x": normal(2, 3, 17, 15)}
     operators = check(model, feeds, tolerance=0)
-    assert not {"graphkiln.Conv", "graphkiln.MatMul", "graphkiln.Map"} & set(operators)
+    assert not {"graphkiln.Conv", "graphkiln.MatMul", "graphkiln.Elementwise"} & set(operators)
     first, *others = (graphkiln.load(model, threads=n).run(feeds)["f_"] for n in (1, 2, 5))
     for other in others:
         np.testing.assert_array_equal(other, first)

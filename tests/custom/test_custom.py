@@ -75,7 +75,7 @@ def test_a_shape_rule_keeps_free_sizes(define):
     model = model_of("s, n = custom.stack <copies = 3> (x) y = Relu(s)", "y, n")
     graph = model._compiler.simplified()
     assert graph.outputs[0].shape == (graph.inputs[0].shape[0] * 3, 3)
-    assert model._core.operator_types() == ["custom.stack", "graphkiln.Map"]
+    assert model._core.operator_types() == ["custom.stack", "graphkiln.Elementwise"]
     for x in (X, normal(5, 3), normal(0, 3), X):
         assert_close(run(model, x), [np.tile(x, (3, 1)).clip(0), np.array(1)])
     assert_close(run(model_of("y = custom.stack(x, x)")), [np.tile(X, (2, 1))])
@@ -224,7 +224,7 @@ def test_a_kernel_for_a_built_in_operator(define):
     # Where it cannot apply, or does not know an attribute, the node is fused as ever.
     fixed = parse(f"g (float[4, 3] x) => (y) {{ {body} }}")
     for untouched in (graphkiln.load(fixed), model_of(body.replace("(a)", "<alpha = 0.5> (a)"))):
-        assert untouched._core.operator_types() == ["graphkiln.Map"]
+        assert untouched._core.operator_types() == ["graphkiln.Elementwise"]
     assert_close(reference(model.to_onnx(), {"x": other}), run(model, other))
 
 

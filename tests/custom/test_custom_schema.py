@@ -54,7 +54,7 @@ def test_keywords_defaults_and_named_returns():
         ("f(Tensor x, *^) -> Tensor", "expected keyword-only arguments"),
         ("f(Tensor x) -> Tensor y ^z", "expected the end"),
         ("f(Tensor x) -> ()^", "must return a tensor"),
-        ("^graphkiln::Map(Tensor x) -> Tensor", "Graphkiln's own"),
+        ("^graphkiln::Elementwise(Tensor x) -> Tensor", "Graphkiln's own"),
         ("onnx::Relu(Tensor(a^!) x) -> ()", "writes nothing in place"),
     ],
 )

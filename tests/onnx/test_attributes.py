@@ -174,7 +174,7 @@ def test_a_function_is_checked_with_the_attributes_that_it_is_given():
     ("opset", "node"),
     [
         (18, "Softmax<__axis = 0>(x)"),
-        (18, "LayerNormalization<packed_from = [1], formula = [7], axes = [0]>(x, w)"),
+        (18, "LayerNormalization<packed_from = [1], program = [7], axes = [0]>(x, w)"),
         (12, "LayerNormalization<axis = 0>(x, x)"),
         (18, "SimplifiedLayerNormalization<axis = -1, epsilon = 0.1, num_heads = 2>(x, w)"),
         (9, "Constant<value_floats = [1.0], value_kind = 2>()"),
@@ -209,13 +209,13 @@ def test_a_stored_graph_keeps_old_attributes_and_loses_strays(tmp_path):
     model.opset_import[2].version = 1
 
     def add_stray(graph):
-        graph.replace(graph.outputs[1], graph.add("Neg", graph.inputs[1], formula=[7]))
+        graph.replace(graph.outputs[1], graph.add("Neg", graph.inputs[1], program=[7]))
 
     compiler = graphkiln.load(model, passes=[add_stray])._compiler
     kiln.save(tmp_path / "m.kiln", compiler, None)
-    assert b"formula" in (tmp_path / "m.kiln").read_bytes()
+    assert b"program" in (tmp_path / "m.kiln").read_bytes()
     stored = graphkiln.load(tmp_path / "m.kiln")
-    assert not any("formula" in node.attributes for node in stored._compiler.imported().nodes)
+    assert not any("program" in node.attributes for node in stored._compiler.imported().nodes)
     for loaded in (stored, graphkiln.load(stored.to_onnx())):
         results = loaded.run({"i": [1], "x": [1, 2]})
         assert [x.tolist() for x in results.values()] == [["b"], [-1, -2]]

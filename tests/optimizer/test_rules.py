@@ -65,12 +65,12 @@ def test_inverse_transposes_cancel_and_others_merge():
     ],
 )
 def test_gelu(curve, product):
-    # Float64 has no formulas, so whatever remains there shows the rule's own work.
+    # Float64 has no programs, so whatever remains there shows the rule's own work.
     numbers = {k: v.astype(np.float64) for k, v in NUMBERS.items()}
     body = f"{curve}  gate = Add(c, one)  {product}"
     x = normal(3, 20)
     model = parse(f"g (float[3, 20] x) => (y) {{ {body} }}", **NUMBERS)
-    assert check(model, {"x": x}) == ["graphkiln.Map"]
+    assert check(model, {"x": x}) == ["graphkiln.Elementwise"]
     expected = [y.astype(np.float64) for y in reference(model, {"x": x})]
     model = parse(f"g (double[3, 20] x) => (y) {{ {body} }}", **numbers)
     assert check(model, {"x": x.astype(np.float64)}, expected) == ["Gelu"]
@@ -134,7 +134,7 @@ def test_a_product_absorbs_bias_activation_and_residual():
     body = "p = MatMul(x, w)  q = Add(b, p)  s = Sigmoid(q)  g = Mul(q, s)  y = Add(g, x)"
     weights = {"w": normal(20, 20), "b": normal(20)}
     assert remaining(body, normal(7, 20), **weights) == ["MatMul"]
-    assert remaining(body, normal(7, 20), outputs="y, q", **weights) == ["MatMul", "Map"]
+    assert remaining(body, normal(7, 20), outputs="y, q", **weights) == ["MatMul", "Elementwise"]
 
 
 @pytest.mark.parametrize(

@@ -74,27 +74,40 @@ void write(DType dtype, const Wide* from, void* to, int64_t count, bool saturate
 
 // Going through the widest type of the source's family keeps this linear in the number of types.
 template <class Wide>
-void convert_through(const Tensor& from, const Tensor& to, bool saturate) {
-  parallel_ranges(from.count(), 2, [&](int64_t begin, int64_t end) {
-    std::array<Wide, kChunk> wide;
-    for (int64_t i = begin; i < end; i += kChunk) {
-      const int64_t count = std::min(kChunk, end - i);
-      read(from.dtype, from.at(i), wide.data(), count);
-      write(to.dtype, wide.data(), to.at(i), count, saturate);
-    }
-  });
+void convert_through(DType source, const std::byte* from, DType target, std::byte* to,
+                     int64_t total, bool saturate) {
+  std::array<Wide, kChunk> wide;
+  for (int64_t i = 0; i < total; i += kChunk) {
+    const int64_t count = std::min(kChunk, total - i);
+    read(source, from + i * size_of(source), wide.data(), count);
+    write(target, wide.data(), to + i * size_of(target), count, saturate);
+  }
+}
+
+void expect_convertible(DType source, DType target) {
+  require(is(source, Numbers | Bools) && is(target, Numbers | Bools), "cannot convert ", source,
+          " to ", target);
 }
 
 }  // namespace
 
+void convert(DType source, const void* from, DType target, void* to, int64_t count, bool saturate) {
+  if (source == target) return copy_elements(source, from, to, count);
+  expect_convertible(source, target);
+  const auto through = is(source, Floats)        ? convert_through<double>
+                       : source == DType::UInt64 ? convert_through<uint64_t>
+                                                 : convert_through<int64_t>;
+  through(source, static_cast<const std::byte*>(from), target, static_cast<std::byte*>(to), count,
+          saturate);
+}
+
 void convert(const Tensor& from, const Tensor& to, bool saturate) {
   require(from.count() == to.count(), "cannot convert shape ", from.shape, " to ", to.shape);
   if (from.dtype == to.dtype) return copy_elements(from.dtype, from.data, to.data, from.count());
-  require(is(from.dtype, Numbers | Bools) && is(to.dtype, Numbers | Bools), "cannot convert ",
-          from.dtype, " to ", to.dtype);
-  if (is(from.dtype, Floats)) return convert_through<double>(from, to, saturate);
-  if (from.dtype == DType::UInt64) return convert_through<uint64_t>(from, to, saturate);
-  convert_through<int64_t>(from, to, saturate);
+  expect_convertible(from.dtype, to.dtype);
+  parallel_ranges(from.count(), 2, [&](int64_t begin, int64_t end) {
+    convert(from.dtype, from.at(begin), to.dtype, to.at(begin), end - begin, saturate);
+  });
 }
 
 Tensor converted(const Tensor& tensor, DType dtype) {

@@ -8,12 +8,13 @@
 namespace graphkiln {
 
 Call::Call(const Node& node, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
-           const RunBody* run_body)
+           const RunBody* run_body, std::span<const int64_t> order)
     : node(node),
       attributes(node.attributes),
       inputs_(std::move(inputs)),
       outputs_(std::move(outputs)),
-      run_body_(run_body) {}
+      run_body_(run_body),
+      order_(order) {}
 
 std::vector<Tensor> Call::run() {
   const auto empty = [](const Tensor& t) { return t.data != nullptr && t.count() == 0; };
@@ -43,7 +44,11 @@ std::vector<Tensor> Call::run() {
 }
 
 size_t Call::axis(int64_t fallback) const {
-  return normalize_axis(attributes.integer("axis", fallback), in(0).rank());
+  return place_of(normalize_axis(attributes.integer("axis", fallback), in(0).rank()));
+}
+
+size_t Call::place_of(size_t axis) const {
+  return order_.empty() ? axis : std::ranges::find(order_, axis) - order_.begin();
 }
 
 const Tensor& Call::allocate(size_t output, Shape shape) {

@@ -13,9 +13,10 @@ class Call {
  public:
   using RunBody = std::function<std::vector<Tensor>(const Graph&, std::vector<Tensor>)>;
 
-  // An output whose shape the rule could not tell has a type but no data.
+  // An output whose shape the rule could not tell has a type but no data. `order` is the
+  // permutation by which the operands are transposed, for an operator with `KeepsLayout`.
   Call(const Node& node, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
-       const RunBody* run_body = nullptr);
+       const RunBody* run_body = nullptr, std::span<const int64_t> order = {});
 
   // Runs the node's kernel and returns its outputs.
   std::vector<Tensor> run();
@@ -31,6 +32,8 @@ class Call {
   const Tensor& out(size_t output = 0) const { return outputs_.at(output); }
   // The attribute "axis", counted from the start of the first input's axes.
   size_t axis(int64_t fallback) const;
+  // Where one of the node's axes is among those of the operands.
+  size_t place_of(size_t axis) const;
 
   // For outputs whose shape depends on data. Both also work if the rule did know the shape.
   const Tensor& allocate(size_t output, Shape shape);
@@ -42,6 +45,7 @@ class Call {
  private:
   std::vector<Tensor> inputs_, outputs_;
   const RunBody* run_body_;
+  std::span<const int64_t> order_;
 };
 
 // Whether a node can be computed ahead of a run, given constant inputs.

@@ -24,6 +24,9 @@ enum OpFlags : uint8_t {
   Widens = 1,
   // Equal inputs may give different results, so it is never folded or merged.
   Random = 2,
+  // The kernel takes its operands with their axes in any one order, as an element-wise one does. It
+  // gets the order in which they lie in memory, so that nothing is transposed for it.
+  KeepsLayout = 4,
 };
 
 // Everything about one operator, in the meaning of the newest opset. It either has a shape rule

@@ -12,7 +12,7 @@ namespace {
 
 template <auto Function>
 void combine(Call& call) {
-  dispatch_numbers(call.in(0).dtype, [&]<class T>() {
+  dispatch_numbers(widened(call.in(0).dtype), [&]<class T>() {
     map_elements<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
   });
 }
@@ -29,7 +29,7 @@ Op binary(std::string_view name, void (*kernel)(Call&), void (*infer)(Inference&
   return {.name = name,
           .inputs = {2},
           .types = Numbers,
-          .flags = Widens,
+          .flags = KeepsLayout,
           .infer = infer,
           .kernel = kernel};
 }
@@ -104,18 +104,15 @@ void power(Call& call) {
   const Tensor& exponent = call.in(1);
   const auto real_power = [](auto x, auto y) { return y == 2 ? x * x : std::pow(x, y); };
   if (is(base.dtype, Integers) && is(exponent.dtype, Integers)) {
-    dispatch<int64_t, uint64_t>(base.dtype, [&]<class T>() {
-      dispatch<int64_t, uint64_t>(exponent.dtype, [&]<class E>() {
+    dispatch<int64_t, uint64_t>(widened(base.dtype), [&]<class T>() {
+      dispatch<int64_t, uint64_t>(widened(exponent.dtype), [&]<class E>() {
         map_elements<T, E>(call.out(), integer_power, base, exponent);
       });
     });
-  } else if (base.dtype == DType::Float32 && exponent.dtype == DType::Float32) {
+  } else if (widened(base.dtype) == DType::Float32 && widened(exponent.dtype) == DType::Float32) {
     map_elements<float, float>(call.out(), real_power, base, exponent);
   } else {
-    const Tensor result = Tensor::empty(DType::Float64, call.out().shape);
-    map_elements<double, double>(result, real_power, converted(base, result.dtype),
-                                 converted(exponent, result.dtype));
-    convert(result, call.out());
+    map_elements<double, double>(call.out(), real_power, base, exponent);
   }
 }
 
@@ -138,9 +135,12 @@ void infer_clip(Inference& rule) {
 }
 
 void clip(Call& call) {
-  dispatch_numbers(call.in(0).dtype, [&]<class T>() {
-    const T low = call.has(1) ? *call.in(1).as<T>() : std::numeric_limits<T>::lowest();
-    const T high = call.has(2) ? *call.in(2).as<T>() : std::numeric_limits<T>::max();
+  dispatch_numbers(widened(call.in(0).dtype), [&]<class T>() {
+    const auto bound = [&](size_t input, T none) {
+      return call.has(input) ? *converted(call.in(input), dtype_of<T>).template as<T>() : none;
+    };
+    const T low = bound(1, std::numeric_limits<T>::lowest());
+    const T high = bound(2, std::numeric_limits<T>::max());
     map_elements<T>(call.out(), [=](T x) { return smaller(larger(x, low), high); }, call.in(0));
   });
 }
@@ -187,7 +187,7 @@ const Operators registered{
     {.name = "Clip",
      .inputs = {1, 3},
      .types = Numbers,
-     .flags = Widens,
+     .flags = KeepsLayout,
      .infer = infer_clip,
      .kernel = clip},
 };

@@ -38,15 +38,15 @@ void infer_cast(Inference& rule) { infer_cast_to(rule, target_of(rule.attributes
 void infer_cast_like(Inference& rule) { infer_cast_to(rule, rule.dtype(1)); }
 
 // Rounds the numbers within float8_e8m0's range to powers of two.
-Tensor rounded_to_powers(const Tensor& numbers, bool nearest) {
-  Tensor powers = Tensor::empty(DType::Float64, numbers.shape);
+void round_to_powers(const Tensor& from, const Tensor& to, bool nearest, bool saturate) {
   const auto round = [=](double x) {
     if (!(x >= 0x1p-127 && x <= 0x1p127)) return x;
     const double below = std::ldexp(1.0, std::ilogb(x));
     return nearest && x >= 1.5 * below ? 2 * below : below;
   };
-  map_elements<double>(powers, round, converted(numbers, powers.dtype));
-  return powers;
+  for_each_run({to, DType::Float64, saturate}, {{from, DType::Float64}}, [&](const Run& run) {
+    map_run<double, double>(run, round, std::index_sequence<0>{});
+  });
 }
 
 void cast(Call& call) {
@@ -56,9 +56,10 @@ void cast(Call& call) {
   if (to.dtype == DType::String) return format_numbers(from, to);
   if (from.dtype == DType::String) from = parse_numbers(from, to.dtype);
   const std::string_view mode = round_mode_of(call.attributes);
+  const bool saturate = call.attributes.flag("saturate", true);
   if (to.dtype == DType::Float8E8M0 && mode != "up")
-    from = rounded_to_powers(from, mode == "nearest");
-  convert(from, to, call.attributes.flag("saturate", true));
+    return round_to_powers(from, to, mode == "nearest", saturate);
+  convert(from, to, saturate);
 }
 
 void expand_cast_like(Builder& b) {
@@ -86,8 +87,17 @@ void bit_cast(Call& call) {
 }
 
 const Operators registered{
-    {.name = "BitCast", .types = Tensors & ~Strings, .infer = infer_bit_cast, .kernel = bit_cast},
-    {.name = "Cast", .types = kCastable, .since = 6, .infer = infer_cast, .kernel = cast},
+    {.name = "BitCast",
+     .types = Tensors & ~Strings,
+     .flags = KeepsLayout,
+     .infer = infer_bit_cast,
+     .kernel = bit_cast},
+    {.name = "Cast",
+     .types = kCastable,
+     .flags = KeepsLayout,
+     .since = 6,
+     .infer = infer_cast,
+     .kernel = cast},
     {.name = "CastLike",
      .inputs = {2},
      .types = kCastable,

@@ -12,7 +12,7 @@ namespace {
 
 template <auto Function, class... Ts>
 void combine(Call& call) {
-  dispatch<Ts...>(call.in(0).dtype, [&]<class T>() {
+  dispatch<Ts...>(widened(call.in(0).dtype), [&]<class T>() {
     map_elements<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
   });
 }
@@ -40,7 +40,7 @@ Op comparison(std::string_view name, int types = Numbers) {
   return {.name = name,
           .inputs = {2},
           .types = types,
-          .flags = Widens,
+          .flags = KeepsLayout,
           .infer = infer_comparison<Compare>,
           .kernel = combine<Compare, float, double, int64_t, uint64_t, Others...>};
 }
@@ -82,28 +82,28 @@ std::array<T, kBlock> block_at(const T* data, int64_t step) {
 
 template <class T>
 void select(Call& call) {
-  const bool* flags = call.in(0).as<bool>();
-  const std::array sources{static_cast<const T*>(call.in(2).data),
-                           static_cast<const T*>(call.in(1).data)};
-  auto* result = static_cast<T*>(call.out().data);
-  for_each_run(call.out(), std::array{&call.in(2), &call.in(1), &call.in(0)}, [&](const Run& run) {
+  for_each_run({call.out()}, {{call.in(2)}, {call.in(1)}, {call.in(0)}}, [](const Run& run) {
+    const auto* flags = static_cast<const uint8_t*>(run.operands[2]);
+    const std::array sources{static_cast<const T*>(run.operands[0]),
+                             static_cast<const T*>(run.operands[1])};
+    auto* result = static_cast<T*>(run.result);
     int64_t i = 0;
     if constexpr (std::is_integral_v<T>) {
       const auto block = [&]<class Element>(const Element* data, size_t operand) {
-        return block_at(data + run.offsets[operand] + i * run.steps[operand], run.steps[operand]);
+        return block_at(data + i * run.steps[operand], run.steps[operand]);
       };
       for (; i + kBlock <= run.count; i += kBlock) {
-        const auto chooses = block(reinterpret_cast<const uint8_t*>(flags), 2);
+        const auto chooses = block(flags, 2);
         const auto chosen = block(sources[1], 1);
         auto blend = block(sources[0], 0);
         for (int64_t j = 0; j < kBlock; ++j)
           blend[j] ^= (blend[j] ^ chosen[j]) & -static_cast<T>(chooses[j] != 0);
-        std::memcpy(result + run.first + i, &blend, sizeof blend);
+        std::memcpy(result + i, &blend, sizeof blend);
       }
     }
     for (; i < run.count; ++i) {
-      const size_t side = flags[run.offsets[2] + i * run.steps[2]] ? 1 : 0;
-      result[run.first + i] = sources[side][run.offsets[side] + i * run.steps[side]];
+      const size_t side = flags[i * run.steps[2]] != 0 ? 1 : 0;
+      result[i] = sources[side][i * run.steps[side]];
     }
   });
 }
@@ -124,6 +124,7 @@ Op boolean(std::string_view name) {
   return {.name = name,
           .inputs = {2},
           .types = Bools,
+          .flags = KeepsLayout,
           .infer = infer_broadcast,
           .kernel = combine<Function, bool>};
 }
@@ -140,13 +141,13 @@ Op bitwise(std::string_view name, size_t inputs, void (*kernel)(Call&),
   return {.name = name,
           .inputs = {inputs},
           .types = Integers,
-          .flags = Widens,
+          .flags = KeepsLayout,
           .infer = infer,
           .kernel = kernel};
 }
 
 void bitwise_not(Call& call) {
-  dispatch<int64_t, uint64_t>(call.in(0).dtype, [&]<class T>() {
+  dispatch<int64_t, uint64_t>(widened(call.in(0).dtype), [&]<class T>() {
     map_elements<T>(call.out(), std::bit_not{}, call.in(0));
   });
 }
@@ -178,11 +179,20 @@ const Operators registered{
     comparison<std::less_equal{}>("LessOrEqual"),
     comparison<std::greater{}>("Greater"),
     comparison<std::greater_equal{}>("GreaterOrEqual"),
-    {.name = "Where", .inputs = {3}, .types = Bools, .infer = infer_where, .kernel = where},
+    {.name = "Where",
+     .inputs = {3},
+     .types = Bools,
+     .flags = KeepsLayout,
+     .infer = infer_where,
+     .kernel = where},
     boolean<std::logical_and{}>("And"),
     boolean<std::logical_or{}>("Or"),
     boolean<std::not_equal_to{}>("Xor"),
-    {.name = "Not", .types = Bools, .infer = infer_same_shape, .kernel = logical_not},
+    {.name = "Not",
+     .types = Bools,
+     .flags = KeepsLayout,
+     .infer = infer_same_shape,
+     .kernel = logical_not},
     bitwise("BitwiseAnd", 2, combine_bits<std::bit_and{}>),
     bitwise("BitwiseOr", 2, combine_bits<std::bit_or{}>),
     bitwise("BitwiseXor", 2, combine_bits<std::bit_xor{}>),

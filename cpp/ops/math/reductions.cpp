@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-#include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
+#include "ops/support/broadcast.h"
 #include "ops/support/rows.h"
 #include "ops/support/scalar_math.h"
 
@@ -49,36 +49,42 @@ void infer_product(Inference& rule) {
 }
 
 template <class T>
-using Row = std::span<const T>;
+using Row = WidenedRow<T>;
 
+// Reduces in the type `computed`, which is one of `Ts`.
 template <auto Reduce, class... Ts>
-void reduce_into(Call& call, const Tensor& input, const Tensor& output) {
+void reduce_as(Call& call, DType computed) {
   const Ints axes = call.has(1) ? call.in(1).to_ints() : Ints{};
+  const Tensor& input = call.in(0);
+  const Tensor& output = call.out();
   const Rows rows = Rows::reading(input, reduced_axes(axes, input.rank(), call.attributes));
-  dispatch<Ts...>(input.dtype, [&]<class T>() {
-    T* results = output.as<T>();
-    rows.for_each([&](int64_t i) { results[i] = static_cast<T>(Reduce(Row<T>(rows.row<T>(i)))); });
+  dispatch<Ts...>(computed, [&]<class T>() {
+    rows.for_each([&](int64_t i) {
+      const auto result = static_cast<T>(Reduce(rows.widened_row<T>(i)));
+      if (output.dtype == computed) {
+        static_cast<T*>(output.data)[i] = result;
+      } else {
+        convert(computed, &result, output.dtype, output.at(i), 1);
+      }
+    });
   });
 }
 
-template <auto Reduce>
+template <auto Reduce, class... Others>
 void reduce(Call& call) {
-  reduce_into<Reduce, float, double, int64_t, uint64_t>(call, call.in(0), call.out());
+  reduce_as<Reduce, float, double, int64_t, uint64_t, Others...>(call, widened(call.in(0).dtype));
 }
 
 // For functions of real numbers, whose results are truncated if the input holds integers.
 template <auto Reduce>
 void reduce_reals(Call& call) {
-  if (call.in(0).dtype == DType::Float32)
-    return reduce_into<Reduce, float>(call, call.in(0), call.out());
-  const Tensor results = Tensor::empty(DType::Float64, call.out().shape);
-  reduce_into<Reduce, double>(call, converted(call.in(0), results.dtype), results);
-  convert(results, call.out());
+  const DType dtype = call.in(0).dtype;
+  reduce_as<Reduce, float, double>(call, is(dtype, Floats) ? widened(dtype) : DType::Float64);
 }
 
 template <class T, class Result>
 Result fold(Row<T> row, Result result, const auto& combine) {
-  cancellable_for(std::ssize(row), [&](int64_t i) { result = combine(result, row[i]); });
+  row.for_each([&](T x) { result = combine(result, x); });
   return result;
 }
 
@@ -97,9 +103,9 @@ constexpr auto log_sum = [](auto row) { return std::log(sum(row)); };
 
 constexpr auto mean = []<class T>(Row<T> row) {
   if constexpr (std::is_integral_v<T>) {
-    return row.empty() ? 0 : static_cast<T>(sum(row)) / static_cast<T>(row.size());
+    return row.length == 0 ? 0 : static_cast<T>(sum(row)) / static_cast<T>(row.length);
   } else {
-    return sum(row) / static_cast<double>(row.size());
+    return sum(row) / static_cast<double>(row.length);
   }
 };
 
@@ -119,36 +125,17 @@ constexpr auto log_sum_exp = []<class T>(Row<T> row) -> double {
 template <auto Reduce, bool Highest>
 void reduce_extreme(Call& call) {
   const Tensor& output = call.out();
-  const Tensor wide = widened(output.dtype) == output.dtype
-                          ? output
-                          : Tensor::empty(widened(output.dtype), output.shape);
-  reduce_into<Reduce, float, double, int64_t, uint64_t, bool>(
-      call, converted(call.in(0), wide.dtype), wide);
-  if (wide.dtype == output.dtype) return;
-  if (call.in(0).count() == 0 && is(output.dtype, Integers)) {
-    const int64_t range = int64_t{1} << bits_of(output.dtype);
-    const int64_t lowest = is(output.dtype, Signed) ? -range / 2 : 0;
-    std::ranges::fill(wide.span<int64_t>(), Highest ? lowest + range - 1 : lowest);
-  }
-  convert(wide, output);
+  if (call.in(0).count() > 0 || !is(output.dtype, Integers) || bits_of(output.dtype) == 64)
+    return reduce<Reduce, bool>(call);
+  const int64_t range = int64_t{1} << bits_of(output.dtype);
+  const int64_t lowest = is(output.dtype, Signed) ? -range / 2 : 0;
+  const Tensor end = Tensor::scalar(Highest ? lowest + range - 1 : lowest);
+  map_elements<int64_t>(output, std::identity{}, end);
 }
 
-Op reduction(std::string_view name, void (*kernel)(Call&),
+Op reduction(std::string_view name, void (*kernel)(Call&), int types = Numbers,
              void (*infer)(Inference&) = infer_reduce) {
-  return {.name = name,
-          .inputs = {1, 2},
-          .types = Numbers,
-          .flags = Widens,
-          .infer = infer,
-          .kernel = kernel};
-}
-
-Op extreme(std::string_view name, void (*kernel)(Call&)) {
-  return {.name = name,
-          .inputs = {1, 2},
-          .types = Numbers | Bools,
-          .infer = infer_reduce,
-          .kernel = kernel};
+  return {.name = name, .inputs = {1, 2}, .types = types, .infer = infer, .kernel = kernel};
 }
 
 void infer_position(Inference& rule) {
@@ -164,35 +151,39 @@ void find_position(Call& call) {
   const bool last = call.attributes.flag("select_last_index");
   const Rows rows = Rows::reading(call.in(0), only(call.axis(0)));
   auto* positions = call.out().as<int64_t>();
-  dispatch_numbers(call.in(0).dtype, [&]<class T>() {
+  dispatch_numbers(widened(call.in(0).dtype), [&]<class T>() {
     const auto beats = [](T a, T b) { return Beats(a, b) || (is_nan(a) && !is_nan(b)); };
     rows.for_each([&](int64_t index) {
-      const auto row = rows.row<T>(index);
-      int64_t best = 0;
-      cancellable_for(std::ssize(row), [&](int64_t i) {
-        if (last ? !beats(row[best], row[i]) : beats(row[i], row[best])) best = i;
+      T best{};
+      int64_t i = 0;
+      int64_t position = 0;
+      rows.widened_row<T>(index).for_each([&](T x) {
+        if (i == 0 || (last ? !beats(best, x) : beats(x, best))) {
+          best = x;
+          position = i;
+        }
+        ++i;
       });
-      positions[index] = best;
+      positions[index] = position;
     });
   });
 }
 
 Op position(std::string_view name, void (*kernel)(Call&)) {
-  return {
-      .name = name, .types = Numbers, .flags = Widens, .infer = infer_position, .kernel = kernel};
+  return {.name = name, .types = Numbers, .infer = infer_position, .kernel = kernel};
 }
 
 const Operators registered{
     reduction("ReduceSum", reduce<sum>),
     reduction("ReduceMean", reduce<mean>),
-    reduction("ReduceProd", reduce<multiplied>, infer_product),
+    reduction("ReduceProd", reduce<multiplied>, Numbers, infer_product),
     reduction("ReduceL1", reduce<sum_of_magnitudes>),
     reduction("ReduceSumSquare", reduce<sum_of_squares>),
     reduction("ReduceL2", reduce_reals<euclidean_norm>),
     reduction("ReduceLogSum", reduce_reals<log_sum>),
     reduction("ReduceLogSumExp", reduce_reals<log_sum_exp>),
-    extreme("ReduceMax", reduce_extreme<largest, false>),
-    extreme("ReduceMin", reduce_extreme<smallest, true>),
+    reduction("ReduceMax", reduce_extreme<largest, false>, Numbers | Bools),
+    reduction("ReduceMin", reduce_extreme<smallest, true>, Numbers | Bools),
     position("ArgMax", find_position<std::greater{}>),
     position("ArgMin", find_position<std::less{}>),
 };

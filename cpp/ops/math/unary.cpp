@@ -1,10 +1,10 @@
-// Functions of one element: elementary functions, rounding, tests and activations.
-
-#include <numbers>
+// Functions of one element: elementary functions, rounding and tests. Activations that can be
+// written in terms of these are in activations.cpp.
 
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
+#include "ops/math/activations.h"
 #include "ops/support/broadcast.h"
 #include "ops/support/scalar_math.h"
 
@@ -15,15 +15,15 @@ template <int Accepted = Floats>
 void apply(Call& call, const auto& function) {
   const auto body = [&]<class T>() { map_elements<T>(call.out(), function, call.in(0)); };
   if constexpr (Accepted == Floats) {
-    dispatch_floats(call.in(0).dtype, body);
+    dispatch_floats(widened(call.in(0).dtype), body);
   } else {
-    dispatch_numbers(call.in(0).dtype, body);
+    dispatch_numbers(widened(call.in(0).dtype), body);
   }
 }
 
 Op unary(std::string_view name, void (*kernel)(Call&), int types = Floats,
          void (*infer)(Inference&) = infer_same_shape) {
-  return {.name = name, .types = types, .flags = Widens, .infer = infer, .kernel = kernel};
+  return {.name = name, .types = types, .flags = KeepsLayout, .infer = infer, .kernel = kernel};
 }
 
 // The function is made anew: Clang 19 confuses different files' lambdas if they are referred to as
@@ -54,94 +54,6 @@ void is_inf(Call& call) {
 
 constexpr auto sign = []<class T>(T x) { return x == 0 || is_nan(x) ? x : T(x > 0 ? 1 : -1); };
 constexpr auto relu = []<class T>(T x) { return larger(x, T{0}); };
-constexpr auto softplus = []<class T>(T x) { return log_add_exp(x, T{0}); };
-constexpr auto sigmoid = [](auto x) {
-  const auto small = std::exp(-std::abs(x));
-  return (x < 0 ? small : 1) / (1 + small);
-};
-
-template <class T>
-T clamp_to_unit(T x) {
-  return smaller(relu(x), T{1});
-}
-
-bool approximates(const Attributes& attributes) {
-  const std::string_view mode = attributes.text("approximate", "none");
-  require(mode == "none" || mode == "tanh", "approximate cannot be ", quote(mode));
-  return mode == "tanh";
-}
-
-void infer_gelu(Inference& rule) {
-  approximates(rule.attributes);
-  infer_same_shape(rule);
-}
-
-// Both forms avoid 1 + erf and 1 + tanh, which cancel for negative x.
-void gelu(Call& call) {
-  if (!approximates(call.attributes)) {
-    return apply(call,
-                 []<class T>(T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<T>); });
-  }
-  apply(call, []<class T>(T x) {
-    constexpr auto slope = T(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
-    return x * sigmoid(slope * (x + T(0.044715) * x * x * x));
-  });
-}
-
-void leaky_relu(Call& call) {
-  const float alpha = call.attributes.real("alpha", 0.01F);
-  apply(call, [=](auto x) { return x < 0 ? alpha * x : x; });
-}
-
-void thresholded_relu(Call& call) {
-  const float alpha = call.attributes.real("alpha", 1);
-  apply(call, [=](auto x) { return x > alpha ? x : 0; });
-}
-
-void scaled_elu(Call& call, float alpha, float gamma) {
-  apply(call, [=](auto x) { return gamma * (x < 0 ? alpha * std::expm1(x) : x); });
-}
-
-void elu(Call& call) { scaled_elu(call, call.attributes.real("alpha", 1), 1); }
-
-void selu(Call& call) {
-  scaled_elu(call, call.attributes.real("alpha", 1.6732632F),
-             call.attributes.real("gamma", 1.050701F));
-}
-
-void celu(Call& call) {
-  const float alpha = call.attributes.real("alpha", 1);
-  apply(call, [=](auto x) { return x < 0 ? alpha * std::expm1(x / alpha) : x; });
-}
-
-void hard_sigmoid(Call& call) {
-  const float alpha = call.attributes.real("alpha", 0.2F);
-  const float beta = call.attributes.real("beta", 0.5F);
-  apply(call, [=](auto x) { return clamp_to_unit(alpha * x + beta); });
-}
-
-void shrink(Call& call) {
-  const float bias = call.attributes.real("bias", 0);
-  const float limit = call.attributes.real("lambd", 0.5F);
-  apply(call, [=](auto x) { return x < -limit ? x + bias : x > limit ? x - bias : 0; });
-}
-
-// For the functions of real numbers that the standard also allows on integers.
-void expand_integers(Builder& b) {
-  const DType dtype = b.in(0)->fact.dtype;
-  if (!is(dtype, Integers)) return;
-  b.replace(b.cast(b.op(b.node.type, {b.cast(b.in(0), DType::Float64)}, b.attributes), dtype));
-}
-
-Op with_integers(Op op) {
-  op.types = Numbers;
-  op.expand = expand_integers;
-  // Without a shape, integer constants are not folded by the kernel ahead of the expansion.
-  op.infer = [](Inference& rule) {
-    if (!is(rule.dtype(0), Integers)) infer_same_shape(rule);
-  };
-  return op;
-}
 
 void expand_swish(Builder& b) {
   Value* x = b.in(0);
@@ -196,19 +108,7 @@ const Operators registered{
     unary("IsInf", is_inf, Floats, infer_test),
 
     unary<relu, Numbers>("Relu"),
-    unary<sigmoid>("Sigmoid"),
-    unary<softplus>("Softplus"),
-    unary<[](auto x) { return x / (1 + std::abs(x)); }>("Softsign"),
-    unary<[](auto x) { return x * std::tanh(softplus(x)); }>("Mish"),
-    unary<[](auto x) { return x * clamp_to_unit((x + 3) / 6); }>("HardSwish"),
-    unary("Celu", celu),
-    unary("Elu", elu),
-    unary("Gelu", gelu, Floats, infer_gelu),
-    unary("HardSigmoid", hard_sigmoid),
-    unary("LeakyRelu", leaky_relu),
-    unary("Selu", selu),
-    unary("ThresholdedRelu", thresholded_relu),
-    with_integers(unary("Shrink", shrink)),
+    unary<[](auto x) { return primitives::sigmoid(x); }>("Sigmoid"),
     {.name = "Swish", .types = Floats, .expand = expand_swish},
     {.name = "SwiGLU",
      .inputs = {2},

@@ -68,30 +68,47 @@ void infer_dequantize(Inference& rule) {
   check_scale_shape(rule);
 }
 
-// Calls `body(element, parameter)` with the index of each element and that of its scale.
-void for_each_scaled(const Call& call, auto body) {
-  const Tensor& x = call.in(0);
-  if (call.in(1).count() == 1) {
-    return parallel_ranges(x.count(), 4, [&](int64_t begin, int64_t end) {
-      const auto local = body;  // stores through a byte pointer cannot alias a copy
-      for (int64_t i = begin; i < end; ++i) local(i, 0);
-    });
-  }
-  const AxisSplit split(x.shape, call.axis(1));
-  const int64_t block = call.attributes.integer("block_size", 0);
+// Finds the indices of the scales of `count` elements, from `first` on.
+void find_scales(const AxisSplit& split, int64_t block, int64_t first, int64_t count,
+                 int64_t* indices) {
   const int64_t blocks = block > 0 ? (split.length - 1) / block + 1 : 0;
-  const int64_t step = block > 0 ? 1 : 0;
-  parallel_ranges(split.outer * split.length, 4 * split.inner, [&](int64_t begin, int64_t end) {
-    int64_t outer = begin / split.length;
-    int64_t along = begin % split.length;
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t first = block > 0 ? (outer * blocks + along / block) * split.inner : along;
-      cancellable_for(split.inner,
-                      [&](int64_t i) { body(row * split.inner + i, first + i * step); });
-      if (++along == split.length) {
-        along = 0;
-        ++outer;
-      }
+  int64_t outer = first / split.inner / split.length;
+  int64_t along = first / split.inner % split.length;
+  for (int64_t i = 0, inner = first % split.inner; i < count; inner = 0) {
+    const int64_t start = block > 0 ? (outer * blocks + along / block) * split.inner : along;
+    for (; inner < split.inner && i < count; ++inner)
+      indices[i++] = start + (block > 0 ? inner : 0);
+    if (++along == split.length) {
+      along = 0;
+      ++outer;
+    }
+  }
+}
+
+constexpr int64_t kPiece = 512;
+
+// Converts the input to `Real` a piece at a time, lets `body(values, scale_indices)` change the
+// values, and converts them to the output's type.
+template <class Real>
+void map_scaled(const Call& call, DType precision,
+                FunctionRef<void(std::span<Real>, const int64_t*)> body) {
+  const Tensor& x = call.in(0);
+  const Tensor& y = call.out();
+  std::optional<AxisSplit> split;
+  if (call.in(1).count() != 1) split.emplace(x.shape, call.axis(1));
+  const int64_t block = call.attributes.integer("block_size", 0);
+  const bool saturate = call.attributes.flag("saturate", true);
+  parallel_ranges(x.count(), 4, [&](int64_t begin, int64_t end) {
+    std::array<int64_t, kPiece> indices{};
+    std::array<Real, kPiece> values;
+    std::array<Real, kPiece> rounded;
+    for (int64_t first = begin; first < end; first += kPiece) {
+      const int64_t count = std::min(kPiece, end - first);
+      if (split) find_scales(*split, block, first, count, indices.data());
+      convert(x.dtype, x.at(first), precision, rounded.data(), count);
+      convert(precision, rounded.data(), dtype_of<Real>, values.data(), count);
+      body(std::span(values).first(count), indices.data());
+      convert(dtype_of<Real>, values.data(), y.dtype, y.at(first), count, saturate);
     }
   });
 }
@@ -120,43 +137,37 @@ void quantize(Call& call) {
   const Tensor& y = call.out();
   const DType precision = precision_of(call);
   const DType wide = widened(precision);
-  const Tensor x = converted(converted(call.in(0), precision), wide);
   const Tensor scales = converted(converted(call.in(1), precision), wide);
   const Tensor zeros = zero_points(call, wide);
   dispatch_floats(wide, [&]<class Real>() {
     const auto levels = static_cast<Real>(int64_t{1} << bits_of(y.dtype));
     const Real low = is(y.dtype, Signed) ? -levels / 2 : 0;
     const Real high = low + levels - 1;
-    const Real* from = x.as<Real>();
     const Real* scale = scales.as<Real>();
     const Real* zero = zeros.as<Real>();
-    if (precision == wide && is(y.dtype, Integers) && bits_of(y.dtype) == 8) {
-      return for_each_scaled(call, [=, to = static_cast<uint8_t*>(y.data)](int64_t i, int64_t p) {
-        to[i] = static_cast<int>(to_level(from[i] / scale[p], zero[p], low, high));
-      });
-    }
-    Tensor result = Tensor::empty(wide, x.shape);
-    Real* to = result.as<Real>();
-    for_each_scaled(call, [=](int64_t i, int64_t p) { to[i] = from[i] / scale[p]; });
-    if (precision != wide) convert(converted(result, precision), result);
-    for_each_scaled(call, [=, whole = is(y.dtype, Integers)](int64_t i, int64_t p) {
+    const bool whole = is(y.dtype, Integers);
+    map_scaled<Real>(call, precision, [=](std::span<Real> x, const int64_t* p) {
+      for (size_t i = 0; i < x.size(); ++i) x[i] /= scale[p[i]];
+      if (precision != wide) {
+        std::array<Real, kPiece> rounded;
+        convert(wide, x.data(), precision, rounded.data(), std::ssize(x));
+        convert(precision, rounded.data(), wide, x.data(), std::ssize(x));
+      }
       // Subtracting keeps the sign of a zero.
-      to[i] = whole ? to_level(to[i], zero[p], low, high) : to[i] - (0 - zero[p]);
+      for (size_t i = 0; i < x.size(); ++i)
+        x[i] = whole ? to_level(x[i], zero[p[i]], low, high) : x[i] - (0 - zero[p[i]]);
     });
-    convert(result, y, call.attributes.flag("saturate", true));
   });
 }
 
 void dequantize(Call& call) {
-  const Tensor& y = call.out();
-  const Tensor result = y.dtype == DType::Float32 ? y : Tensor::empty(DType::Float32, y.shape);
-  convert(call.in(0), result);
   const Tensor scales = converted(call.in(1), DType::Float32);
   const Tensor zeros = zero_points(call, DType::Float32);
-  for_each_scaled(call,
-                  [to = result.as<float>(), scale = scales.as<float>(), zero = zeros.as<float>()](
-                      int64_t i, int64_t p) { to[i] = (to[i] - zero[p]) * scale[p]; });
-  if (result.data != y.data) convert(result, y);
+  const float* scale = scales.as<float>();
+  const float* zero = zeros.as<float>();
+  map_scaled<float>(call, DType::Float32, [=](std::span<float> x, const int64_t* p) {
+    for (size_t i = 0; i < x.size(); ++i) x[i] = (x[i] - zero[p[i]]) * scale[p[i]];
+  });
 }
 
 void infer_dynamic_quantize(Inference& rule) {
@@ -197,16 +208,19 @@ const Operators registered{
     {.name = "QuantizeLinear",
      .inputs = {2, 3},
      .types = Numbers,
+     .flags = KeepsLayout,
      .infer = infer_quantize,
      .kernel = quantize},
     {.name = "DequantizeLinear",
      .inputs = {2, 3},
      .types = Numbers,
+     .flags = KeepsLayout,
      .infer = infer_dequantize,
      .kernel = dequantize},
     {.name = "DynamicQuantizeLinear",
      .outputs = {1, 3},
      .types = Floats,
+     .flags = KeepsLayout,
      .infer = infer_dynamic_quantize,
      .kernel = dynamic_quantize},
     {.name = "com.microsoft.QuantizeLinear", .inputs = {2, 3}, .expand = expand_as_standard},

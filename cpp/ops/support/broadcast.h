@@ -11,36 +11,56 @@
 
 namespace graphkiln {
 
-// Consecutive elements of a result, and where each operand holds its side of them.
-struct Run {
-  static constexpr size_t kMostOperands = 4;
-  int64_t first, count;
-  std::array<int64_t, kMostOperands> offsets, steps;
+// A rectangle in the last two axes of some layouts of one shape.
+struct Tile {
+  int64_t plane, row, column, rows, columns;
+
+  int64_t offset_in(const Layout& layout) const {
+    const size_t outer = layout.rank() - 2;
+    return offset_of(layout, plane, outer) + row * layout.strides[outer] +
+           column * layout.strides.back();
+  }
 };
 
-// Covers `result` with runs, in parallel, broadcasting the operands to its shape.
-void for_each_run(const Tensor& result, std::span<const Tensor* const> operands,
+// Covers a shape of two axes or more with tiles of at most `size` elements, in parallel.
+void for_each_tile(const Shape& shape, int64_t size, int64_t element_work,
+                   FunctionRef<void(const Tile&)> body);
+
+// A tensor, and the type in which a kernel sees its elements.
+struct Widened {
+  const Tensor& tensor;
+  DType dtype = tensor.dtype;
+  bool saturate = true;  // as for `convert`, if it is a result
+};
+
+// Consecutive elements of a result, and each operand's side of them.
+struct Run {
+  static constexpr size_t kMostOperands = 4;
+  int64_t count;
+  void* result;
+  std::array<const void*, kMostOperands> operands;
+  std::array<int64_t, kMostOperands> steps;  // one, or zero for an element that is repeated
+};
+
+// Covers `result` with runs, in parallel, broadcasting the operands to its shape. Elements are
+// converted a run at a time.
+void for_each_run(const Widened& result, std::initializer_list<Widened> operands,
                   FunctionRef<void(const Run&)> body);
 
-template <class... Ts, class Result, size_t... I>
-void map_run(Run run, Result* to, const auto& function, const Tensor* const* operands,
-             std::index_sequence<I...>) {
-  const std::array<const void*, sizeof...(I)> from{operands[I]->data...};
-  for (int64_t i = 0; i < run.count; ++i) {
-    to[run.first + i] =
-        function(static_cast<const Ts*>(from[I])[run.offsets[I] + i * run.steps[I]]...);
-  }
+template <class Result, class... Ts, size_t... I>
+void map_run(Run run, const auto& function, std::index_sequence<I...>) {
+  auto* to = static_cast<Result*>(run.result);
+  for (int64_t i = 0; i < run.count; ++i)
+    to[i] = function(static_cast<const Ts*>(run.operands[I])[i * run.steps[I]]...);
 }
 
-// Sets each element of `result` to `function` of the broadcast operands' elements, whose types are
+// Sets each element of `result` to `function` of the broadcast operands' elements, converted to
 // `Ts`. The result may be one of the operands.
 template <class... Ts>
 void map_elements(const Tensor& result, const auto& function, const auto&... operands) {
-  (operands.expect(dtype_of<Ts>), ...);
-  auto* to = result.as<std::decay_t<decltype(function(Ts{}...))>>();
-  const std::array tensors{&operands...};
-  for_each_run(result, tensors, [&](const Run& run) {
-    map_run<Ts...>(run, to, function, tensors.data(), std::index_sequence_for<Ts...>{});
+  using Result = std::decay_t<decltype(function(Ts{}...))>;
+  for_each_run({result, dtype_of<Result>}, {{operands, dtype_of<Ts>}...}, [&](const Run& run) {
+    map_run<Result, Ts...>(run, function, std::index_sequence_for<Ts...>{});
   });
 }
 

@@ -1,12 +1,39 @@
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "base/function_ref.h"
-#include "base/tensor/tensor.h"
+#include "base/system/cancellation.h"
+#include "base/tensor/convert.h"
 #include "ops/support/axes.h"
 
 namespace graphkiln {
+
+// Consecutive elements of any type, read as `T`. They are converted a piece at a time.
+template <class T>
+struct WidenedRow {
+  DType dtype;
+  const std::byte* data;
+  int64_t length;
+
+  // Calls `body` with each element in order.
+  void for_each(auto&& body) const {
+    constexpr int64_t kPiece = 2048;
+    std::array<T, kPiece> converted;
+    for (int64_t begin = 0; begin < length; begin += kPiece) {
+      if (begin > 0) check_cancelled();
+      const int64_t count = std::min(kPiece, length - begin);
+      const T* piece = converted.data();
+      if (dtype == dtype_of<T>) {
+        piece = reinterpret_cast<const T*>(data) + begin;
+      } else {
+        convert(dtype, data + begin * size_of(dtype), dtype_of<T>, converted.data(), count);
+      }
+      for (int64_t i = 0; i < count; ++i) body(piece[i]);
+    }
+  }
+};
 
 // A tensor as contiguous rows that run along some of its axes, one for each position on the others.
 // It works on a transposed copy unless those axes are the last.
@@ -20,6 +47,10 @@ class Rows {
   template <class T>
   std::span<T> row(int64_t index) const {
     return {rows_.as<T>() + index * length_, static_cast<size_t>(length_)};
+  }
+  template <class T>
+  WidenedRow<T> widened_row(int64_t index) const {
+    return {rows_.dtype, rows_.at(index * length_), length_};
   }
   // Calls `body` with each row's index, in parallel.
   void for_each(FunctionRef<void(int64_t)> body) const;

@@ -58,10 +58,25 @@ void infer_pad(Inference& rule) {
   rule.set_shape(std::move(shape));
 }
 
+// Pads `x` to the shape of `y`. An absent or empty `fill` is zero.
+void pad(const Attributes& attributes, const Tensor& x, const Ints& before, const Tensor& fill,
+         const Tensor& y) {
+  const bool filled = fill && fill.count() > 0;
+  require(!filled || fill.count() == 1, "its constant value must be one element");
+  std::vector<AxisIndices> picks(x.rank());
+  for (size_t axis = 0; axis < x.rank(); ++axis)
+    picks[axis] = sources(x.shape[axis], before[axis], y.shape[axis], mode_of(attributes));
+  take_per_axis(x, picks, filled ? fill : Tensor::zeros(x.dtype, {}), y);
+}
+
 void pad_as_listed(Call& call) {
-  const auto given = [&](size_t input) { return call.has(input) ? call.in(input) : Tensor{}; };
-  const Ints before = leading_pads(call.in(1), given(3), call.in(0).rank());
-  pad(call.attributes, call.in(0), before, given(2), call.out());
+  const Tensor& x = call.in(0);
+  const Ints axes = call.has(3) ? normalized_axes(call.in(3).to_ints(), x.rank())
+                                : first_integers(std::ssize(x.shape));
+  const Ints amounts = call.in(1).to_ints();
+  Ints before(x.rank());
+  for (size_t i = 0; i < axes.size(); ++i) before[call.place_of(axes[i])] = amounts[i];
+  pad(call.attributes, x, before, call.has(2) ? call.in(2) : Tensor{}, call.out());
 }
 
 void infer_center_crop_pad(Inference& rule) {
@@ -83,7 +98,11 @@ void center_crop_pad(Call& call) {
 }
 
 const Operators registered{
-    {.name = "Pad", .inputs = {2, 4}, .infer = infer_pad, .kernel = pad_as_listed},
+    {.name = "Pad",
+     .inputs = {2, 4},
+     .flags = KeepsLayout,
+     .infer = infer_pad,
+     .kernel = pad_as_listed},
     {.name = "CenterCropPad",
      .inputs = {2},
      .infer = infer_center_crop_pad,
@@ -91,25 +110,6 @@ const Operators registered{
 };
 
 }  // namespace
-
-Ints leading_pads(const Tensor& pads, const Tensor& axes, size_t rank) {
-  const Ints listed =
-      axes ? normalized_axes(axes.to_ints(), rank) : first_integers(static_cast<int64_t>(rank));
-  const Ints amounts = pads.to_ints();
-  Ints before(rank);
-  for (size_t i = 0; i < listed.size(); ++i) before[listed[i]] = amounts[i];
-  return before;
-}
-
-void pad(const Attributes& attributes, const Tensor& x, const Ints& before, const Tensor& fill,
-         const Tensor& y) {
-  const bool filled = fill && fill.count() > 0;
-  require(!filled || fill.count() == 1, "its constant value must be one element");
-  std::vector<AxisIndices> picks(x.rank());
-  for (size_t axis = 0; axis < x.rank(); ++axis)
-    picks[axis] = sources(x.shape[axis], before[axis], y.shape[axis], mode_of(attributes));
-  take_per_axis(x, picks, filled ? fill : Tensor::zeros(x.dtype, {}), y);
-}
 
 Ints pad_sources(const Attributes& attributes, int64_t size, int64_t before, int64_t length) {
   return sources(size, before, length, mode_of(attributes)).indices();

@@ -5,12 +5,6 @@
 
 namespace graphkiln {
 
-// What a Pad adds ahead of each axis. Its `axes` may be absent.
-Ints leading_pads(const Tensor& pads, const Tensor& axes, size_t rank);
-// Pads `x` to the shape of `y`. An absent or empty `fill` is zero.
-void pad(const Attributes& attributes, const Tensor& x, const Ints& before, const Tensor& fill,
-         const Tensor& y);
-
 // For each of `length` outputs along an axis, its input, or `kOutside` for the constant.
 Ints pad_sources(const Attributes& attributes, int64_t size, int64_t before, int64_t length);
 

@@ -34,6 +34,14 @@ int inner_axis(const Layout& layout) {
   return axis;
 }
 
+// With leading axes of size one, up to the rank of `shape`.
+View with_rank(View view, const Shape& shape) {
+  const size_t added = shape.size() - std::min(view.rank(), shape.size());
+  view.shape.insert(view.shape.begin(), added, 1);
+  view.strides.insert(view.strides.begin(), added, 0);
+  return view;
+}
+
 }  // namespace
 
 Segment Binder::bind(const Schedule& schedule, size_t begin, std::span<const Slot> slots,
@@ -178,31 +186,39 @@ void Binder::bind_views(Inference& rule) {
 
 void Binder::bind_portable() {
   if (node().op->kernel == nullptr) unsupported("it has no kernel for these operands");
-  Launch launch{.kernel = "portable"};
+  Ints present;
+  for (size_t i = 0; i < entry_->inputs.size(); ++i) {
+    if (has(i) && in(i).dtype != DType::Undefined) present.push_back(static_cast<int64_t>(i));
+  }
+  const bool keeps = (node().op->flags & KeepsLayout) != 0 && !state(entry_->outputs[0]).pending;
+  Launch launch = keeps ? elementwise("portable", present) : Launch{.kernel = "portable"};
+  const Ints order = keeps ? launch.writes[0].order() : Ints{};
   // Tensors that lack only their addresses. Those without an operand have no address to get.
+  const auto tensor_of = [&](const View& view) -> Tensor {
+    return {view.dtype, view.rank() == order.size() ? view.transposed(order).shape : view.shape};
+  };
   std::vector<Tensor> inputs(entry_->inputs.size());
   std::vector<Tensor> outputs(entry_->outputs.size());
   std::vector<int> late_slots;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!has(i) || in(i).dtype == DType::Undefined) continue;
-    const View& view = launch.reads.emplace_back(dense_input(i));
-    inputs[i] = {view.dtype, view.shape, nullptr, nullptr};
+  for (size_t i = 0; i < present.size(); ++i) {
+    if (!keeps) launch.reads.push_back(dense_input(present[i]));
+    inputs[present[i]] = tensor_of(launch.reads[i]);
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const bool late = state(entry_->outputs[i]).pending;
     late_slots.push_back(late ? entry_->outputs[i] : -1);
-    outputs[i].dtype = out(i).dtype;
-    if (!late) outputs[i].shape = launch.writes.emplace_back(output(i)).shape;
+    if (!late && (!keeps || i > 0)) launch.writes.push_back(output(i));
+    outputs[i] = late ? Tensor{out(i).dtype} : tensor_of(launch.writes.back());
   }
   launch.run = [&node = node(), inputs = std::move(inputs), outputs = std::move(outputs),
-                late_slots = std::move(late_slots)](const Frame& frame) {
+                late_slots = std::move(late_slots), order](const Frame& frame) {
     std::vector<Tensor> reads = inputs;
     std::vector<Tensor> writes = outputs;
     void* const* address = frame.operands;
     for (Tensor& tensor : reads) tensor.data = tensor ? *address++ : nullptr;
     for (size_t i = 0; i < writes.size(); ++i)
       writes[i].data = late_slots[i] < 0 ? *address++ : nullptr;
-    writes = Call(node, std::move(reads), std::move(writes), frame.run_body).run();
+    writes = Call(node, std::move(reads), std::move(writes), frame.run_body, order).run();
     for (size_t i = 0; i < writes.size(); ++i) {
       if (late_slots[i] < 0) continue;
       frame.slots[late_slots[i]] = {writes[i].data != nullptr ? std::move(writes[i]) : Tensor{}};
@@ -302,6 +318,33 @@ View Binder::spaced_output(size_t index, const Ints& order) {
   if (!view) return output(index, order);
   set_output(index, view);
   return view;
+}
+
+Launch Binder::elementwise(std::string_view kernel, const Ints& inputs, bool strided,
+                           const View& anchor) {
+  const Shape shape = output_shape();
+  Launch launch{.kernel = kernel};
+  for (const int64_t i : inputs)
+    launch.reads.push_back(with_rank(i < 0 ? anchor : input(i), shape));
+  const auto whole = std::ranges::find_if(launch.reads, [&](const View& view) {
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] != 1 && (view.shape[axis] == 1 || view.strides[axis] == 0)) return false;
+    }
+    return view.rank() == shape.size();
+  });
+  const Ints order = whole != launch.reads.end() ? whole->order() : Ints{};
+  launch.writes = {strided ? spaced_output(0, order) : output(0, order)};
+  const int inner = inner_axis(launch.writes[0]);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    View& view = launch.reads[i];
+    const auto is_usable = [&] {
+      return view.shape[inner] == 1 || uint64_t(view.strides[inner]) < 2;
+    };
+    if (view.count() == 1 || (strided && is_usable())) continue;
+    const bool as_given = inputs[i] >= 0 && input(inputs[i]).rank() == shape.size();
+    view = as_given ? dense_input(inputs[i], order) : dense(view, order);
+  }
+  return launch;
 }
 
 void Binder::set_output(size_t index, View view) {

@@ -64,6 +64,13 @@ class Binder {
   View temporary(DType dtype, const Shape& shape, const Ints& order = {});
   View constant(const Tensor& tensor);
 
+  // The reads and the first write of an element-wise kernel: these inputs, or `anchor` for a
+  // negative index. The result is laid out like the first that is not broadcast, so that a
+  // channel-last region stays so. All are dense in that order, or if `strided` only have an
+  // innermost axis that is contiguous or constant.
+  Launch elementwise(std::string_view kernel, const Ints& inputs = {0}, bool strided = false,
+                     const View& anchor = {});
+
   // For kernels with demands of their own. An output that the node leaves out is a temporary.
   View input_as(size_t index, const Demand& demand);
   View output_as(size_t index, const Demand& demand);

@@ -219,7 +219,7 @@ void AffineSum::bind(Binder& binder) const {
   const View x = binder.dense_input(0, order_of("reads_image", binder.input(0).rank()));
   const Layout y = Layout::dense(shape, order);
   const auto sums = std::make_shared<const RowSums>(Nest(attributes, x, y), y.count());
-  if (formula_of(attributes).empty() && y.count() == x.count() && sums->is_plain_copy()) {
+  if (program_of(attributes).empty() && y.count() == x.count() && sums->is_plain_copy()) {
     return binder.set_output(0, x.with(y));
   }
   Launch launch{.kernel = "affine-sum", .reads = {x}};

@@ -3,7 +3,6 @@
 #include "backends/cpu/conv/depthwise_pooling.h"
 #include "backends/cpu/conv/winograd.h"
 #include "backends/cpu/elementwise/fusion.h"
-#include "backends/cpu/elementwise/map.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -46,7 +45,7 @@ struct Conv {
       const View start = bias ? bias : binder.constant(Tensor::zeros(DType::Float32, {plain[0]}));
       Layout repeated{shape, Ints(shape.size())};
       repeated.strides[1] = 1;
-      return emit_map(binder, start.with(repeated));
+      return emit_program(binder, start.with(repeated));
     }
     const WindowAxis& width = window.axes[2];
     const bool joins_taps =

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/elementwise/map.h"
+#include "backends/cpu/elementwise/fusion.h"
 
 namespace graphkiln::cpu {
 
@@ -24,7 +24,7 @@ Epilogue::Epilogue(Binder& binder, Launch& launch, const Result& result)
   bias_.index = read(result.bias);
   residual_ = {read(result.residual), columns_};
   if (result.residual) launch.overwritable.push_back(residual_.index);
-  const Formula formula = formula_of(binder.attributes());
+  const Instructions program = program_of(binder.attributes());
   const Shape matrix{count_of(shape) / columns_, columns_};
   deferred_ = shape != binder.output_shape();
 
@@ -50,41 +50,42 @@ Epilogue::Epilogue(Binder& binder, Launch& launch, const Result& result)
       !rows.is_dense() && rows.reshape(matrix))
     stride_ = rows.strides[0];
 
-  rest_ = Evaluator(formula, take_register_terms(binder, formula, inputs));
+  rest_ = Evaluator(program, take_post_ops(binder, program, inputs));
   for (const int64_t source : rest_.operands()) {
-    operands_.push_back(source == Term::kAnchor ? Operand{result_, stride_} : inputs[source]);
+    operands_.push_back(source == Instruction::kAnchor ? Operand{result_, stride_}
+                                                       : inputs[source]);
   }
   if (addend_.index >= 0 && std::ranges::count(operands_, addend_.index, &Operand::index) == 0) {
     launch.overwritable.push_back(addend_.index);
   }
 }
 
-// Returns how many leading terms fit a `PostOps`.
-size_t Epilogue::take_register_terms(Binder& binder, const Formula& formula,
-                                     const std::vector<Operand>& inputs) {
-  int64_t sum = Term::kAnchor;
-  for (size_t i = 0; i < formula.size(); sum = Term::result_of(i++)) {
-    const auto& [opcode, sources] = formula[i];
-    if (count_uses(formula, sum) != 1 || (sources[0] != sum && sources[1] != sum)) return i;
+// Returns how many leading instructions fit a `PostOps`.
+size_t Epilogue::take_post_ops(Binder& binder, const Instructions& program,
+                               const std::vector<Operand>& inputs) {
+  int64_t sum = Instruction::kAnchor;
+  for (size_t i = 0; i < program.size(); sum = Instruction::result_of(i++)) {
+    const auto& [op, sources] = program[i];
+    if (count_uses(program, sum) != 1 || (sources[0] != sum && sources[1] != sum)) return i;
     const auto is_number = [&](int64_t source) {
       return source >= 0 && binder.in(source).constant && binder.in(source).constant.count() == 1;
     };
-    if (opcode == Opcode::Clip && is_number(sources[1]) && is_number(sources[2])) {
+    if (op == "Clip" && is_number(sources[1]) && is_number(sources[2])) {
       low_ = *binder.in(sources[1]).constant.as<float>();
       high_ = *binder.in(sources[2]).constant.as<float>();
       return i + 1;
     }
     const int64_t other = sources[0] == sum ? sources[1] : sources[0];
-    if (opcode != Opcode::Add || other < 0 || inputs[other].repeats || addend_.index >= 0) return i;
+    if (op != "Add" || other < 0 || inputs[other].repeats || addend_.index >= 0) return i;
     (bias_.index < 0 && inputs[other].row_stride == 0 ? bias_ : addend_) = inputs[other];
   }
-  return formula.size();
+  return program.size();
 }
 
 void Epilogue::emit(Binder& binder, Launch launch) const {
   const View anchor = launch.writes[0];
   binder.emit(std::move(launch));
-  if (deferred_) emit_map(binder, anchor);
+  if (deferred_) emit_program(binder, anchor);
 }
 
 PostOps Epilogue::post_ops(const Frame& frame, int64_t row, int64_t column) const {

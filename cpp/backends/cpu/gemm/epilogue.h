@@ -2,14 +2,14 @@
 
 #include <optional>
 
-#include "backends/cpu/elementwise/formula.h"
+#include "backends/cpu/elementwise/program.h"
 #include "backends/cpu/microkernels/post_ops.h"
 #include "runtime/bind/binder.h"
 
 namespace graphkiln::cpu {
 
 // All that happens to an anchor's sums as they are produced: the post-ops that its kernel applies
-// in registers, and then the rest of the node's formula. The result is seen as a row-major matrix.
+// in registers, and then the rest of the node's program. The result is seen as a row-major matrix.
 class Epilogue {
  public:
   struct Result {
@@ -35,7 +35,7 @@ class Epilogue {
   }
   // For the rectangle that starts here.
   PostOps post_ops(const Frame& frame, int64_t row, int64_t column) const;
-  // The rest of the formula, on a rectangle that the kernel has just stored.
+  // The rest of the program, on a rectangle that the kernel has just stored.
   void complete(const Frame& frame, int64_t row, int64_t column, int64_t rows,
                 int64_t columns) const {
     if (!rest_.empty()) evaluate(frame, row, column, rows, columns);
@@ -48,8 +48,8 @@ class Epilogue {
     bool repeats = false;
   };
 
-  size_t take_register_terms(Binder& binder, const Formula& formula,
-                             const std::vector<Operand>& inputs);
+  size_t take_post_ops(Binder& binder, const Instructions& program,
+                       const std::vector<Operand>& inputs);
   void evaluate(const Frame& frame, int64_t row, int64_t column, int64_t rows,
                 int64_t columns) const;
 

@@ -1,7 +1,6 @@
 // MatMul in float32, with constant weights packed at load.
 
 #include "backends/cpu/elementwise/fusion.h"
-#include "backends/cpu/elementwise/map.h"
 #include "backends/cpu/gemm/gemm.h"
 #include "ops/support/axes.h"
 
@@ -49,7 +48,7 @@ struct MatMul {
 
     if (a.shape.back() == 0) {
       const View zero = binder.constant(Tensor::scalar(0.0F));
-      return emit_map(binder, zero.with(zero.broadcast(shape)));
+      return emit_program(binder, zero.with(zero.broadcast(shape)));
     }
     if (a.strides.back() != 1 && a.shape.back() > 1) a = as_matrices(binder.dense_input(0), 0);
     Layout rows = Layout{batch_axes(a.shape), batch_axes(a.strides)}.broadcast(batches);

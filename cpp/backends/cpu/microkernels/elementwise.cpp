@@ -29,19 +29,14 @@ template <class Function, int... I>
   }
 }
 
-struct Routine {
-  ElementRoutines::Apply apply;
-  int arity;
-};
-
 template <class Function>
-Routine routine(Function) {
+constexpr ElementRoutines::Routine routine(const char* name, Function) {
   if constexpr (std::is_invocable_v<Function, Vec>) {
-    return {apply<Function, 0>, 1};
+    return {name, apply<Function, 0>, 1};
   } else if constexpr (std::is_invocable_v<Function, Vec, Vec>) {
-    return {apply<Function, 0, 1>, 2};
+    return {name, apply<Function, 0, 1>, 2};
   } else {
-    return {apply<Function, 0, 1, 2>, 3};
+    return {name, apply<Function, 0, 1, 2>, 3};
   }
 }
 
@@ -56,45 +51,53 @@ GRAPHKILN_INLINE Vec rounded(Vec product) {
   return product;
 }
 
-Routine find(Opcode opcode) {
-  switch (opcode) {
-    case Opcode::Add: return routine([](Vec a, Vec b) { return a + b; });
-    case Opcode::Sub: return routine([](Vec a, Vec b) { return a - b; });
-    case Opcode::Mul: return routine([](Vec a, Vec b) { return a * b; });
-    case Opcode::Div: return routine([](Vec a, Vec b) { return a / b; });
-    case Opcode::Min: return routine([](Vec a, Vec b) { return smaller(a, b); });
-    case Opcode::Max: return routine([](Vec a, Vec b) { return larger(a, b); });
-    case Opcode::PRelu: return routine([](Vec x, Vec slope) { return x < 0 ? x * slope : x; });
-    case Opcode::MulAdd: return routine([](Vec a, Vec b, Vec c) { return rounded(a * b) + c; });
-    case Opcode::Clip:
-      return routine([](Vec x, Vec low, Vec high) { return at_most(at_least(x, low), high); });
-    case Opcode::Neg: return routine([](Vec x) { return -x; });
-    case Opcode::Abs: return routine([](Vec x) { return abs(x); });
-    case Opcode::Sqrt: return routine([](Vec x) { return sqrt(x); });
-    case Opcode::Exp: return routine([](Vec x) { return exp(x); });
-    case Opcode::Log: return routine([](Vec x) { return log(x); });
-    case Opcode::Sin: return routine([](Vec x) { return wave<0>(x); });
-    case Opcode::Cos: return routine([](Vec x) { return wave<1>(x); });
-    case Opcode::Softplus: return routine([](Vec x) { return softplus(x); });
-    case Opcode::RoundToFloat16: return routine([](Vec x) { return round_to_float16(x); });
-    case Opcode::RoundToBFloat16: return routine([](Vec x) { return round_to_bfloat16(x); });
-    case Opcode::Erf: return routine([](Vec x) { return erf(x); });
-    case Opcode::Tanh: return routine([](Vec x) { return tanh(x); });
-    case Opcode::Sigmoid: return routine([](Vec x) { return sigmoid(x); });
-    case Opcode::Gelu: return routine([](Vec x) { return gelu(x); });
-    case Opcode::TanhGelu: return routine([](Vec x) { return tanh_gelu(x); });
-    case Opcode::HardSwish:
-      return routine([](Vec x) { return x * clamp(x * (1.0F / 6) + 0.5F, 0, 1); });
-  }
-  return {};
-}
+constexpr ElementRoutines::Routine kRoutines[] = {
+    routine("Add", [](Vec a, Vec b) { return a + b; }),
+    routine("Sub", [](Vec a, Vec b) { return a - b; }),
+    routine("Mul", [](Vec a, Vec b) { return a * b; }),
+    routine("Div", [](Vec a, Vec b) { return a / b; }),
+    routine("Min", [](Vec a, Vec b) { return smaller(a, b); }),
+    routine("Max", [](Vec a, Vec b) { return larger(a, b); }),
+    routine("PRelu", [](Vec x, Vec slope) { return x < 0 ? x * slope : x; }),
+    routine("MulAdd", [](Vec a, Vec b, Vec c) { return rounded(a * b) + c; }),
+    routine("Clip", [](Vec x, Vec low, Vec high) { return at_most(at_least(x, low), high); }),
+    routine("Neg", [](Vec x) { return -x; }),
+    routine("Abs", [](Vec x) { return abs(x); }),
+    routine("Sqrt", [](Vec x) { return sqrt(x); }),
+    routine("Exp", [](Vec x) { return exp(x); }),
+    routine("Log", [](Vec x) { return log(x); }),
+    routine("Sin", [](Vec x) { return wave<0>(x); }),
+    routine("Cos", [](Vec x) { return wave<1>(x); }),
+    routine("Softplus", [](Vec x) { return softplus(x); }),
+    routine("RoundToFloat16", [](Vec x) { return round_to_float16(x); }),
+    routine("RoundToBFloat16", [](Vec x) { return round_to_bfloat16(x); }),
+    routine("Erf", [](Vec x) { return erf(x); }),
+    routine("Tanh", [](Vec x) { return tanh(x); }),
+    routine("Sigmoid", [](Vec x) { return sigmoid(x); }),
+    routine("Gelu", [](Vec x) { return gelu(x); }),
+    routine("TanhGelu", [](Vec x) { return tanh_gelu(x); }),
+    routine("HardSwish", [](Vec x) { return x * clamp(x * (1.0F / 6) + 0.5F, 0, 1); }),
+    routine("Expm1", [](Vec x) { return expm1(x); }),
+    routine("Log1p", [](Vec x) { return x == 0 ? x : log1p(x); }),
+    routine("Erfc", [](Vec x) { return erfc(x); }),
+    routine("Round", [](Vec x) { return round(x); }),
+    routine("Floor", [](Vec x) { return floor(x); }),
+    routine("Ceil", [](Vec x) { return -floor(-x); }),
+    routine("Sign", [](Vec x) { return abs(x) > 0 ? with_sign_of(splat(1), x) : x; }),
+    routine("Pow", [](Vec x, Vec y) { return pow(x, y); }),
+    // Truth is a mask of all ones.
+    routine("Less", [](Vec a, Vec b) { return from_bits(a < b); }),
+    routine("LessOrEqual", [](Vec a, Vec b) { return from_bits(a <= b); }),
+    routine("Equal", [](Vec a, Vec b) { return from_bits(a == b); }),
+    routine("Where", [](Vec mask, Vec a, Vec b) { return bits(mask) != 0 ? a : b; }),
+};
 
 }  // namespace
 
 template <>
 ElementRoutines ElementRoutines::built_for<kIsa>() {
-  return {[](Opcode opcode) { return cpu::find(opcode).apply; },
-          [](Opcode opcode) { return cpu::find(opcode).arity; }};
+  constexpr ElementRoutines kTable{kRoutines};
+  return kTable;
 }
 
 }  // namespace graphkiln::cpu

@@ -1,36 +1,10 @@
 #pragma once
 
+#include <span>
+
 #include "backends/cpu/microkernels/isa.h"
 
 namespace graphkiln::cpu {
-
-enum class Opcode : uint8_t {
-  Add,
-  Sub,
-  Mul,
-  Div,
-  Min,
-  Max,
-  PRelu,
-  MulAdd,
-  Clip,
-  Neg,
-  Abs,
-  Sqrt,
-  Exp,
-  Erf,
-  Tanh,
-  Sigmoid,
-  Gelu,
-  TanhGelu,
-  HardSwish,
-  Log,
-  Sin,
-  Cos,
-  Softplus,
-  RoundToFloat16,
-  RoundToBFloat16,
-};
 
 // An operand over a rectangle of elements. Along a row it is contiguous, or one repeated number.
 struct Strip {
@@ -39,11 +13,16 @@ struct Strip {
   bool repeats;
 };
 
+// The instructions of element-wise programs. An opcode is an index into `all`.
 struct ElementRoutines {
   using Apply = void (*)(const Strip* operands, float* out, int64_t out_stride, int64_t rows,
                          int64_t columns);
-  Apply (*find)(Opcode);
-  int (*arity)(Opcode);  // zero for a number that is no opcode
+  struct Routine {
+    const char* name;  // that of the ONNX operator, if there is one
+    Apply apply;
+    int arity;
+  };
+  std::span<const Routine> all;
 
   template <Isa>
   static ElementRoutines built_for();

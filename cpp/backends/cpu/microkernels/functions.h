@@ -57,6 +57,12 @@ GRAPHKILN_INLINE Vec exp(Vec x) {
   return scaled(scaled(near, half), whole - (half - kRounder) + kRounder);
 }
 
+GRAPHKILN_INLINE Vec expm1(Vec x) {
+  const Vec near_zero = x * polynomial(x, 1.0F, 1 / 2.0F, 1 / 6.0F, 1 / 24.0F, 1 / 120.0F,
+                                       1 / 720.0F, 1 / 5040.0F, 1 / 40320.0F);
+  return abs(x) < 0.5F ? near_zero : exp(x) - 1;
+}
+
 GRAPHKILN_INLINE Vec sigmoid(Vec x) {
   const Vec small = decay(-abs(x));
   return (x < 0 ? small : splat(1)) / (1 + small);
@@ -82,6 +88,8 @@ GRAPHKILN_INLINE Vec erf(Vec x) {
       x * polynomial(x * x, 1.12837899F, -0.376107752F, 0.112460762F, -0.0244011972F);
   return abs(x) < 0.5F ? near_zero : with_sign_of(1 - 2 * normal_tail(abs(x) * 1.41421356F), x);
 }
+
+GRAPHKILN_INLINE Vec erfc(Vec x) { return x > 0 ? 2 * normal_tail(x * 1.41421356F) : 1 - erf(x); }
 
 GRAPHKILN_INLINE Vec gelu(Vec x) {
   const Vec tail = normal_tail(abs(x));
@@ -129,11 +137,23 @@ GRAPHKILN_INLINE Vec wave(Vec x) {
   });
 }
 
-GRAPHKILN_INLINE Vec softplus(Vec x) {
-  const Vec small = decay(-abs(x));
-  const Vec sum = 1 + small;
-  // The last term makes up for what rounding the sum lost.
-  return at_least(x, Vec{}) + (log(sum) + (small - (sum - 1)) / sum);
+GRAPHKILN_INLINE Vec log1p(Vec x) {
+  const Vec sum = 1 + x;
+  const Vec lost = (x - (sum - 1)) / sum;  // by rounding the sum
+  return log(sum) + (lost == lost ? lost : Vec{});
+}
+
+GRAPHKILN_INLINE Vec softplus(Vec x) { return at_least(x, Vec{}) + log1p(decay(-abs(x))); }
+
+GRAPHKILN_INLINE Vec round(Vec x) {
+  return abs(x) < 0x1p23F ? with_sign_of((abs(x) + 0x1p23F) - 0x1p23F, x) : x;
+}
+GRAPHKILN_INLINE Vec floor(Vec x) { return round(x) > x ? round(x) - 1 : round(x); }
+
+// exp(y * log(x)) would magnify the logarithm's error.
+GRAPHKILN_INLINE Vec pow(Vec x, Vec y) {
+  for (int i = 0; i < kLanes; ++i) x[i] = y[i] == 2 ? x[i] * x[i] : __builtin_powf(x[i], y[i]);
+  return x;
 }
 
 GRAPHKILN_INLINE Vec sqrt(Vec x) {

@@ -63,7 +63,7 @@ bool bind_norm(Binder& binder) {
   return true;
 }
 
-// Reductions and formulas keep an image's layout, where a kernel on rows would have to transpose
+// Reductions and programs keep an image's layout, where a kernel on rows would have to transpose
 // it.
 Value* lower_instance_norm(Builder& b, const Match& m) {
   Value* x = m["x"];

@@ -62,7 +62,7 @@ void IntegerGemm::infer(Inference& rule) const {
   weights.check(
       {is_conv() && is_depthwise(shape, groups) ? Operands::U8xI8Depthwise : Operands::U8xI8});
   const auto is_byte = [](int32_t zero) { return zero >= 0 && zero <= UINT8_MAX; };
-  require(result == DType::Float32 || !rule.attributes.has("formula"), "its formula has no reals");
+  require(result == DType::Float32 || !rule.attributes.has("program"), "its program has no reals");
   require(result == DType::UInt8
               ? is_byte(requantization.own.zero) && is_byte(requantization.sum.zero)
               : !rule.has(kResidual) && (result == DType::Float32 || result == DType::Int32),
@@ -164,7 +164,7 @@ IntegerGemmDraft::IntegerGemmDraft(const Node& node)
 
 Value* IntegerGemmDraft::build(Builder& b) const {
   Attributes all = as_anchor(attributes, kInputs);
-  if (result != DType::Float32) all.erase("formula");
+  if (result != DType::Float32) all.erase("program");
   return build_node<IntegerGemm>(b, *this, inputs, std::move(all))[0];
 }
 

@@ -25,14 +25,6 @@ void for_parts(int64_t total, FunctionRef<void(int64_t, int64_t, int64_t)> body)
   });
 }
 
-// An element-wise launch that keeps the layout of its first input.
-Launch elementwise(Binder& binder, std::string_view kernel) {
-  const Ints order = binder.input(0).order();
-  return {.kernel = kernel,
-          .reads = {binder.dense_input(0, order)},
-          .writes = {binder.output(0, order)}};
-}
-
 template <bool quantizes>
 bool bind_linear(Binder& binder) {
   const DType real = quantizes ? binder.in(0).dtype : binder.out().dtype;
@@ -42,7 +34,7 @@ bool bind_linear(Binder& binder) {
       binder.attributes().integer("precision", 0) > static_cast<int64_t>(real)) {
     return false;
   }
-  Launch launch = elementwise(binder, quantizes ? "quantize" : "dequantize");
+  Launch launch = binder.elementwise(quantizes ? "quantize" : "dequantize");
   launch.reads.push_back(binder.input(1));
   launch.reads.push_back(binder.has(2) ? binder.input(2)
                                        : binder.constant(Tensor::zeros(narrow, {})));
@@ -64,7 +56,7 @@ bool bind_linear(Binder& binder) {
 
 bool bind_dynamic(Binder& binder) {
   if (binder.in(0).dtype != DType::Float32 || binder.node().outputs.size() != 3) return false;
-  Launch launch = elementwise(binder, "dynamic-quantize");
+  Launch launch = binder.elementwise("dynamic-quantize");
   launch.writes.push_back(binder.output(1));
   launch.writes.push_back(binder.output(2));
   launch.run = [total = launch.reads[0].count()](const Frame& frame) {
@@ -98,7 +90,7 @@ struct Flip {
   }
 
   void bind(Binder& binder) const {
-    Launch launch = elementwise(binder, "flip");
+    Launch launch = binder.elementwise("flip");
     launch.run = [total = launch.reads[0].count()](const Frame& frame) {
       for_parts(total, [&](int64_t, int64_t i, int64_t count) {
         bytes().flip(frame.at<uint8_t>(0) + i, frame.at<uint8_t>(1) + i, count);

@@ -91,7 +91,7 @@ Value* lower(Builder& b, const Match& m) {
   inputs[kResetWeights] = direct < width ? packed_columns(direct, size, node.reset) : nullptr;
   inputs[kBias] = direct < width ? b.constant(Tensor::of(reset_bias)) : nullptr;
   Attributes attributes = b.attributes;
-  attributes.erase("formula");  // not to be taken from a model
+  attributes.erase("program");  // not to be taken from a model
   b.replace(build_node(b, node, inputs, attributes, b.node.outputs.size()));
   return b.results()[0];
 }

@@ -1,6 +1,6 @@
-// Activation functions.
+// Activation functions, from their definitions.
 
-#include <numbers>
+#include "ops/math/activations.h"
 
 #include "backends/device/lowering.h"
 
@@ -20,85 +20,74 @@ Array sigmoid(const Array& x) {
       {[&] { return map("Sigmoid", {x}); }, [&] { return reciprocal(exp(-x) + 1); }});
 }
 
-Array exp_minus_one(const Array& x) {
-  return x.emitter->either({[&] { return map("Expm1", {x}); }, [&] { return exp(x) + -1.0; }});
+Array prelu(const Array& x, const Array& slope) { return relu(x) + negative_part(x) * slope; }
+
+Array clamp(Array x, double low, double high) {
+  if (low == -INFINITY && high == 0) return negative_part(x);
+  if (low > -INFINITY) x = low == 0 ? relu(x) : map("Maximum", {x, like(x, low)});
+  return high < INFINITY ? map("Minimum", {x, like(x, high)}) : x;
 }
 
-// In a form that cannot overflow.
-Array softplus(const Array& x) {
-  const Array small = exp(-abs(x));
-  return relu(x) +
-         x.emitter->either({[&] { return map("Log1p", {small}); }, [&] { return log(small + 1); }});
+// The device's own operator if it has that.
+Array own_or(const char* name, const Array& x, FunctionRef<Array()> other) {
+  return x.emitter->either({[&] { return map(name, {x}); }, other});
 }
 
-Array clamped_to_unit(const Array& x) { return map("Minimum", {relu(x), like(x, 1)}); }
-
-Array elu(const Array& x, double alpha, double inner_scale = 1) {
-  return relu(x) + exp_minus_one(negative_part(x) * inner_scale) * alpha;
+Array primitive(const Expression::Step& step, const std::vector<Array>& operands) {
+  const std::string_view op = step.op;
+  const Array& x = operands.front();
+  const Array& y = operands.back();
+  if (op == "Add") return x + y;
+  if (op == "Sub") return x - y;
+  if (op == "Mul") return x * y;
+  if (op == "Div") return step.number(1) != nullptr ? x * (1 / *step.number(1)) : x / y;
+  if (op == "Neg") return -x;
+  if (op == "Abs") return abs(x);
+  if (op == "Sqrt") return sqrt(x);
+  if (op == "Less") return less(x, y);
+  if (op == "Where") return where(x, operands[1], y);
+  if (op == "Clip") return clamp(x, step.numbers[0], step.numbers[1]);
+  if (op == "PRelu") return prelu(x, y);
+  if (op == "Sigmoid") return sigmoid(x);
+  if (op == "Expm1") return own_or("Expm1", x, [&] { return exp(x) + -1.0; });
+  if (op == "Log1p") return own_or("Log1p", x, [&] { return log(x + 1); });
+  if (op == "Erfc") return own_or("Erfc", x, [&] { return map("Erf", {-x}) + 1; });
+  return map(op.data(), operands);
 }
 
-Array gelu(const Array& x, const Attributes& attributes) {
-  using std::numbers::sqrt2;
-  const bool approximates = attributes.text("approximate", "none") == "tanh";
-  const auto spelt_out = [&] {
-    if (!approximates) return x * 0.5 * (map("Erf", {x * (1 / sqrt2)}) + 1);
-    return x * sigmoid((x + x * x * x * 0.044715) * (2 * sqrt2 * std::numbers::inv_sqrtpi));
-  };
-  const auto whole = [&] { return map("Gelu", {x}, {approximates ? "tanh" : "none"}); };
-  if (approximates) return x.emitter->either({whole, spelt_out});
-  // The other two ways add one to erf, which cancels for negative x.
-  if (x.emitter->can("Erfc", x.dtype) && x.emitter->can("Mul", x.dtype)) {
-    return x * 0.5 * map("Erfc", {x * (-1 / sqrt2)});
-  }
-  return x.emitter->either({whole, spelt_out});
+Array spelt_out(const Array& x) {
+  const Node& node = x.emitter->node;
+  return expression_of(node.type, node.attributes)
+      .evaluate<Array>(x, [&](const Expression::Step& step, const std::vector<Array>& operands) {
+        if (step.op == "Constant") return like(x, step.numbers[0]);
+        return step.fallback ? Array{} : primitive(step, operands);
+      });
 }
 
-Array shrink(const Array& input, const Attributes& attributes) {
-  const Array x = cast(input, is(input.dtype, Floats) ? input.dtype : DType::Float64);
-  const double bias = attributes.real("bias", 0);
-  const double limit = attributes.real("lambd", 0.5F);
-  const Array above = where(less(like(x, limit), x), x + -bias, like(x, 0));
-  return where(less(x, like(x, -limit)), x + bias, above);
+void gelu(Emitter& e) {
+  const Array x = e.in(0);
+  const bool exact = expression_of("Gelu", e.attributes).step().op == "Gelu";
+  // The device's own adds one to erf, which cancels for negative x.
+  if (exact && e.can("Erfc", x.dtype) && e.can("Mul", x.dtype)) return e.give(spelt_out(x));
+  e.give(e.either(
+      {[&] { return map("Gelu", {x}, {exact ? "none" : "tanh"}); }, [&] { return spelt_out(x); }}));
 }
-
-template <Array (*Function)(const Array&, const Attributes&)>
-void apply(Emitter& e) {
-  e.give(Function(e.in(0), e.attributes));
-}
-
-template <auto Function>
-Lowering activation(std::string_view name) {
-  return {name, apply<+Function>, true};
-}
-
-using X = const Array&;
-using With = const Attributes&;
 
 const Lowerings registered{
     {"Relu", [](Emitter& e) { e.give(relu(e.in(0))); }},
     {"Sigmoid", [](Emitter& e) { e.give(sigmoid(e.in(0))); }},
-    {"PRelu", [](Emitter& e) { e.give(relu(e.in(0)) + negative_part(e.in(0)) * e.in(1)); }},
-    {"Gelu", apply<gelu>, true},
-    {"Shrink", apply<shrink>, true},
-    activation<[](X x, With) { return softplus(x); }>("Softplus"),
-    activation<[](X x, With) { return x / (abs(x) + 1); }>("Softsign"),
-    activation<[](X x, With) { return x * map("Tanh", {softplus(x)}); }>("Mish"),
-    activation<[](X x, With) { return x * clamped_to_unit(x * (1.0 / 6) + 0.5); }>("HardSwish"),
-    activation<[](X x, With a) {
-      return clamped_to_unit(x * a.real("alpha", 0.2F) + a.real("beta", 0.5F));
-    }>("HardSigmoid"),
-    activation<[](X x, With a) { return relu(x) + negative_part(x) * a.real("alpha", 0.01F); }>(
-        "LeakyRelu"),
-    activation<[](X x, With a) { return elu(x, a.real("alpha", 1)); }>("Elu"),
-    activation<[](X x, With a) { return elu(x, a.real("alpha", 1), 1.0 / a.real("alpha", 1)); }>(
-        "Celu"),
-    activation<[](X x, With a) {
-      return elu(x, a.real("alpha", 1.6732632F)) * a.real("gamma", 1.050701F);
-    }>("Selu"),
-    activation<[](X x, With a) {
-      return where(less(like(x, a.real("alpha", 1)), x), x, like(x, 0));
-    }>("ThresholdedRelu"),
+    {"PRelu", [](Emitter& e) { e.give(prelu(e.in(0), e.in(1))); }},
+    {"Gelu", gelu, true},
 };
+
+[[maybe_unused]] const bool derived = [] {
+  for (const Activation& activation : activations()) {
+    if (find_lowering(activation.op.name) != nullptr) continue;
+    const Lowerings added{
+        {activation.op.name, [](Emitter& e) { e.give(spelt_out(e.in(0))); }, true}};
+  }
+  return true;
+}();
 
 }  // namespace
 }  // namespace graphkiln::device
