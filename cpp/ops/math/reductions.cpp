@@ -56,17 +56,9 @@ template <auto Reduce, class... Ts>
 void reduce_as(Call& call, DType computed) {
   const Ints axes = call.has(1) ? call.in(1).to_ints() : Ints{};
   const Tensor& input = call.in(0);
-  const Tensor& output = call.out();
   const Rows rows = Rows::reading(input, reduced_axes(axes, input.rank(), call.attributes));
   dispatch<Ts...>(computed, [&]<class T>() {
-    rows.for_each([&](int64_t i) {
-      const auto result = static_cast<T>(Reduce(rows.widened_row<T>(i)));
-      if (output.dtype == computed) {
-        static_cast<T*>(output.data)[i] = result;
-      } else {
-        convert(computed, &result, output.dtype, output.at(i), 1);
-      }
-    });
+    rows.reduce<T, T>(call.out(), [](Row<T> row) { return static_cast<T>(Reduce(row)); });
   });
 }
 
@@ -150,21 +142,20 @@ template <auto Beats>
 void find_position(Call& call) {
   const bool last = call.attributes.flag("select_last_index");
   const Rows rows = Rows::reading(call.in(0), only(call.axis(0)));
-  auto* positions = call.out().as<int64_t>();
   dispatch_numbers(widened(call.in(0).dtype), [&]<class T>() {
     const auto beats = [](T a, T b) { return Beats(a, b) || (is_nan(a) && !is_nan(b)); };
-    rows.for_each([&](int64_t index) {
+    rows.reduce<T, int64_t>(call.out(), [&](Row<T> row) {
       T best{};
       int64_t i = 0;
       int64_t position = 0;
-      rows.widened_row<T>(index).for_each([&](T x) {
+      row.for_each([&](T x) {
         if (i == 0 || (last ? !beats(best, x) : beats(x, best))) {
           best = x;
           position = i;
         }
         ++i;
       });
-      positions[index] = position;
+      return position;
     });
   });
 }

@@ -105,8 +105,9 @@ void map_scaled(const Call& call, DType precision,
     for (int64_t first = begin; first < end; first += kPiece) {
       const int64_t count = std::min(kPiece, end - first);
       if (split) find_scales(*split, block, first, count, indices.data());
-      convert(x.dtype, x.at(first), precision, rounded.data(), count);
-      convert(precision, rounded.data(), dtype_of<Real>, values.data(), count);
+      const bool rounds = precision != dtype_of<Real>;
+      convert(x.dtype, x.at(first), precision, (rounds ? rounded : values).data(), count);
+      if (rounds) convert(precision, rounded.data(), dtype_of<Real>, values.data(), count);
       body(std::span(values).first(count), indices.data());
       convert(dtype_of<Real>, values.data(), y.dtype, y.at(first), count, saturate);
     }

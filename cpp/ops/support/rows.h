@@ -5,6 +5,7 @@
 
 #include "base/function_ref.h"
 #include "base/system/cancellation.h"
+#include "base/system/thread_pool.h"
 #include "base/tensor/convert.h"
 #include "ops/support/axes.h"
 
@@ -13,13 +14,14 @@ namespace graphkiln {
 // Consecutive elements of any type, read as `T`. They are converted a piece at a time.
 template <class T>
 struct WidenedRow {
+  static constexpr int64_t kPiece = 2048;
+
   DType dtype;
   const std::byte* data;
   int64_t length;
 
   // Calls `body` with each element in order.
   void for_each(auto&& body) const {
-    constexpr int64_t kPiece = 2048;
     std::array<T, kPiece> converted;
     for (int64_t begin = 0; begin < length; begin += kPiece) {
       if (begin > 0) check_cancelled();
@@ -48,10 +50,9 @@ class Rows {
   std::span<T> row(int64_t index) const {
     return {rows_.as<T>() + index * length_, static_cast<size_t>(length_)};
   }
-  template <class T>
-  WidenedRow<T> widened_row(int64_t index) const {
-    return {rows_.dtype, rows_.at(index * length_), length_};
-  }
+  // Sets each element of `output` to `function` of a row, in parallel.
+  template <class T, class Result>
+  void reduce(const Tensor& output, const auto& function) const;
   // Calls `body` with each row's index, in parallel.
   void for_each(FunctionRef<void(int64_t)> body) const;
 
@@ -63,6 +64,29 @@ class Rows {
   Layout transposed_;
   int64_t count_ = 1, length_ = 1;
 };
+
+template <class T, class Result>
+void Rows::reduce(const Tensor& output, const auto& function) const {
+  // Short rows are converted many at a time.
+  constexpr int64_t kPiece = WidenedRow<T>::kPiece;
+  const int64_t batch = kPiece / std::clamp<int64_t>(length_, 1, kPiece);
+  const DType dtype = batch > 1 ? dtype_of<T> : rows_.dtype;
+  parallel_ranges(count_, 4 * length_ + 8, [&](int64_t begin, int64_t end) {
+    std::array<T, kPiece> values;
+    std::array<Result, kPiece> results;
+    for (int64_t first = begin; first < end; first += batch) {
+      const int64_t count = std::min(batch, end - first);
+      const std::byte* data = rows_.at(first * length_);
+      if (dtype != rows_.dtype) {
+        convert(rows_.dtype, data, dtype, values.data(), count * length_);
+        data = reinterpret_cast<const std::byte*>(values.data());
+      }
+      for (int64_t i = 0; i < count; ++i)
+        results[i] = function(WidenedRow<T>{dtype, data + i * length_ * sizeof(T), length_});
+      convert(dtype_of<Result>, results.data(), output.dtype, output.at(first), count);
+    }
+  });
+}
 
 inline AxisSet only(size_t axis) { return AxisSet().set(axis); }
 inline AxisSet axes_from(size_t first) { return AxisSet().set() << first; }
