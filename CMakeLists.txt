@@ -13,7 +13,8 @@ if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let clones share results. Without the sloppiness, ccache passes over whatever
   # uses a precompiled header.
   set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}"
-      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_ctime,include_file_mtime "${CCACHE_PROGRAM}")
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_ctime,include_file_mtime
+      sh "${PROJECT_SOURCE_DIR}/cpp/cmake/fresh_output.sh" "${CCACHE_PROGRAM}")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
