@@ -11,8 +11,9 @@ include(cpp/cmake/options.cmake)
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let clones share results. Without the sloppiness, ccache passes over whatever
-  # uses a precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}"
+  # uses a precompiled header. Depend mode hashes the headers themselves: their preprocessed text
+  # would not show a changed #define.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_DEPEND=1
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_ctime,include_file_mtime
       sh "${PROJECT_SOURCE_DIR}/cpp/cmake/fresh_output.sh" "${CCACHE_PROGRAM}")
 endif()
