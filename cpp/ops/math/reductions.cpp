@@ -145,11 +145,12 @@ void find_position(Call& call) {
   dispatch_numbers(widened(call.in(0).dtype), [&]<class T>() {
     const auto beats = [](T a, T b) { return Beats(a, b) || (is_nan(a) && !is_nan(b)); };
     rows.reduce<T, int64_t>(call.out(), [&](Row<T> row) {
-      T best{};
+      T best = Beats(1, 0) ? kLowest<T> : kHighest<T>;
       int64_t i = 0;
       int64_t position = 0;
       row.for_each([&](T x) {
-        if (i == 0 || (last ? !beats(best, x) : beats(x, best))) {
+        // The first test alone dismisses most elements.
+        if (!Beats(best, x) && (last ? !beats(best, x) : beats(x, best))) {
           best = x;
           position = i;
         }
