@@ -123,12 +123,15 @@ class alignas(64) ThreadTeam::Worker {
   }
 
   // Takes the post back if the worker has not started on it. False while it works.
-  bool recall() { return change(Posted, Spinning) || state_ != Working; }
+  bool recall() { return change(Posted, Missed) || state_ != Working; }
 
-  void rest() { change(Spinning, Asleep); }
+  void rest() {
+    if (!change(Spinning, Asleep)) change(Missed, Asleep);
+  }
 
  private:
-  enum State : int { Asleep, Spinning, Posted, Working };  // NOLINT(performance-enum-size): a futex
+  // NOLINTNEXTLINE(performance-enum-size): a futex is an int
+  enum State : int { Asleep, Spinning, Posted, Missed, Working };
 
   bool change(State from, State to) {
     return state_ == from && state_.compare_exchange_strong(from, to);
@@ -139,7 +142,10 @@ class alignas(64) ThreadTeam::Worker {
     for (unsigned spins = 1; !change(Posted, Working); ++spins) {
       relax(spins);
       if (spins % 256 != 0) continue;
-      if (std::chrono::steady_clock::now() > deadline) rest();
+      const auto now = std::chrono::steady_clock::now();
+      // A worker that came too late for a loop is not idle: the next one is near.
+      if (change(Missed, Spinning)) deadline = now + kSpinTime;
+      if (now > deadline) change(Spinning, Asleep);
       if (state_ != Asleep) continue;
       state_.wait(Asleep);
       deadline = std::chrono::steady_clock::now() + kSpinTime;
