@@ -229,17 +229,15 @@ void AffineSum::bind(Binder& binder) const {
     const int64_t spans = std::ssize(sums->spans);
     parallel_ranges(spans, ceil_div(work, spans), [&](int64_t begin, int64_t end) {
       for (const RowSums::Span& span : std::span(sums->spans).subspan(begin, end - begin)) {
-        routines<WindowRoutines>().average(
-            {.x = frame.at(0),
-             .x_step = span.x_step,
-             .taps = sums->taps.data() + span.first_tap,
-             .tap_count = span.taps,
-             .divisor = 1,
-             .y = static_cast<float*>(epilogue.result(frame, span.row)),
-             .y_step = columns,
-             .pixels = span.rows,
-             .channels = columns,
-             .post_ops = epilogue.post_ops(frame, span.row, 0)});
+        routines<WindowRoutines>().average({.x = frame.at(0),
+                                            .x_step = span.x_step,
+                                            .taps = sums->taps.data() + span.first_tap,
+                                            .tap_count = span.taps,
+                                            .divisor = 1,
+                                            .y = epilogue.result(frame, span.row),
+                                            .pixels = span.rows,
+                                            .channels = columns,
+                                            .post_ops = epilogue.post_ops(frame, span.row, 0)});
         epilogue.complete(frame, span.row, 0, span.rows, columns);
       }
     });

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "backends/cpu/microkernels/quantize.h"
 #include "backends/cpu/microkernels/windows.h"
 #include "base/system/budget_allocator.h"
 #include "base/system/cancellation.h"
@@ -14,7 +13,7 @@
 namespace graphkiln::cpu {
 namespace {
 
-constexpr int64_t kRunElements = 4096, kPoolPixels = 64;
+constexpr int64_t kRunElements = 4096;
 // A wider line is cut into runs only once its result is known to fit in memory.
 constexpr int64_t kWidestKept = 1 << 20;
 // A timeout is noticed only between tasks, and this often while a line is cut.
@@ -106,7 +105,6 @@ class Sweep {
                         .taps = taps,
                         .tap_count = count,
                         .divisor = static_cast<float>(std::max<int64_t>(divisor, 1)),
-                        .y_step = channels,
                         .pixels = run.count,
                         .channels = channels};
         apply(windows, line * width.output + run.first);
@@ -120,10 +118,10 @@ class Sweep {
   BudgetedVector<Run> runs_;
 };
 
-template <WindowRoutines::Apply WindowRoutines::* routine>
+template <DType dtype, WindowRoutines::Apply WindowRoutines::* routine>
 bool bind_pool(Binder& binder) {
   const View x = binder.input(0);
-  if (x.dtype != DType::Float32 || x.rank() > 5 || x.rank() < 3 || binder.node().outputs.size() > 1)
+  if (x.dtype != dtype || x.rank() > 5 || x.rank() < 3 || binder.node().outputs.size() > 1)
     return false;
   const ImageWindow window(binder.attributes(), x.shape,
                            binder.attributes().get<Ints>("kernel_shape"));
@@ -136,50 +134,17 @@ bool bind_pool(Binder& binder) {
                .flops = sweep.operations(),
                .run = [sweep](const Frame& frame) {
                  sweep.run(frame, [&](Windows& windows, int64_t pixel) {
-                   windows.y = frame.at(1) + pixel * windows.channels;
+                   windows.y = frame.at<char>(1) + pixel * windows.channels * size_of(dtype);
                    (routines<WindowRoutines>().*routine)(windows);
                  });
                }});
   return true;
 }
 
-bool bind_byte_max_pool(Binder& binder) {
-  constexpr int64_t kMostTaps = 1024;
-  const View x = binder.input(0);
-  if (x.dtype != DType::UInt8 || x.rank() > 5 || x.rank() < 3 || binder.node().outputs.size() > 1)
-    return false;
-  const auto& kernel = binder.attributes().get<Ints>("kernel_shape");
-  if (std::ranges::max(kernel) > kMostTaps || count_of(kernel) > kMostTaps) return false;
-  const ImageWindow window(binder.attributes(), x.shape, kernel);
-  const Ints order = channels_last(x.rank());
-  const auto run = [window](const Frame& frame) {
-    const int64_t pixels = window.batch * window.output_pixels();
-    const int64_t work = pixels * window.taps() * (window.channels / 16 + 4);
-    parallel_for(ceil_div(pixels, kPoolPixels), work, [&](int64_t task, int thread) {
-      const int64_t first = task * kPoolPixels;
-      const int64_t count = std::min(kPoolPixels, pixels - first);
-      auto* table = frame.scratch<const void*>(thread);
-      locate_taps(window, frame.at(0), 1, frame.at(1), first, count, table);
-      for (int64_t i = 0; i < count; ++i) {
-        routines<QuantizeRoutines>().maximum(table + i, count, window.taps(),
-                                             frame.at<uint8_t>(2) + (first + i) * window.channels,
-                                             window.channels);
-      }
-    });
-  };
-  binder.emit({.kernel = "pool",
-               .reads = {binder.dense_input(0, order),
-                         binder.constant(Tensor::zeros(x.dtype, {window.channels}))},
-               .writes = {binder.output(0, order)},
-               .workspace = kPoolPixels * window.taps() * sizeof(void*),
-               .run = run});
-  return true;
-}
-
 const Registration registered({
-    .kernels = {{"MaxPool", bind_byte_max_pool, 1},
-                {"MaxPool", bind_pool<&WindowRoutines::maximum>},
-                {"AveragePool", bind_pool<&WindowRoutines::average>}},
+    .kernels = {{"MaxPool", bind_pool<DType::UInt8, &WindowRoutines::maximum_of_bytes>, 1},
+                {"MaxPool", bind_pool<DType::Float32, &WindowRoutines::maximum>},
+                {"AveragePool", bind_pool<DType::Float32, &WindowRoutines::average>}},
 });
 
 }  // namespace
@@ -206,7 +171,7 @@ void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias)
   launch.run = [sweep, epilogue](const Frame& frame) {
     sweep.run(frame, [&](Windows& windows, int64_t pixel) {
       windows.weights = frame.at(1);
-      windows.y = static_cast<float*>(epilogue.result(frame, pixel));
+      windows.y = epilogue.result(frame, pixel);
       windows.post_ops = epilogue.post_ops(frame, pixel, 0);
       routines<WindowRoutines>().convolve(windows);
       epilogue.complete(frame, pixel, 0, windows.pixels, windows.channels);

@@ -72,19 +72,28 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
   const int64_t blocks = panels.block > 0 ? ceil_div(panels.depth, panels.block) : 1;
   source.depth_stride = layout.strides[axis];
   source.column_stride = layout.strides.back();
-  parallel_for(matrices_in(layout) * across, layout.count(), [&](int64_t task, int) {
-    const int64_t matrix = task / across;
-    const int64_t column = task % across * width;
-    PanelSource part = source;
-    part.data = static_cast<const char*>(source.data) +
-                (offset_of(layout, matrix, axis) + column * source.column_stride) *
-                    static_cast<int64_t>(size);
-    for (const float** numbers : {&part.scales, &part.zeros}) {
+  // Rows of floats can be packed apart, which lets a very deep panel be shared out and stopped.
+  const int64_t part_depth =
+      panels.kernel->accumulates && source.taps == 1 ? 1 << 16 : panels.depth;
+  const int64_t parts = ceil_div(panels.depth, part_depth);
+  parallel_for(matrices_in(layout) * across * parts, layout.count(), [&](int64_t task, int) {
+    const int64_t matrix = task / parts / across;
+    const int64_t column = task / parts % across * width;
+    const int64_t columns = std::min(width, panels.columns - column);
+    const int64_t first = task % parts * part_depth;
+    const int64_t start = offset_of(layout, matrix, axis) + column * source.column_stride +
+                          first * source.depth_stride;
+    PanelSource from = source;
+    from.data = static_cast<const char*>(source.data) + start * static_cast<int64_t>(size);
+    for (const float** numbers : {&from.scales, &from.zeros}) {
       if (*numbers != nullptr) *numbers += (matrix * panels.columns + column) * blocks;
     }
-    panels.kernel->pack(
-        panels, part, std::min(width, panels.columns - column),
-        static_cast<char*>(to) + matrix * panels.bytes + task % across * panels.panel_bytes);
+    Panels part = panels;
+    part.depth = std::min(part_depth, panels.depth - first);
+    panels.kernel->pack(part, from, columns,
+                        static_cast<char*>(to) + matrix * panels.bytes +
+                            column / width * panels.panel_bytes +
+                            first * padded(columns) * panels.kernel->weight_bits / 8);
   });
 }
 

@@ -39,31 +39,11 @@ using namespace GRAPHKILN_ISA;
   });
 }
 
-// Takes whole vectors of `Size` bytes from `first` on, and leaves the rest to narrower ones.
-template <int Size>
-void maximum(const void* const* rows, int64_t stride, int64_t taps, uint8_t* y, int64_t count,
-             int64_t first = 0) {
-  using Bytes [[gnu::vector_size(Size)]] = uint8_t;
-  for (; first + Size <= count; first += Size) {
-    Bytes most{};
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      Bytes v;
-      __builtin_memcpy(&v, static_cast<const uint8_t*>(rows[tap * stride]) + first, Size);
-      most = v > most ? v : most;
-    }
-    __builtin_memcpy(y + first, &most, Size);
-  }
-  if constexpr (Size > 1) maximum<(Size > 16 ? 16 : 1)>(rows, stride, taps, y, count, first);
-}
-
 }  // namespace
 
 template <>
 QuantizeRoutines QuantizeRoutines::built_for<kIsa>() {
-  return {cpu::range, cpu::quantize, cpu::dequantize, cpu::flip,
-          [](const void* const* rows, int64_t stride, int64_t taps, uint8_t* y, int64_t count) {
-            cpu::maximum<sizeof(Vec)>(rows, stride, taps, y, count);
-          }};
+  return {cpu::range, cpu::quantize, cpu::dequantize, cpu::flip};
 }
 
 }  // namespace graphkiln::cpu

@@ -19,8 +19,6 @@ struct QuantizeRoutines {
   void (*dequantize)(const uint8_t* x, float scale, int zero, int flip, float* y, int64_t count);
   // Flips each sign bit.
   void (*flip)(const uint8_t* x, uint8_t* y, int64_t count);
-  // The largest at each position of `taps` rows, whose addresses lie `stride` apart.
-  void (*maximum)(const void* const* rows, int64_t stride, int64_t taps, uint8_t* y, int64_t count);
 
   template <Isa>
   static QuantizeRoutines built_for();

@@ -16,7 +16,7 @@ GRAPHKILN_INLINE void apply_to_pixels(const Windows& s, int64_t pixel) {
     GRAPHKILN_UNROLL
     for (Vec& result : results) result = splat(kind == Kind::Maximum ? -INFINITY : 0);
     for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
-      const float* x = s.x + (pixel * s.x_step + tap->input + c);
+      const float* x = static_cast<const float*>(s.x) + (pixel * s.x_step + tap->input + c);
       const Vec weight =
           kind == Kind::Convolve ? load(s.weights + tap->weight + c, lanes) : splat(1);
       GRAPHKILN_UNROLL
@@ -29,7 +29,7 @@ GRAPHKILN_INLINE void apply_to_pixels(const Windows& s, int64_t pixel) {
     GRAPHKILN_UNROLL
     for (int p = 0; p < Pixels; ++p) {
       const Vec result = kind == Kind::Average ? results[p] / s.divisor : results[p];
-      store(s.y + (pixel + p) * s.y_step + c,
+      store(static_cast<float*>(s.y) + (pixel + p) * s.channels + c,
             with_post_ops(result, s.post_ops, pixel + p, c, lanes), lanes);
     }
   });
@@ -44,11 +44,31 @@ template <Kind kind>
   for (; pixel < s.pixels; ++pixel) apply_to_pixels<kind, 1>(s, pixel);
 }
 
+// Takes whole vectors of `Size` channels from `first` on, and leaves the rest to narrower ones.
+template <int Size>
+void maximum_of_bytes(const Windows& s, int64_t pixel, int64_t first) {
+  using Bytes [[gnu::vector_size(Size)]] = uint8_t;
+  for (; first + Size <= s.channels; first += Size) {
+    Bytes most{};
+    for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
+      Bytes v;
+      __builtin_memcpy(&v, static_cast<const char*>(s.x) + (pixel * s.x_step + tap->input + first),
+                       Size);
+      most = v > most ? v : most;
+    }
+    __builtin_memcpy(static_cast<char*>(s.y) + pixel * s.channels + first, &most, Size);
+  }
+  if constexpr (Size > 1) maximum_of_bytes<(Size > 16 ? 16 : 1)>(s, pixel, first);
+}
+
 }  // namespace
 
 template <>
 WindowRoutines WindowRoutines::built_for<kIsa>() {
-  return {apply<Kind::Convolve>, apply<Kind::Average>, apply<Kind::Maximum>};
+  return {apply<Kind::Convolve>, apply<Kind::Average>, apply<Kind::Maximum>, [](const Windows& s) {
+            for (int64_t pixel = 0; pixel < s.pixels; ++pixel)
+              cpu::maximum_of_bytes<sizeof(Vec)>(s, pixel, 0);
+          }};
 }
 
 }  // namespace graphkiln::cpu

@@ -11,21 +11,20 @@ struct Windows {
     int64_t input, weight;  // offsets
   };
 
-  const float* x;
+  const void* x;
   int64_t x_step;  // from one output pixel's window to the next
   const Tap* taps;
   int64_t tap_count;
   const float* weights;  // one per tap and channel, for `convolve`
   float divisor;         // for `average`
-  float* y;
-  int64_t y_step;
+  void* y;
   int64_t pixels, channels;
   PostOps post_ops;
 };
 
 struct WindowRoutines {
   using Apply = void (*)(const Windows&);
-  Apply convolve, average, maximum;
+  Apply convolve, average, maximum, maximum_of_bytes;
 
   template <Isa>
   static WindowRoutines built_for();
