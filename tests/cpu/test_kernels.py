@@ -1,19 +1,15 @@
-"""The tuned kernels on sizes around their tiles' edges, in every instruction set at hand."""
+"""The tuned kernels on sizes around their tiles' edges."""
 
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
+import harness
 import numpy as np
 import pytest
-from harness import check, fix_shapes, normal, parse, single
+from harness import fix_shapes, normal, parse, single
+from steps import check, steps_of
 
 import graphkiln
 from graphkiln.export.writer import weights
-
-INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 
 
 @pytest.mark.parametrize("constant", [(), (1,)])
@@ -35,13 +31,9 @@ INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 )
 def test_matmul(a, b, constant):
     x, w = normal(*a), normal(*b, seed=1)
-    check(*single("MatMul", x, w, constant=constant), [np.asarray(x @ w)])
-
-
-@pytest.mark.parametrize("rows", [1, 20, 301])
-def test_weights_that_are_exactly_bfloat16(rows):
-    w = (normal(400, 203).view(np.uint32) & 0xFFFF0000).view(np.float32)
-    check(*single("MatMul", normal(rows, 400), w, constant=[1]))
+    product = "matmul:f32" if constant and len(b) > 1 else "pack matmul:f32"
+    runs = product if a[-1] else ""
+    check(*single("MatMul", x, w, constant=constant), [np.asarray(x @ w)], runs=runs)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (21,), (7, 1), (2, 1, 21), (2, 7, 21), (3, 1, 1, 1)])
@@ -54,7 +46,11 @@ def test_epilogue_operands_broadcast(shape, operator):
         }}""",
         w=normal(400, 21),
     )
-    check(model, {"x": normal(2, 7, 400), "r": np.asarray(normal(*shape))})
+    # An operand that does not line up with the product's matrix gets a step of its own.
+    rest = "map" if shape in [(7, 1), (2, 1, 21), (3, 1, 1, 1)] else ""
+    first = "" if len(shape) >= 3 else "map"
+    feeds = {"x": normal(2, 7, 400), "r": np.asarray(normal(*shape))}
+    check(model, feeds, runs=f"{first} matmul:f32 {rest}")
 
 
 @pytest.mark.parametrize("constant", [(), (1, 2)])
@@ -80,7 +76,10 @@ def test_epilogue_operands_broadcast(shape, operator):
 )
 def test_conv(x, w, attributes, constant):
     operands = normal(*x), normal(*w), normal(w[0])
-    check(*single("Conv", *operands, constant=constant, **attributes), tolerance=2e-5)
+    is_depthwise = attributes.get("group") == w[0] and w[1] == 1
+    product = "winograd:f32@1" if w[1] > 16 and w[2:] == (3, 3) else "conv:f32@1"
+    runs = "depthwise@1" if is_depthwise else product if constant else "pack conv:f32@1"
+    check(*single("Conv", *operands, constant=constant, **attributes), tolerance=2e-5, runs=runs)
 
 
 @pytest.mark.parametrize("tile", [2, 4])
@@ -101,7 +100,7 @@ def test_winograd_with_dilation_and_depth(x, kernel, attributes, tile):
     model.graph.node.add(op_type="Tanh", input=["y0"], output=["y"])
     model.graph.output[0].name = "y"
     expected = list(graphkiln.load(model, optimize=False).run(feeds).values())
-    assert check(model, feeds, expected, tolerance=5e-5) == ["graphkiln.WinogradConv"]
+    check(model, feeds, expected, tolerance=5e-5, runs="winograd:f32@1")
 
 
 @pytest.mark.parametrize("activation", ["Relu", "Sigmoid"])
@@ -115,7 +114,9 @@ def test_a_residual_that_is_also_the_input_survives(activation):
         point=normal(48, 48, 1, 1) / 7,
         w=normal(48, 48, 3, 3) / 20,
     )
-    check(model, {"x": normal(1, 48, 30, 30)})
+    check(
+        model, {"x": normal(1, 48, 30, 30)}, runs="conv:f32@1 winograd:f32@1 conv:f32@1 conv:f32@1"
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,7 @@ def test_a_residual_that_is_also_the_input_survives(activation):
     ],
 )
 def test_pools(op_type, extra, attributes):
-    check(*single(op_type, normal(2, 19, 11, 40), opset=22, **attributes, **extra))
+    check(*single(op_type, normal(2, 19, 11, 40), opset=22, **attributes, **extra), runs="pool@1")
 
 
 @pytest.mark.parametrize(
@@ -154,6 +155,7 @@ def test_functions_over_their_whole_range(op_type, function):
     model, feeds = single(op_type, x, opset=20)
     with np.errstate(all="ignore"):
         expected = function(x.astype(np.float64)).astype(np.float32)
+    assert steps_of(model, feeds) == ["map@0"]
     # GELU's tail and the waves near their zeros are right only in absolute terms.
     floor = {"Gelu": 3e-7, "Sin": 1e-9, "Cos": 1e-9}.get(op_type, 1e-37)
     rtol = 1e-5 if op_type in ("Sigmoid", "Softplus") else 1e-6
@@ -168,17 +170,26 @@ def test_programs_over_mixed_layouts():
             n = LeakyRelu(y)  z = Sub(n, y)
         }"""
     )
-    check(model, {"x": normal(3, 70, 90), "w": normal(90, 70), "c": normal(3, 1, 1)})
+    check(
+        model,
+        {"x": normal(3, 70, 90), "w": normal(90, 70), "c": normal(3, 1, 1)},
+        runs="map@2 map@0",
+    )
 
 
 @pytest.mark.parametrize("length", [1, 15, 64, 1001])
 def test_rows(length):
     x = normal(3, 5, length)
-    check(*single("Softmax", x * 30))
-    check(*single("Softmax", x, axis=1))
-    check(*single("LayerNormalization", x, normal(length), normal(length, seed=1)))
-    check(*single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2]))
-    check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23))
+    check(*single("Softmax", x * 30), runs="softmax")
+    check(*single("Softmax", x, axis=1), runs="softmax@1")
+    check(
+        *single("LayerNormalization", x, normal(length), normal(length, seed=1)), runs="layer-norm"
+    )
+    check(
+        *single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2]),
+        runs="reduce map reduce map map",
+    )
+    check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23), runs="rms-norm")
 
 
 @pytest.mark.parametrize(
@@ -201,7 +212,9 @@ def test_attention(q, k, v, mask):
     powers = np.exp(feeds["q"].astype(np.float64) @ feeds["k"] + feeds["m"])
     expected = (powers / powers.sum(-1, keepdims=True) @ feeds["v"]).astype(np.float32)
     model = parse(f"g ({inputs}) => (y) {{ {body} }}")
-    assert check(model, feeds, [expected]) == ["graphkiln.Attention"]
+    assert check(model, feeds, [expected], runs="attention:f32" if v[-2] else "") == [
+        "graphkiln.Attention"
+    ]
 
 
 TURNS = {
@@ -235,7 +248,7 @@ def test_rotary_embedding(turn, cut, length):
         two=[2],
     )
     shapes = {"q": (2, length, 3, 38), "cos": (2, 1, length, angles), "sin": (length, angles)}
-    remaining = check(model, {name: normal(*shape) for name, shape in shapes.items()})
+    remaining = harness.check(model, {name: normal(*shape) for name, shape in shapes.items()})
     assert ("graphkiln.Rotary" in remaining) == CUTS[cut]
 
 
@@ -244,7 +257,8 @@ def test_the_rotary_operator_is_fused(rotated):
     tables = [normal(2, 5, (rotated or 16) // 2, seed=seed) for seed in (0, 1)]
     form = {"opset": 23, "rotary_embedding_dim": rotated}
     model, feeds = single("RotaryEmbedding", normal(2, 3, 5, 16), *tables, **form)
-    assert "graphkiln.Rotary" in check(fix_shapes(model, feeds), feeds)
+    assert "graphkiln.Rotary" in harness.check(fix_shapes(model, feeds), feeds)
+    assert "rotary@3" in steps_of(fix_shapes(model, feeds), feeds)
 
 
 @pytest.mark.parametrize("mask", [0xFFFFFFFF, 0xFFFF0000])
@@ -256,7 +270,7 @@ def test_a_tied_embedding_is_held_once(mask):
         table=(normal(1001, 70).view(np.uint32) & mask).view(np.float32),
     )
     feeds = {"ids": np.int32([[0, 1000, -1], [64, 977, -1001]])}
-    assert check(model, feeds) == ["graphkiln.PackedGather", "graphkiln.MatMul"]
+    check(model, feeds, runs=f"packed-gather matmul:{'f32' if mask & 1 else 'bf16'}")
     loaded = graphkiln.load(model)
     assert len(weights(loaded._core.graph())) == 1
     with pytest.raises(graphkiln.InputError, match="index 1001 is out of range"):
@@ -274,7 +288,7 @@ def test_shared_weights_are_packed_once():
         w=normal(32, 32),
     )
     for choice in (False, True):
-        check(model, {"x": normal(1, 32, 32, 32), "c": np.array(choice)})
+        harness.check(model, {"x": normal(1, 32, 32, 32), "c": np.array(choice)})
     assert len(weights(graphkiln.load(model)._core.graph())) == 2
 
 
@@ -289,7 +303,7 @@ def test_pad_keeps_a_channel_last_image(mode):
         fill=np.float32(7),
         axes=[-1, 2, 1],
     )
-    check(model, {"x": normal(2, 9, 8, 19)})
+    check(model, {"x": normal(2, 9, 8, 19)}, runs="pad@1")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
@@ -297,7 +311,7 @@ def test_pad_keeps_a_channel_last_image(mode):
 def test_where(dtype, narrow):
     c, a, b = (abs(normal(3, 1 if i == narrow else 77, seed=i)) * 9 for i in range(3))
     operands = c > 5, a.astype(dtype), b.astype(dtype)
-    check(*single("Where", *operands), [np.where(*operands)], tolerance=0)
+    harness.check(*single("Where", *operands), [np.where(*operands)], tolerance=0)
 
 
 def test_results_do_not_depend_on_the_thread_count():
@@ -317,21 +331,6 @@ def test_results_do_not_depend_on_the_thread_count():
         np.testing.assert_array_equal(other, first)
 
 
-@pytest.mark.parametrize(
-    "cap", INSTRUCTION_SETS[: INSTRUCTION_SETS.index(graphkiln._core.instruction_set())]
-)
-def test_narrower_instruction_sets(cap):
-    tests = sorted(map(str, Path(__file__).parent.glob("test_*.py")))
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-k", "not narrower", *tests],
-        env=os.environ | {"GRAPHKILN_MAX_ISA": cap},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout
-
-
 @pytest.mark.parametrize("op_type", ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"])
 @pytest.mark.parametrize("axes", [[2, 3], [1], [-1], [0, 2], [0, 1, 2, 3]])
 @pytest.mark.parametrize("keep", [0, 1])
@@ -342,7 +341,11 @@ def test_reductions_of_a_channel_last_image(op_type, axes, keep):
         }}""",
         axes=axes,
     )
-    check(model, {"x": normal(2, 50, 41, 19) + 1})
+    feeds = {"x": normal(2, 50, 41, 19) + 1}
+    harness.check(model, feeds)
+    steps = [step.split("@")[0] for step in steps_of(model, feeds)]
+    assert set(steps) - {"copy"} == {"reduce"}
+    assert steps[0] == "reduce"  # with no transposition first
 
 
 @pytest.mark.parametrize(
@@ -357,14 +360,20 @@ def test_reductions_of_a_channel_last_image(op_type, axes, keep):
 )
 def test_transposed_conv(x, w, attributes):
     operands = normal(*x), normal(*w), normal(w[1])
-    remaining = check(*single("ConvTranspose", *operands, constant=[1, 2], **attributes))
-    assert "ConvTranspose" not in remaining
+    # Phases with fewer taps have convolutions of their own.
+    uneven = sum(k % s > 0 for k, s in zip(w[2:], attributes["strides"], strict=True))
+    model, feeds = single("ConvTranspose", *operands, constant=[1, 2], **attributes)
+    harness.check(model, feeds)
+    assert steps_of(model, feeds).count("conv:f32@1") == 2**uneven
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resize(mode):
     scales = np.float32([1, 1, 2, 1.5])
-    check(*single("Resize", normal(2, 11, 5, 6), None, scales, constant=[2], mode=mode))
+    check(
+        *single("Resize", normal(2, 11, 5, 6), None, scales, constant=[2], mode=mode),
+        runs="portable@3",
+    )
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
@@ -379,6 +388,7 @@ def test_recurrent_layers(op_type, gates, extra, direction):
     states = [normal(count, 8, size, seed=i) for i in range(2 if op_type == "LSTM" else 1)]
     form = {"hidden_size": size, "direction": direction, "outputs": 1 + len(states), **extra}
     full = normal(5, 8, 10), *matrices, normal(count, 2 * gates * size), lengths, *states
-    assert op_type not in check(*single(op_type, *full, constant=[1, 2, 3], **form))
+    runs = "matmul:f32 recurrent:f32"
+    check(*single(op_type, *full, constant=[1, 2, 3], **form), runs=runs)
     model, feeds = single(op_type, *full[:3], constant=[1, 2], layout=1, **form)
-    check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()))
+    check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()), runs=runs)

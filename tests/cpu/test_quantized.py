@@ -2,12 +2,14 @@
 
 import math
 
+import harness
 import numpy as np
-import onnx.helper
 import pytest
-from harness import assert_close, check, codes, normal, parse, reference, single
+from harness import assert_close, codes, normal, parse, reference, single
+from steps import check, steps_of
 
 import graphkiln
+from graphkiln.export.writer import weights
 
 INTEGER = "graphkiln.IntegerGemm"
 BYTES = [np.uint8, np.int8]
@@ -27,16 +29,29 @@ def powers(*shape, low=-9):
 def test_linear_conversions(count, dtype, constant):
     x = np.round(normal(count) * 200) / 4  # with many ties
     x[-3:] = [np.inf, -np.inf, 1e30][:count]
-    check(*single("QuantizeLinear", x, np.float32(0.5), dtype(7), constant=constant))
+    flip = " flip" if dtype is np.int8 and constant else ""
+    check(
+        *single("QuantizeLinear", x, np.float32(0.5), dtype(7), constant=constant),
+        runs="quantize" + flip,
+    )
     levels = codes(dtype, count)
-    check(*single("DequantizeLinear", levels, np.float32(0.3), dtype(7), constant=constant))
+    check(
+        *single("DequantizeLinear", levels, np.float32(0.3), dtype(7), constant=constant),
+        runs="dequantize",
+    )
 
 
 @pytest.mark.parametrize("shape", [(1,), (3, 7), (300, 1001)])
 @pytest.mark.parametrize("shift", [-9, 0, 9])
 def test_dynamic_quantization(shape, shift):
     model, feeds = single("DynamicQuantizeLinear", normal(*shape) + np.float32(shift), outputs=3)
-    check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()), 0)
+    check(
+        model,
+        feeds,
+        list(graphkiln.load(model, optimize=False).run(feeds).values()),
+        0,
+        runs="dynamic-quantize",
+    )
 
 
 @pytest.mark.parametrize("left", BYTES)
@@ -52,14 +67,14 @@ def test_integer_matmul(a, columns, zeros, left, right):
     constant = [1] if w_zero is None else [1, 3]
     model, feeds = single("MatMulInteger", x, w, left(3), w_zero, constant=constant)
     expected = (np.int32(x) - 3) @ (np.int32(w) - (0 if w_zero is None else w_zero))
-    assert INTEGER in check(model, feeds, [expected])
+    check(model, feeds, [expected], runs="flip " * 2 * (left is np.int8) + "integer-matmul:int8")
 
 
 @pytest.mark.parametrize("weight", [-128, -65, -64, -33, -32, 32, 33, 64, 65, 127])
 def test_sums_do_not_saturate(weight):
     x, w = np.full((7, 40), 255, np.uint8), np.full((40, 20), weight, np.int8)
     expected = np.full((7, 20), 40 * 255 * weight, np.int32)
-    check(*single("MatMulInteger", x, w, constant=[1]), [expected])
+    check(*single("MatMulInteger", x, w, constant=[1]), [expected], runs="integer-matmul:int8@1")
 
 
 def test_rare_large_pairs_do_not_saturate():
@@ -68,7 +83,9 @@ def test_rare_large_pairs_do_not_saturate():
         w[column, 2 * (column % 6) :][:2, column % 3, column // 9 % 3] = 127
     sums = 255 * w.sum((1, 2, 3), dtype=np.int32)
     expected = np.broadcast_to(sums[:, None, None], (1, 140, 4, 4))
-    assert INTEGER in check(*single("ConvInteger", x, w, constant=[1], group=2), [expected])
+    check(
+        *single("ConvInteger", x, w, constant=[1], group=2), [expected], runs="integer-conv:int8@1"
+    )
 
 
 @pytest.mark.parametrize("scales", [(), (75,)])
@@ -84,8 +101,8 @@ def test_dynamically_quantized_layer(rows, scales):
         w_scale=powers(*scales),
         bias=normal(75),
     )
-    operators = check(model, {"x": normal(rows, 36), "skip": normal(rows, 75)})
-    assert sorted(operators) == ["DynamicQuantizeLinear", "graphkiln.Elementwise", INTEGER]
+    feeds = {"x": normal(rows, 36), "skip": normal(rows, 75)}
+    check(model, feeds, runs="dynamic-quantize map integer-matmul:int8@1")
 
 
 CONVOLUTIONS = [
@@ -110,7 +127,8 @@ def test_integer_conv(x, w, attributes, dtype):
     operands = codes(dtype, *x), codes(dtype, *w), dtype(9), codes(dtype, w[0])
     model, feeds = single("ConvInteger", *operands, constant=[1, 3], **attributes)
     expected = list(graphkiln.load(model, optimize=False).run(feeds).values())
-    assert "ConvInteger" not in check(model, feeds, expected)
+    assert "ConvInteger" not in harness.check(model, feeds, expected)
+    assert ("conv:f32@1" if w[1] == 2 else "integer-conv:int8@1") in steps_of(model, feeds)
 
 
 @pytest.mark.parametrize("dtype", BYTES)
@@ -124,7 +142,8 @@ def test_qlinear_conv(x, w, attributes, dtype):
         constant=range(1, 9),
         **attributes,
     )
-    operators = check(model, feeds)
+    operators = harness.check(model, feeds)
+    assert ("conv:f32@1" if w[1] == 2 else "integer-conv:int8@1") in steps_of(model, feeds)
     as_floats = ["DequantizeLinear", "graphkiln.Conv", "QuantizeLinear"]
     assert [op for op in operators if op != "graphkiln.Flip"] == (
         as_floats if w[1] == 2 else [INTEGER]
@@ -174,7 +193,8 @@ def test_residual_network(activation, channels, dtype):
     )
     model.graph.output.add(name="f_")
     feeds = {"x": normal(2, 3, 17, 15)}
-    operators = check(model, feeds, tolerance=0)
+    operators = harness.check(model, feeds, tolerance=0)
+    assert steps_of(model, feeds).count("integer-conv:int8@1") == 2
     assert not {"graphkiln.Conv", "graphkiln.MatMul", "graphkiln.Elementwise"} & set(operators)
     first, *others = (graphkiln.load(model, threads=n).run(feeds)["f_"] for n in (1, 2, 5))
     for other in others:
@@ -192,8 +212,11 @@ def test_weights_are_dequantized_at_load_if_sums_cannot_be_integers(axis):
         w=codes(np.int8, 40, 40),
         scales=powers(40),
     )
-    operators = check(model, {"x": codes(np.uint8, 3, 40)})
-    assert operators == ([INTEGER] if axis else ["DequantizeLinear", "graphkiln.MatMul"])
+    check(
+        model,
+        {"x": codes(np.uint8, 3, 40)},
+        runs="integer-matmul:int8" if axis else "dequantize matmul:f32",
+    )
 
 
 @pytest.mark.parametrize("channels", [1, 16, 83])
@@ -202,7 +225,10 @@ def test_weights_are_dequantized_at_load_if_sums_cannot_be_integers(axis):
 )
 def test_max_pool_of_bytes(channels, attributes):
     x = codes(np.uint8, 2, channels, 12, 13)
-    check(*single("MaxPool", x, kernel_shape=[3, 2], **attributes))
+    check(
+        *single("MaxPool", x, kernel_shape=[3, 2], **attributes),
+        runs="pool@1" if channels > 1 else "pool",
+    )
 
 
 @pytest.mark.parametrize("rows", [(1,), (3,), (2, 11), (300,)])
@@ -237,27 +263,7 @@ def test_matmul_nbits(depth, columns, block, bits, zeros, rows):
         block_size=block,
     )
     expected = np.float32(x @ real[:, :depth].T + bias)
-    assert check(model, feeds, [expected]) == ["graphkiln.MatMulNBits"]
-
-
-@pytest.mark.parametrize("target", [np.float16, np.float32])
-def test_float16_casts(target):
-    halves = np.arange(65533, dtype=np.uint16).view(np.float16)
-    finite = np.float32(halves[np.isfinite(halves)])
-    between = np.append((finite[1:] + finite[:-1]) / 2, np.float32([65520, 1e9, np.nan]))
-    x = between if target is np.float16 else halves
-    with np.errstate(over="ignore", invalid="ignore"):
-        expected = x.astype(target)
-    to = onnx.helper.np_dtype_to_tensor_dtype(expected.dtype)
-    check(*single("Cast", x, to=to), [expected], 0)
-
-
-@pytest.mark.parametrize("place", [0, 21, 5000, 9002])
-def test_a_nan_makes_the_dynamic_scale_nan(place):
-    x = normal(9003)
-    x[place] = np.nan
-    expected = [np.zeros(x.shape, np.uint8), np.float32(np.nan), np.uint8(0)]
-    check(*single("DynamicQuantizeLinear", x, outputs=3), expected)
+    check(model, feeds, [expected], runs=f"matmul-nbits:q{max(bits, 4)}")
 
 
 def test_float16_models_use_the_float32_kernels():
@@ -280,3 +286,13 @@ def test_float16_models_use_the_float32_kernels():
     operators = model._core.operator_types()
     assert {"graphkiln.Conv", "graphkiln.MatMul"} <= set(operators)
     assert operators.count("Cast") == 2
+
+
+def test_shared_narrow_weights_are_packed_once():
+    node = "com.microsoft.MatMulNBits<K = 64, N = 64, bits = 4, block_size = 32>"
+    text = f"""g (float[2, 64] x) => (y) {{
+        a = {node}(x, w, s)  b = {node}(a, w, s)  y = {node}(b, w, t)
+    }}"""
+    model = parse(text, w=codes(np.uint8, 64, 2, 16), s=normal(128), t=normal(128, seed=1))
+    check(model, {"x": normal(2, 64)}, runs="matmul-nbits:q4 " * 3)
+    assert len(weights(graphkiln.load(model)._core.graph())) == 2

@@ -31,8 +31,16 @@ REALS = [
 ]
 TYPES = [code for code in TensorProto.DataType.values() if code]
 COMMON_TYPES = [TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT64, TensorProto.INT32]
-STRAY_INTEGERS = ["axis", "captures", "ceil_mode", "channels_last", "group", "head_inputs", "tile"]
-STRAY_LISTS = ["axes", "dilations", "program", "kernel_shape", "packed_from", "pads", "sizes"]
+STRAY_INTEGERS = [
+    "axis",
+    "captures",
+    "ceil_mode",
+    "channels_last",
+    "group",
+    "anchor_inputs",
+    "tile",
+]
+STRAY_LISTS = ["axes", "dilations", "program", "kernel_shape", "weights_shape", "pads", "sizes"]
 MOST_ELEMENTS = 20_000
 DATA_FILE, DATA_BYTES = "data", 4096
 

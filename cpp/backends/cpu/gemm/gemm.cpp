@@ -54,11 +54,14 @@ struct Blocking {
     const int64_t panels = ceil_div(b.columns, kernel.columns);
     // Small weights stay in the second level from block to block. Otherwise a slice of the rows
     // does.
-    const bool resident =
-        b.depth * b.columns * (kernel.widen != nullptr ? 4 : 1) <= caches().l2 / 2;
+    const int64_t element = kernel.widen != nullptr ? 4 : 1;  // bytes, in the rows
+    const bool resident = b.depth * b.columns * element <= caches().l2 / 2;
     const int64_t most =
         std::clamp(caches().l2 / (4 * slice_depth()), kSmallBlockRows, kMostBlockRows - tile);
-    rows = resident ? std::clamp(kSmallBlockElements / b.columns, kSmallBlockRows, most) : most;
+    rows = resident
+               ? std::min(std::max(kSmallBlockElements / b.columns, kSmallBlockRows) * 4 / element,
+                          most)
+               : most;
     // Too few panels to share out are made up for by more blocks of rows.
     rows = std::clamp(round_up(products * panels * all_rows / wanted, tile), kSmallBlockRows / 2,
                       rows);
