@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from graphkiln import _core
-from graphkiln.benchmark.results import mean_ratio
+from graphkiln.benchmark.results import is_build, mean_ratio
 from graphkiln.cli.bench import milliseconds
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -34,7 +34,8 @@ def table(header, rows):
 
 
 def per_engine(comparison, measure, cell):
-    return ["fails" if r.failure else cell(r.median(measure)) for r in comparison.results]
+    results = [comparison.ours, *(r for r in comparison.results if not is_build(r.engine))]
+    return ["fails" if r.failure else cell(r.median(measure)) for r in results]
 
 
 def times(ratio):

@@ -41,7 +41,8 @@ def parse():
     if unknown := [name for name in arguments.names if name not in SUITES | MODELS]:
         parser.error(f"there is no {', '.join(unknown)}; there are {CHOICES}")
     if arguments.publish:
-        if {*arguments.names} - {*SUITES} or arguments.search or arguments.against != ALL_PEERS:
+        peers = tuple(rival for rival in arguments.against if not is_build(rival))
+        if {*arguments.names} - {*SUITES} or arguments.search or peers != ALL_PEERS:
             parser.error("--publish takes whole suites, as they are, against all the peers")
         if "language" in arguments.names and (missing := language.missing_peers()):
             parser.error(f"--publish needs {' and '.join(missing)} installed")

@@ -47,8 +47,8 @@ def test_epilogue_operands_broadcast(shape, operator):
         w=normal(400, 21),
     )
     # An operand that does not line up with the product's matrix gets a step of its own.
-    rest = "map" if shape in [(7, 1), (2, 1, 21), (3, 1, 1, 1)] else ""
-    first = "" if len(shape) >= 3 else "map"
+    rest = "elementwise" if shape in [(7, 1), (2, 1, 21), (3, 1, 1, 1)] else ""
+    first = "" if len(shape) >= 3 else "elementwise"
     feeds = {"x": normal(2, 7, 400), "r": np.asarray(normal(*shape))}
     check(model, feeds, runs=f"{first} matmul:f32 {rest}")
 
@@ -155,7 +155,7 @@ def test_functions_over_their_whole_range(op_type, function):
     model, feeds = single(op_type, x, opset=20)
     with np.errstate(all="ignore"):
         expected = function(x.astype(np.float64)).astype(np.float32)
-    assert steps_of(model, feeds) == ["map@0"]
+    assert steps_of(model, feeds) == ["elementwise@0"]
     # GELU's tail and the waves near their zeros are right only in absolute terms.
     floor = {"Gelu": 3e-7, "Sin": 1e-9, "Cos": 1e-9}.get(op_type, 1e-37)
     rtol = 1e-5 if op_type in ("Sigmoid", "Softplus") else 1e-6
@@ -173,7 +173,7 @@ def test_programs_over_mixed_layouts():
     check(
         model,
         {"x": normal(3, 70, 90), "w": normal(90, 70), "c": normal(3, 1, 1)},
-        runs="map@2 map@0",
+        runs="elementwise@2 elementwise@0",
     )
 
 
@@ -185,10 +185,8 @@ def test_rows(length):
     check(
         *single("LayerNormalization", x, normal(length), normal(length, seed=1)), runs="layer-norm"
     )
-    check(
-        *single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2]),
-        runs="reduce map reduce map map",
-    )
+    model, feeds = single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2])
+    check(fix_shapes(model, feeds), feeds, runs="layer-norm")
     check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23), runs="rms-norm")
 
 

@@ -102,7 +102,7 @@ def test_dynamically_quantized_layer(rows, scales):
         bias=normal(75),
     )
     feeds = {"x": normal(rows, 36), "skip": normal(rows, 75)}
-    check(model, feeds, runs="dynamic-quantize map integer-matmul:int8@1")
+    check(model, feeds, runs="dynamic-quantize elementwise integer-matmul:int8@1")
 
 
 CONVOLUTIONS = [

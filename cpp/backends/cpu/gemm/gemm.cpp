@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "base/system/cancellation.h"
 #include "base/system/memory.h"
 #include "base/system/thread_pool.h"
-#include "base/system/watch.h"
 #include "base/system/work.h"
 
 namespace graphkiln::cpu {
@@ -118,7 +118,7 @@ void multiply(const Block& block) {
 
   // Sets `tiles` to the slice from this depth on, and returns where that ends.
   const auto take_slice = [&](int64_t first) {
-    watch_before(b.depth / 256);
+    check_cancelled_before(b.depth / 256);
     const int64_t tap = first / tap_depth;
     tiles.a = block.a + tap * block.rows;
     tiles.a_offset = first % tap_depth;
