@@ -186,7 +186,9 @@ def test_rows(length):
         *single("LayerNormalization", x, normal(length), normal(length, seed=1)), runs="layer-norm"
     )
     model, feeds = single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2])
-    check(fix_shapes(model, feeds), feeds, runs="layer-norm")
+    # The last two steps are one where their results have one shape.
+    runs = "reduce elementwise reduce elementwise" + " elementwise" * (length > 1)
+    check(fix_shapes(model, feeds), feeds, runs=runs)
     check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23), runs="rms-norm")
 
 
@@ -301,7 +303,7 @@ def test_pad_keeps_a_channel_last_image(mode):
         fill=np.float32(7),
         axes=[-1, 2, 1],
     )
-    check(model, {"x": normal(2, 9, 8, 19)}, runs="pad@1")
+    check(model, {"x": normal(2, 9, 8, 19)}, runs="portable@1")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])

@@ -10,7 +10,7 @@ def steps_of(model, feeds):
     loaded = graphkiln.load(model)
     return [
         f"{kernel}{':' * bool(micro)}{micro.partition('-')[0]}@{axis}"
-        for _, kernel, *_, micro, axis in loaded._core.profile(loaded._ordered(feeds))
+        for _, kernel, *_, micro, axis in loaded._core.profile(loaded._executable.ordered(feeds))
     ]
 
 
