@@ -1,5 +1,7 @@
 // A matrix product whose weights stay packed: only one column at a time is ever expanded.
 
+#include "ops/quantized/matmul_nbits.h"
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -39,10 +41,6 @@ struct Packing {
   int64_t blocks() const { return ceil_div(depth, block); }
   int64_t weight_bytes() const { return blocks() * block * bits / 8; }
   int64_t zero_bytes() const { return ceil_div(blocks() * bits, 8); }
-
-  int code(const uint8_t* bytes, uint64_t index) const {
-    return bytes[index * bits / 8] >> (index * bits % 8) & ((1 << bits) - 1);
-  }
 };
 
 void infer_matmul_nbits(Inference& rule) {
@@ -106,13 +104,11 @@ void matmul_nbits(Call& call) {
   const Packing packing(call.attributes);
   const Tensor a = converted(call.in(kA), DType::Float32);
   const Tensor scales = converted(call.in(kScales), DType::Float32);
-  Tensor zeros = call.has(kZeros) ? call.in(kZeros) : Tensor{};
-  if (zeros && zeros.dtype != DType::UInt8) zeros = converted(zeros, DType::Float32);
+  const Tensor zeros = unpack_zero_points(call.has(kZeros) ? call.in(kZeros) : Tensor{},
+                                          packing.columns, packing.blocks(), packing.bits);
   const auto zero_of = [&](int64_t column, int64_t block) {
-    if (zeros.dtype == DType::Float32) return zeros.as<float>()[column * packing.blocks() + block];
-    return static_cast<float>(
-        zeros ? packing.code(zeros.as<uint8_t>() + column * packing.zero_bytes(), block)
-              : 1 << (packing.bits - 1));
+    return zeros ? zeros.as<float>()[column * packing.blocks() + block]
+                 : static_cast<float>(1 << (packing.bits - 1));
   };
   const Tensor y = Tensor::empty(DType::Float32, call.out().shape);
   const int64_t depth = packing.depth;
@@ -147,4 +143,17 @@ const Operators registered{
 };
 
 }  // namespace
+
+// Each column's whole zero points are packed like its weights, from a new byte on.
+Tensor unpack_zero_points(const Tensor& zeros, int64_t columns, int64_t blocks, int64_t bits) {
+  if (zeros.dtype != DType::UInt8) return zeros ? converted(zeros, DType::Float32) : zeros;
+  Tensor result = Tensor::empty(DType::Float32, {columns, blocks});
+  const uint8_t* bytes = zeros.as<uint8_t>();
+  for (float* to = result.as<float>(); columns-- > 0; bytes += ceil_div(blocks * bits, 8)) {
+    for (int64_t bit = 0; bit < blocks * bits; bit += bits)
+      *to++ = static_cast<float>(bytes[bit / 8] >> bit % 8 & ((1 << bits) - 1));
+  }
+  return result;
+}
+
 }  // namespace graphkiln

@@ -93,30 +93,26 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
       given.text("auto_pad", "NOTSET") != "NOTSET") {
     return nullptr;
   }
-  const auto per_axis = [&](std::string_view name, size_t count, int64_t fallback) {
-    Ints values = given.ints(name);
-    values.resize(count, fallback);
-    return values;
-  };
-  const Ints strides = per_axis("strides", spatial, 1);
-  const Ints crops = per_axis("pads", 2 * spatial, 0);
-  const Ints extra = per_axis("output_padding", spatial, 0);
-  if (per_axis("dilations", spatial, 1) != Ints(spatial, 1)) return nullptr;
+  const auto axes = slide_transposed(given, std::span(Builder::shape(m["x"])).subspan(2),
+                                     std::span(Builder::shape(m["w"])).subspan(2));
+  Ints strides(spatial);
   Shape window(spatial);
   Ints end_pads(spatial);
   Ints starts{0, 0};
   Ints ends{INT64_MAX, INT64_MAX};
   for (size_t i = 0; i < spatial; ++i) {
     const int64_t kernel = weights.shape[i + 2];
+    const int64_t first = axes[i].pad_begin.value();
+    const int64_t last = axes[i].pad_end.value();
+    strides[i] = axes[i].stride;
     // A Slice would not refuse to crop more than a short input gives.
-    const bool may_overcrop = !Builder::shape(m["x"])[i + 2].is_constant() &&
-                              crops[i] + crops[spatial + i] > kernel + extra[i];
-    if (strides[i] > kernel || may_overcrop) return nullptr;
+    const bool may_overcrop = !axes[i].input.is_constant() && first + last > kernel;
+    if (axes[i].dilation != 1 || strides[i] > kernel || may_overcrop) return nullptr;
     window[i] = ceil_div(kernel, strides[i]);
-    const int64_t surplus = window[i] * strides[i] - kernel - extra[i] + crops[spatial + i];
+    const int64_t surplus = window[i] * strides[i] - kernel + last;
     const int64_t added = ceil_div(std::max<int64_t>(-surplus, 0), strides[i]);
     end_pads[i] = window[i] - 1 + added;
-    starts.push_back(crops[i]);
+    starts.push_back(first);
     ends.push_back(surplus + added * strides[i] == 0 ? INT64_MAX : -(surplus + added * strides[i]));
   }
   Value* phases = convolve_phases(b, m, strides, end_pads, {Ints(spatial), strides, window});

@@ -5,11 +5,7 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "backends/cpu/microkernels/float16.h"
 #include "backends/cpu/registry.h"
-#include "backends/cpu/weight_cache.h"
-#include "base/system/memory.h"
-#include "base/system/thread_pool.h"
 #include "ops/core/custom_ops.h"
 #include "ops/core/inference.h"
 
@@ -65,57 +61,6 @@ std::vector<bool> find_sensitive(const Graph& graph, bool from_outputs) {
 bool is_16_bit(const Value* value) {
   return value != nullptr &&
          (value->fact.dtype == DType::Float16 || value->fact.dtype == DType::BFloat16);
-}
-
-Float16Routines::Casts casts_of(DType narrow) {
-  const Float16Routines& all = routines<Float16Routines>();
-  return narrow == DType::Float16    ? all.float16
-         : narrow == DType::BFloat16 ? all.bfloat16
-                                     : Float16Routines::Casts{};
-}
-
-void cast(Float16Routines::Casts::Cast routine, const Tensor& from, const Tensor& to) {
-  parallel_ranges(from.count(), 1, [&](int64_t begin, int64_t end) {
-    routine(from.at(begin), to.at(begin), end - begin);
-  });
-}
-
-bool bind_cast(Binder& binder) {
-  const View x = binder.input(0);
-  const DType to = binder.out().dtype;
-  const auto routine = to == DType::Float32        ? casts_of(x.dtype).widen
-                       : x.dtype == DType::Float32 ? casts_of(to).narrow
-                                                   : nullptr;
-  if (routine == nullptr) return false;
-  binder.emit({.kernel = "cast",
-               .reads = {binder.dense_input(0, x.order())},
-               .writes = {binder.output(0, x.order())},
-               .run = [=, from = x.dtype, shape = Shape{x.count()}](const Frame& frame) {
-                 cast(routine, {from, shape, frame.at(0), nullptr},
-                      {to, shape, frame.at(1), nullptr});
-               }});
-  return true;
-}
-
-// A cast of weights that constant folding leaves alone. Lowering widens them just before they are
-// packed, narrow again, so that only one tensor at a time is ever float32.
-struct WidenWeights {
-  static constexpr std::string_view kType = "graphkiln.WidenWeights";
-
-  void infer(Inference& rule) const {
-    require(casts_of(rule.dtype(0)).widen != nullptr, "its input has no 16-bit floats");
-    rule.set_type(0, DType::Float32);
-    infer_same_shape(rule);
-  }
-  void bind(Binder& binder) const { bind_cast(binder); }
-};
-
-Value* widen_weights(Builder& b, const Match& m) {
-  const Tensor& narrow = m["w"]->constant();
-  const Tensor wide = empty_weights(DType::Float32, narrow.shape);
-  cast(casts_of(narrow.dtype).widen, narrow, wide);
-  release_pages(narrow.owner, narrow.data, narrow.bytes());
-  return b.constant(wide);
 }
 
 // Weights of products alone, or also a table that is tied to one.
@@ -182,7 +127,7 @@ class Widener {
       Value* input = node.inputs[i];
       if (!is_16_bit(input)) continue;
       if (Builder b(graph_, node); !wide_.contains(input)) {
-        wide_[input] = is_for_packing(input) ? build_node(b, WidenWeights{}, {input})[0]
+        wide_[input] = is_for_packing(input) ? b.op("graphkiln.WidenWeights", {input})
                                              : b.cast(input, DType::Float32);
       }
       graph_.set_input(node, i, wide_[input]);
@@ -208,12 +153,6 @@ class Widener {
   std::vector<bool> sensitive_;
   std::unordered_map<const Value*, Value*> wide_;  // what stands for each 16-bit value
 };
-
-const Registration registered({
-    .nodes = {lowered<WidenWeights>({1})},
-    .node_rules = {{"widen-weights", {"graphkiln.WidenWeights($w)"}, widen_weights}},
-    .kernels = {{"Cast", bind_cast}},
-});
 
 }  // namespace
 

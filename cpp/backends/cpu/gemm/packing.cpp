@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "backends/cpu/microkernels/float16.h"
+#include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/system/thread_pool.h"
 
@@ -32,15 +32,15 @@ int64_t matrices_in(const Layout& layout) {
   return count_of(std::span(layout.shape).first(layout.rank() - 2));
 }
 
-bool survives(const Tensor& weights, const Float16Routines::Casts& casts) {
+bool survives(const Tensor& weights, const ConversionRoutines::Pair& casts) {
   std::atomic<bool> survived = weights.count() >= kPiece;
   parallel_ranges(weights.count(), 1, [&](int64_t begin, int64_t end) {
     std::array<uint16_t, kPiece> narrow;
     std::array<float, kPiece> wide;
     for (; begin < end && survived.load(std::memory_order_relaxed); begin += kPiece) {
       const int64_t count = std::min(kPiece, end - begin);
-      casts.narrow(weights.at(begin), narrow.data(), count);
-      casts.widen(narrow.data(), wide.data(), count);
+      casts.narrow(weights.at(begin), narrow.data(), 0, count, {});
+      casts.widen(narrow.data(), wide.data(), 0, count, {});
       if (std::memcmp(weights.at(begin), wide.data(), count * sizeof(float)) != 0) survived = false;
     }
   });
@@ -117,7 +117,7 @@ View pack_in_run(Binder& binder, const View& matrices, int64_t taps) {
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands, int64_t taps) {
   const std::string form = cat("floats", layout.shape, layout.strides, layout.offset, " ", taps);
   Tensor result = WeightCache::once({weights}, form, [&] {
-    const auto& casts = routines<Float16Routines>();
+    const auto& casts = routines<ConversionRoutines>();
     const Operands narrowest = survives(weights, casts.bfloat16)  ? Operands::F32xBF16
                                : survives(weights, casts.float16) ? Operands::F32xF16
                                                                   : Operands::F32xF32;

@@ -2,7 +2,7 @@
 
 // Bytes in the lanes of vectors, for the sources in this folder.
 
-#include "backends/cpu/microkernels/quantize.h"
+#include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/microkernels/vec.h"
 
 #ifdef __SSE2__

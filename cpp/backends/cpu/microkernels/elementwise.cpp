@@ -95,7 +95,7 @@ constexpr ElementRoutines::Routine kRoutines[] = {
 }  // namespace
 
 template <>
-ElementRoutines ElementRoutines::built_for<kIsa>() {
+ElementRoutines built_for<ElementRoutines, kIsa>() {
   constexpr ElementRoutines kTable{kRoutines};
   return kTable;
 }

@@ -23,9 +23,6 @@ struct ElementRoutines {
     int arity;
   };
   std::span<const Routine> all;
-
-  template <Isa>
-  static ElementRoutines built_for();
 };
 
 }  // namespace graphkiln::cpu

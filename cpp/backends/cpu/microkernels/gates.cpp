@@ -13,11 +13,10 @@ GRAPHKILN_INLINE void for_units(const float* given, const float* recalled, int64
                                 Body body) {
   for (int64_t i = 0; i < size; i += kLanes) {
     const int64_t lanes = least(kLanes, size - i);
-    body(
-        [&](int n) {
-          return load(given + n * size + i, lanes) + load(recalled + n * size + i, lanes);
-        },
-        i, lanes);
+    const auto gate = [&](int n) {
+      return load(given + n * size + i, lanes) + load(recalled + n * size + i, lanes);
+    };
+    body(gate, i, lanes);
   }
 }
 
@@ -53,8 +52,8 @@ GRAPHKILN_INLINE void for_units(const float* given, const float* recalled, int64
 }  // namespace
 
 template <>
-GateRoutines GateRoutines::built_for<kIsa>() {
-  return {cpu::rnn, cpu::lstm, cpu::gru_reset, cpu::gru_update};
+GateRoutines built_for<GateRoutines, kIsa>() {
+  return {rnn, lstm, gru_reset, gru_update};
 }
 
 }  // namespace graphkiln::cpu

@@ -13,9 +13,6 @@ struct GateRoutines {
   void (*gru_reset)(const float* given, const float* recalled, const float* operand, float* out,
                     int64_t size);
   void (*gru_update)(const float* given, const float* recalled, float* hidden, int64_t size);
-
-  template <Isa>
-  static GateRoutines built_for();
 };
 
 }  // namespace graphkiln::cpu

@@ -129,14 +129,8 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
 }  // namespace
 
 template <>
-RowRoutines RowRoutines::built_for<kIsa>() {
-  return {cpu::exponentiate<true>,
-          cpu::exponentiate<false>,
-          cpu::dot_rows,
-          cpu::scale,
-          cpu::normalize,
-          cpu::fold,
-          cpu::rotate};
+RowRoutines built_for<RowRoutines, kIsa>() {
+  return {exponentiate<true>, exponentiate<false>, dot_rows, scale, normalize, fold, rotate};
 }
 
 }  // namespace graphkiln::cpu

@@ -31,9 +31,6 @@ struct RowRoutines {
   // Turns each point (first half, second half) of some rows by its angle.
   void (*rotate)(RotaryPairs x, RotaryPairs cos, RotaryPairs sin, RotaryPairs y, int64_t rows,
                  int64_t pairs);
-
-  template <Isa>
-  static RowRoutines built_for();
 };
 
 }  // namespace graphkiln::cpu

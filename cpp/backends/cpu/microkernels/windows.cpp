@@ -64,10 +64,10 @@ void maximum_of_bytes(const Windows& s, int64_t pixel, int64_t first) {
 }  // namespace
 
 template <>
-WindowRoutines WindowRoutines::built_for<kIsa>() {
+WindowRoutines built_for<WindowRoutines, kIsa>() {
   return {apply<Kind::Convolve>, apply<Kind::Average>, apply<Kind::Maximum>, [](const Windows& s) {
             for (int64_t pixel = 0; pixel < s.pixels; ++pixel)
-              cpu::maximum_of_bytes<sizeof(Vec)>(s, pixel, 0);
+              maximum_of_bytes<sizeof(Vec)>(s, pixel, 0);
           }};
 }
 

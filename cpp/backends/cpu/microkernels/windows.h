@@ -25,9 +25,6 @@ struct Windows {
 struct WindowRoutines {
   using Apply = void (*)(const Windows&);
   Apply convolve, average, maximum, maximum_of_bytes;
-
-  template <Isa>
-  static WindowRoutines built_for();
 };
 
 }  // namespace graphkiln::cpu

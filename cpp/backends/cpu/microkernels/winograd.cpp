@@ -155,11 +155,9 @@ template <int Side>
 }  // namespace
 
 template <>
-WinogradRoutines WinogradRoutines::built_for<kIsa>() {
-  return {{input<4>, output<4>, recover<4>},
-          {input<6>, output<6>, recover<6>},
-          cpu::energies,
-          cpu::add_squares};
+WinogradRoutines built_for<WinogradRoutines, kIsa>() {
+  return {
+      {input<4>, output<4>, recover<4>}, {input<6>, output<6>, recover<6>}, energies, add_squares};
 }
 
 }  // namespace graphkiln::cpu

@@ -32,9 +32,6 @@ struct WinogradRoutines {
   void (*energies)(const float* image, const float* gains, int64_t channels, int64_t pixels,
                    float* to);
   void (*add_squares)(const float* x, float* sums, int64_t count);
-
-  template <Isa>
-  static WinogradRoutines built_for();
 };
 
 }  // namespace graphkiln::cpu

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/conv/image_window.h"
 #include "backends/cpu/elementwise/fusion.h"
-#include "backends/cpu/microkernels/quantize.h"
+#include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
 
 namespace graphkiln::cpu {

@@ -6,6 +6,7 @@
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/tensor/convert.h"
+#include "ops/quantized/matmul_nbits.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -54,18 +55,6 @@ struct MatMulNBits {
   }
 };
 
-// Each column's whole zero points are packed like its codes, from a new byte on.
-Tensor real_zeros_of(const Tensor& zeros, int64_t columns, int64_t blocks, int64_t bits) {
-  if (zeros.dtype != DType::UInt8) return converted(zeros, DType::Float32);
-  Tensor result = Tensor::empty(DType::Float32, {columns, blocks});
-  const uint8_t* bytes = zeros.as<uint8_t>();
-  for (float* to = result.as<float>(); columns-- > 0; bytes += ceil_div(blocks * bits, 8)) {
-    for (int64_t bit = 0; bit < blocks * bits; bit += bits)
-      *to++ = static_cast<float>(bytes[bit / 8] >> bit % 8 & ((1 << bits) - 1));
-  }
-  return result;
-}
-
 Value* lower(Builder& b, const Match& m) {
   const Tensor& codes = m["w"]->constant();
   const Tensor zeros = m["zeros"] != nullptr ? m["zeros"]->constant() : Tensor{};
@@ -85,7 +74,7 @@ Value* lower(Builder& b, const Match& m) {
   const Tensor panels = WeightCache::once({codes, m["scales"]->constant(), zeros}, form, [&] {
     const int64_t blocks = ceil_div(depth, node.block);
     const Tensor scales = converted(m["scales"]->constant(), DType::Float32);
-    const Tensor reals = zeros ? real_zeros_of(zeros, columns, blocks, bits) : Tensor{};
+    const Tensor reals = unpack_zero_points(zeros, columns, blocks, bits);
     const PanelSource source{.data = codes.data,
                              .bits = bits,
                              .scales = scales.as<float>(),

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "backends/cpu/conv/image_window.h"
-#include "backends/cpu/microkernels/quantize.h"
+#include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/quantized/integer_gemm.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
