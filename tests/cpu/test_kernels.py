@@ -392,3 +392,10 @@ def test_recurrent_layers(op_type, gates, extra, direction):
     check(*single(op_type, *full, constant=[1, 2, 3], **form), runs=runs)
     model, feeds = single(op_type, *full[:3], constant=[1, 2], layout=1, **form)
     check(model, feeds, list(graphkiln.load(model, optimize=False).run(feeds).values()), runs=runs)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32, np.int64])
+@pytest.mark.parametrize("shape", [(3, 40), (16, 16), (37, 83), (2, 130, 65)])
+def test_transposition_of_each_element_size(dtype, shape):
+    x = (np.arange(math.prod(shape)) % 251).astype(dtype).reshape(shape)
+    check(*single("Transpose", x), [x.T], 0, runs="")

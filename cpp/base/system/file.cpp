@@ -120,7 +120,7 @@ uint32_t File::copy(size_t offset, size_t length, char* to) const {
 }
 
 Bytes File::read(size_t offset, size_t length) const {
-  const Bytes range = view(offset, length);
+  Bytes range = view(offset, length);
   if (!is_on_disk()) return range;
   const std::shared_ptr<void> memory = reserve_pages(length);
   copy(offset, length, static_cast<char*>(memory.get()));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/system/thread_pool.h"
 #include "base/tensor/sequence.h"
@@ -14,36 +15,40 @@ struct Plane {
   int64_t rows, columns, from_row, from_column, to_row, to_column;
 };
 
-// Four-by-four transposition in registers, which every target can do.
-void transpose_quad(const uint32_t* from, int64_t from_column, uint32_t* to, int64_t to_row) {
-  using Quad [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = uint32_t;
-  const auto load = [&](int i) -> Quad {
-    return *reinterpret_cast<const Quad*>(from + i * from_column);
+// Transposes a square of 16-byte rows in registers, which every target can do. Each round
+// interleaves the rows of the upper half with those of the lower.
+template <class T, size_t... I>
+void transpose_square(const T* from, int64_t from_column, T* to, int64_t to_row,
+                      std::index_sequence<I...>) {
+  using Row [[gnu::vector_size(16), gnu::aligned(sizeof(T)), gnu::may_alias]] = T;
+  constexpr size_t kSide = sizeof...(I), kHalf = kSide / 2;
+  Row rows[] = {*reinterpret_cast<const Row*>(from + int64_t{I} * from_column)...};
+  const auto interleave = [](Row a, Row b, bool upper) -> Row {
+    return upper ? __builtin_shufflevector(a, b, (kHalf + I / 2 + I % 2 * kSide)...)
+                 : __builtin_shufflevector(a, b, (I / 2 + I % 2 * kSide)...);
   };
-  const auto store = [&](int i, Quad quad) { *reinterpret_cast<Quad*>(to + i * to_row) = quad; };
-  const Quad low01 = __builtin_shufflevector(load(0), load(1), 0, 4, 1, 5);
-  const Quad high01 = __builtin_shufflevector(load(0), load(1), 2, 6, 3, 7);
-  const Quad low23 = __builtin_shufflevector(load(2), load(3), 0, 4, 1, 5);
-  const Quad high23 = __builtin_shufflevector(load(2), load(3), 2, 6, 3, 7);
-  store(0, __builtin_shufflevector(low01, low23, 0, 1, 4, 5));
-  store(1, __builtin_shufflevector(low01, low23, 2, 3, 6, 7));
-  store(2, __builtin_shufflevector(high01, high23, 0, 1, 4, 5));
-  store(3, __builtin_shufflevector(high01, high23, 2, 3, 6, 7));
+#pragma GCC unroll 4
+  for (size_t reach = 1; reach < kSide; reach *= 2) {
+    const Row next[] = {interleave(rows[I / 2], rows[kHalf + I / 2], I % 2)...};
+    ((rows[I] = next[I]), ...);
+  }
+  ((*reinterpret_cast<Row*>(to + int64_t{I} * to_row) = rows[I]), ...);
 }
 
 template <class T>
 void copy_plane(const void* source, void* target, Plane p) {
   const auto* from = static_cast<const T*>(source);
   auto* to = static_cast<T*>(target);
-  if constexpr (std::is_same_v<T, uint32_t>) {
-    if (p.from_row == 1 && p.to_column == 1 && p.from_column != 1 && p.rows >= 4 &&
-        p.columns >= 4) {
-      const int64_t rows = p.rows / 4 * 4;
-      const int64_t columns = p.columns / 4 * 4;
-      for (int64_t c = 0; c < columns; c += 4) {
-        for (int64_t r = 0; r < rows; r += 4) {
-          transpose_quad(from + r + c * p.from_column, p.from_column, to + r * p.to_row + c,
-                         p.to_row);
+  if constexpr (sizeof(T) <= 4) {
+    constexpr int64_t kSide = 16 / sizeof(T);
+    if (p.from_row == 1 && p.to_column == 1 && p.from_column != 1 && p.rows >= kSide &&
+        p.columns >= kSide) {
+      const int64_t rows = p.rows / kSide * kSide;
+      const int64_t columns = p.columns / kSide * kSide;
+      for (int64_t c = 0; c < columns; c += kSide) {
+        for (int64_t r = 0; r < rows; r += kSide) {
+          transpose_square(from + r + c * p.from_column, p.from_column, to + r * p.to_row + c,
+                           p.to_row, std::make_index_sequence<kSide>());
         }
       }
       for (int64_t r = 0; r < p.rows; ++r) {
