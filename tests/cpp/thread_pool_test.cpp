@@ -137,7 +137,9 @@ TEST(ThreadPool, CancellationReachesEveryWorker) {
   const Cancellation cancellation(0, [&] { require(!stop, "stopped"); });
   const auto endless_on_workers = [&](int64_t, int thread) {
     rendezvous.meet();
-    for (stop = true; thread > 0; std::this_thread::yield()) check_cancelled();
+    stop = true;
+    if (thread == 0) return;
+    for (;; std::this_thread::yield()) check_cancelled();
   };
   EXPECT_THROW(parallel_for(4, kHeavy, endless_on_workers), Error);
 }

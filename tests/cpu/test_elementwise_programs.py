@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import check, normal, parse
+from harness import check, normal, parse, single
 
 import graphkiln
 
@@ -79,3 +79,8 @@ def test_a_program_agrees_with_the_portable_kernels_everywhere(body):
     np.testing.assert_allclose(actual, expected, 1e-5 if "Mish" in body else 1e-6, 1e-37)
     zeros = (expected == 0) & (actual == 0)
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
+
+
+def test_celu_without_a_negative_part():
+    x = np.float32([-2, 0, 3])
+    check(*single("Celu", x, alpha=0.0), [np.float32([0, 0, 3])])

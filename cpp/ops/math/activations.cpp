@@ -88,7 +88,9 @@ std::vector<Activation> definitions() {
           [](With a) { return [alpha = a.real("alpha", 1)](auto x) { return elu(x, alpha); }; }),
       activation("Celu",
                  [](With a) {
-                   return [alpha = a.real("alpha", 1)](auto x) { return elu(x, alpha, alpha); };
+                   return [alpha = a.real("alpha", 1)](auto x) {
+                     return elu(x, alpha, alpha != 0 ? alpha : 1);
+                   };
                  }),
       activation("Selu",
                  [](With a) {

@@ -74,7 +74,7 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
   source.column_stride = layout.strides.back();
   // Rows of floats can be packed apart, which lets a very deep panel be shared out and stopped.
   const int64_t part_depth =
-      panels.kernel->accumulates && source.taps == 1 ? 1 << 16 : panels.depth;
+      panels.kernel->accumulates && source.taps == 1 ? 1 << 16 : std::max<int64_t>(panels.depth, 1);
   const int64_t parts = ceil_div(panels.depth, part_depth);
   parallel_for(matrices_in(layout) * across * parts, layout.count(), [&](int64_t task, int) {
     const int64_t matrix = task / parts / across;

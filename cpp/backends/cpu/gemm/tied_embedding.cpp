@@ -33,21 +33,14 @@ struct PackedGather {
     const View given = binder.dense_input(0);
     const auto run = [given, p = panels()](const Frame& frame) {
       const Ints indices = Tensor{given.dtype, given.shape, frame.at(0), nullptr}.to_ints();
-      const int64_t width = p.kernel->columns;
-      parallel_for(
-          std::ssize(indices), std::ssize(indices) * p.depth * width, [&](int64_t i, int thread) {
-            const int64_t column = checked_index(indices[i], p.columns);
-            float* const panel = frame.scratch(thread);
-            p.kernel->widen(p, frame.at<char>(1) + column / width * p.panel_bytes,
-                            std::min(width, p.columns - column / width * width), 0, p.depth, panel);
-            for (int64_t k = 0; k < p.depth; ++k)
-              frame.at(2)[i * p.depth + k] = panel[k * width + column % width];
-          });
+      parallel_for(std::ssize(indices), std::ssize(indices) * p.depth * 4, [&](int64_t i, int) {
+        p.kernel->unpack_column(p.nth(frame.at(1)), checked_index(indices[i], p.columns),
+                                frame.at(2) + i * p.depth);
+      });
     };
     binder.emit({.kernel = "packed-gather",
                  .reads = {given, binder.input(1)},
                  .writes = {binder.output()},
-                 .workspace = table.shape[0] * panels().kernel->columns * sizeof(float),
                  .run = run});
   }
 };

@@ -146,6 +146,17 @@ void widen_floats(const Panels&, const char* panel, int64_t columns, int64_t fir
   }
 }
 
+template <class Weight, int Columns>
+void unpack_column(const Panels& p, int64_t column, float* to) {
+  const int64_t width = padded(least(Columns, p.columns - column / Columns * Columns));
+  const auto* from = reinterpret_cast<const Weight*>(p.data + column / Columns * p.panel_bytes);
+  for_vectors(p.depth, [&](int64_t k, int64_t lanes) {
+    Weight gathered[kLanes] = {};
+    for (int64_t i = 0; i < lanes; ++i) gathered[i] = from[(k + i) * width + column % Columns];
+    store(to + k, load(gathered), lanes);
+  });
+}
+
 template <class Weight, int Rows = kTileRows, int Vectors = kTileVectors>
 constexpr MicroKernel float_kernel(const char* name, Operands operands, int priority = 0) {
   return {.name = name,
@@ -163,6 +174,7 @@ constexpr MicroKernel float_kernel(const char* name, Operands operands, int prio
           .pack = pack_floats<Weight>,
           .multiply = multiply_floats<Weight, Rows, Vectors>,
           .widen = widen_floats<Weight, Vectors>,
+          .unpack_column = unpack_column<Weight, Vectors * kLanes>,
           // Widening in registers competes with the arithmetic, so many tiles share the work.
           .most_direct_rows = sizeof(Weight) < sizeof(float) ? 7 * Rows : INT64_MAX};
 }

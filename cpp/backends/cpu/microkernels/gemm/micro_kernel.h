@@ -90,6 +90,7 @@ struct MicroKernel {
   // Writes `count` rows of a panel from `first` on as floats, `columns` of this entry apart.
   void (*widen)(const Panels&, const char* panel, int64_t columns, int64_t first, int64_t count,
                 float* to) = nullptr;
+  void (*unpack_column)(const Panels&, int64_t column, float* to) = nullptr;  // for floats
   // With more rows than this, widening a slice for the float32 kernel is the faster way.
   int64_t most_direct_rows = INT64_MAX;
   // What the zero points of the right operand are multiplied by, for each of the rows.
