@@ -128,7 +128,7 @@ Bytes File::read(size_t offset, size_t length) const {
 }
 
 Bytes File::weights(size_t offset, size_t length) {
-  const Bytes range = view(offset, length);
+  Bytes range = view(offset, length);
   auto known = checksums_.find({offset, length});
   require(known != checksums_.end() || !is_listed_, "it is damaged: the tensor at byte ", offset,
           " has no checksum");
