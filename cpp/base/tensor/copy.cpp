@@ -68,6 +68,7 @@ void copy_plane(const void* source, void* target, Plane p) {
     } else if (p.to_column == 1 && p.from_column == 0) {
       std::fill_n(to, p.columns, *from);
     } else {
+#pragma GCC unroll 4
       for (int64_t c = 0; c < p.columns; ++c) to[c * p.to_column] = from[c * p.from_column];
     }
   }

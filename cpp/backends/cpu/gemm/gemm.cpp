@@ -62,8 +62,10 @@ struct Blocking {
                ? std::min(std::max(kSmallBlockElements / b.columns, kSmallBlockRows) * 4 / element,
                           most)
                : most;
-    // Too few panels to share out are made up for by more blocks of rows.
-    rows = std::clamp(round_up(products * panels * all_rows / wanted, tile), kSmallBlockRows / 2,
+    // Too few panels to share out are made up for by more blocks of rows. Products of bytes prefer
+    // that, since neighbouring panels' results share cache lines.
+    const int64_t shared = element == 1 && resident ? 1 : panels;
+    rows = std::clamp(round_up(products * shared * all_rows / wanted, tile), kSmallBlockRows / 2,
                       rows);
     if (tuned_rows > 0) rows = std::clamp(tuned_rows, tile, kMostBlockRows - tile);
     rows = std::min(round_up(even_part(all_rows, rows), tile), all_rows);
