@@ -121,7 +121,7 @@ Bytes TensorReader::external_data(const std::map<std::string_view, std::string_v
     const std::string path = cat(*folder_, "/", location);
     require(!links_out_of(*folder_, path), "its data file ", quote(location),
             " is a link that leads outside the model's folder");
-    provide(location, std::make_shared<File>(path, in_place_));
+    provide(location, std::make_shared<File>(path, access_));
   }
   File& file = *files_.at(location);
   const size_t offset = entries.contains("offset") ? parse_size(entries.at("offset")) : 0;

@@ -13,10 +13,10 @@ namespace graphkiln {
 // outline or a data file gives.
 class TensorReader {
  public:
-  // External data must lie in `folder`. `in_place` is as for `File`.
+  // External data must lie in `folder`.
   explicit TensorReader(Outline outline = Outline(), std::optional<std::string> folder = {},
-                        bool in_place = false)
-      : outline_(std::move(outline)), folder_(std::move(folder)), in_place_(in_place) {}
+                        File::Access access = File::Access::Copy)
+      : outline_(std::move(outline)), folder_(std::move(folder)), access_(access) {}
 
   // A reader for other messages, which do not stay alive.
   TensorReader without_owner() const { return TensorReader(Outline(), folder_); }
@@ -39,7 +39,7 @@ class TensorReader {
 
   Outline outline_;
   std::optional<std::string> folder_;
-  bool in_place_;
+  File::Access access_;
   std::map<std::string, std::shared_ptr<File>> files_;
 };
 

@@ -41,10 +41,11 @@ struct Reading {
 // the same graph or an error. Threads may share it once it has been imported, or if it is a part.
 class Source {
  public:
-  Source(std::shared_ptr<File> file, std::optional<std::string> folder, bool in_place, int threads)
+  Source(std::shared_ptr<File> file, std::optional<std::string> folder, File::Access access,
+         int threads)
       : file_(std::move(file)),
         folder_(std::move(folder)),
-        in_place_(in_place),
+        access_(access),
         threads_(threads > 0 ? threads : available_cores()) {}
 
   size_t size() const { return file_->size(); }
@@ -78,7 +79,7 @@ class Source {
   }
 
   Source* part(const nb::bytes& message, bool lowered) const {
-    auto part = std::make_unique<Source>(file_, std::nullopt, in_place_, threads_);
+    auto part = std::make_unique<Source>(file_, std::nullopt, access_, threads_);
     part->tensors_.emplace(Outline(copy_of(message, reserve_pages))).provide(".", file_);
     part->dialect_ = lowered ? Dialect::Lowered : Dialect::Simplified;
     return part.release();
@@ -111,24 +112,26 @@ class Source {
 
  private:
   TensorReader& tensors() {
-    return tensors_ ? *tensors_ : tensors_.emplace(Outline(file_), folder_, in_place_);
+    return tensors_ ? *tensors_ : tensors_.emplace(Outline(file_), folder_, access_);
   }
 
   std::shared_ptr<File> file_;
   std::optional<std::string> folder_;
-  bool in_place_;
+  File::Access access_;
   int threads_;
   std::optional<TensorReader> tensors_;
   Dialect dialect_ = Dialect::Standard;
 };
 
-Source* open_source(const nb::bytes& path, const nb::bytes& folder, bool in_place, int threads) {
-  return new Source(std::make_shared<File>(text_from_python(path), in_place),
-                    text_from_python(folder), in_place, threads);
+Source* open_source(const nb::bytes& path, const nb::bytes& folder, File::Access access,
+                    int threads) {
+  return new Source(std::make_shared<File>(text_from_python(path), access),
+                    text_from_python(folder), access, threads);
 }
 
 Source* source_of(const nb::bytes& data) {
-  return new Source(std::make_shared<File>(copy_of(data, allocate_pages)), std::nullopt, false, 1);
+  return new Source(std::make_shared<File>(copy_of(data, allocate_pages)), std::nullopt,
+                    File::Access::Copy, 1);
 }
 
 uint32_t checksum_of(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>& buffer) {
@@ -139,9 +142,13 @@ uint32_t checksum_of(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::
 }  // namespace
 
 void bind_sources(nb::module_& module) {
+  nb::enum_<File::Access>(module, "Access", "How weights are taken from a file.")
+      .value("COPY", File::Access::Copy)
+      .value("MAP", File::Access::Map)
+      .value("BORROW", File::Access::Borrow, "Mapped until `check_version`.");
   nb::class_<Source>(module, "Source", "The bytes of a model.")
-      .def_static("open", open_source, "path"_a, "folder"_a, "mmap"_a = false, "threads"_a = 0,
-                  "`folder` is where its external data lies.")
+      .def_static("open", open_source, "path"_a, "folder"_a, "access"_a = File::Access::Copy,
+                  "threads"_a = 0, "`folder` is where its external data lies.")
       .def_static("of", source_of, "data"_a)
       .def_prop_ro("size", &Source::size)
       .def("read", &Source::read, "offset"_a, "length"_a, "Some of the bytes, as an array.")

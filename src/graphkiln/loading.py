@@ -69,7 +69,9 @@ def load(
     options = options._replace(memory_limit=memory_limit, mmap=bool(mmap))
     with (
         _core.MemoryLimit(int(memory_limit or 0)),
-        opened_source(source, options.mmap, options.threads) as contents,
+        opened_source(
+            source, _core.Access.MAP if options.mmap else _core.Access.COPY, options.threads
+        ) as contents,
     ):
         model = Model(Compiler.reading(contents, options), device, opened)
         if check_weights:
@@ -98,7 +100,9 @@ def check_options(threads: int | None, fallback: str | None) -> None:
 
 
 @contextlib.contextmanager
-def opened_source(source: Source, mmap: bool = False, threads: int = 0) -> Iterator[_core.Source]:
+def opened_source(
+    source: Source, access: _core.Access = _core.Access.COPY, threads: int = 0
+) -> Iterator[_core.Source]:
     """Yields a model's bytes, and adds its name to whatever the block finds wrong with it."""
     if isinstance(source, str) and source.startswith("hf://"):
         with importing:
@@ -109,7 +113,7 @@ def opened_source(source: Source, mmap: bool = False, threads: int = 0) -> Itera
         path = checked_path(source)
         folder = os.path.dirname(path) or "."
         name = repr(path)
-        contents = _core.Source.open(os.fsencode(path), os.fsencode(folder), mmap, threads)
+        contents = _core.Source.open(os.fsencode(path), os.fsencode(folder), access, threads)
     else:
         name, contents = "the model", _core.Source.of(_serialized(source))
     try:

@@ -4,11 +4,16 @@ import collections
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import networks
+import numpy as np
 import onnx
 import pytest
+from harness import parse
 
 import graphkiln
 from graphkiln import distributed
@@ -106,3 +111,31 @@ def test_a_manifest_is_checked_against_its_seal(tmp_path):
     manifest.write_text(manifest.read_text().replace('"axis": 2', '"axis": 1'))
     with pytest.raises(graphkiln.ModelError, match="does not match its seal"):
         shards.read_plan(tmp_path)
+
+
+TRUNCATING = """
+import mmap, os, sys
+import graphkiln
+from graphkiln.distributed import checksums, shards
+
+model, victim, is_foreign = sys.argv[1:]
+foreign = mmap.mmap(os.open(victim, os.O_RDONLY), 0, prot=mmap.PROT_READ)
+try:
+    with shards.share(model, "pipeline", 0, 1) as (graph, _):
+        os.truncate(victim, 0)
+        bytes(foreign) if is_foreign else checksums.of_graph(graph)
+except graphkiln.ModelError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "w"])
+@pytest.mark.parametrize("is_foreign", ["", "yes"])
+def test_truncation_meanwhile_is_an_error_and_other_bus_errors_pass(tmp_path, name, is_foreign):
+    weights = np.ones((512, 512), np.float32)
+    model = parse("g (float[1, 512] x) => (y) { y = MatMul(x, w) }", w=weights)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=name == "w", location="w")
+    words = [sys.executable, "-c", TRUNCATING, tmp_path / "m.onnx", tmp_path / name, is_foreign]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=60)
+    assert result.returncode == (-signal.SIGBUS if is_foreign else 0)
+    assert is_foreign or "has been changed" in result.stdout

@@ -66,7 +66,7 @@ ssize_t read_mapping(const char* from, char* to, size_t length) {
 
 }  // namespace
 
-File::File(std::string path, bool in_place) : path_(std::move(path)), in_place_(in_place) {
+File::File(std::string path, Access access) : path_(std::move(path)), access_(access) {
   if (path_.find('\0') != std::string::npos) refuse(path_, ENOENT);
   const Descriptor file(path_);
   if (file.number < 0) refuse(path_, errno);
@@ -75,6 +75,7 @@ File::File(std::string path, bool in_place) : path_(std::move(path)), in_place_(
   require(S_ISREG(status_.st_mode), "cannot read ", quote(path_), ": it is not a regular file");
   contents_ = map_file(file.number, status_.st_size);
   if (std::cmp_not_equal(size(), status_.st_size)) refuse(path_, errno);
+  if (access == Access::Borrow) guard_.emplace(contents_.view);
 }
 
 Bytes File::view(size_t offset, size_t length) const {
@@ -132,7 +133,7 @@ Bytes File::weights(size_t offset, size_t length) {
   auto known = checksums_.find({offset, length});
   require(known != checksums_.end() || !is_listed_, "it is damaged: the tensor at byte ", offset,
           " has no checksum");
-  if (in_place_) return range;
+  if (access_ != Access::Copy) return range;
   const std::shared_ptr<void> memory = allocate_weights(length);
   const uint32_t checksum = copy(offset, length, static_cast<char*>(memory.get()));
   if (known == checksums_.end()) known = checksums_.try_emplace({offset, length}, checksum).first;
@@ -154,6 +155,7 @@ void File::expect(const std::map<std::pair<size_t, size_t>, uint32_t>& checksums
 
 void File::check_version() const {
   if (!is_on_disk()) return;
+  if (guard_ && guard_->has_lost_pages()) refuse_changed(path_);
   const struct stat now = Descriptor(path_).status();
   if (same_file(now, status_) && !same_version(now, status_)) refuse_changed(path_);
 }

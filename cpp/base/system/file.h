@@ -5,9 +5,11 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "base/system/memory.h"
+#include "base/system/truncation.h"
 
 namespace graphkiln {
 
@@ -15,8 +17,14 @@ namespace graphkiln {
 // others do to it ends in an error at worst.
 class File {
  public:
-  // With `in_place`, `weights` gives the file's own pages. Others must then leave it alone.
-  File(std::string path, bool in_place);
+  // What `weights` gives.
+  enum class Access : uint8_t {
+    Copy,
+    Map,     // the file's own pages, so others must leave it alone
+    Borrow,  // the same, for a reader that calls `check_version` when it has done with them
+  };
+
+  File(std::string path, Access access);
   explicit File(Bytes contents) : contents_(std::move(contents)) {}
 
   size_t size() const { return contents_.view.size(); }
@@ -47,10 +55,12 @@ class File {
   void compare(size_t offset, Checksum& expected, uint32_t actual) const;
 
   std::string path_;
-  bool in_place_ = true, is_listed_ = false;
+  Access access_ = Access::Map;
+  bool is_listed_ = false;
   struct stat status_ = {};
   // A mapping keeps hold of a file, and unlike a descriptor it is not scarce.
   Bytes contents_;
+  std::optional<TruncationGuard> guard_;
   std::map<std::pair<size_t, size_t>, Checksum> checksums_;
 };
 

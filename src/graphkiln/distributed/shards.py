@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 from graphkiln._base.files import DAMAGED_JSON, checked_path, replacing
 from graphkiln._base.names import quoted
-from graphkiln._core import Graph
+from graphkiln._core import Access, Graph
 from graphkiln._engine.compiler import Compiler
 from graphkiln._engine.options import LoadOptions
 from graphkiln.distributed import checksums, pipeline, tensor
@@ -52,16 +52,19 @@ def share(
 
     The block must copy those that it keeps.
     """
-    with opened_source(source, mmap=True) as contents:
+    with opened_source(source, Access.BORROW) as contents:
         graph = outline(Compiler.reading(contents, LoadOptions(0, optimize=True)).imported())
-    plan = Plan(strategy, ranks, *ports(graph), {}, {})
-    if strategy == "pipeline":
-        pipeline.divide(graph, rank, ranks)
-    elif ranks > 1:
-        inputs, outputs = tensor.divide(graph, rank, ranks)
-        plan = plan._replace(cut_inputs=inputs, cut_outputs=outputs)
-    yield graph, plan
-    contents.check_version()
+    try:
+        plan = Plan(strategy, ranks, *ports(graph), {}, {})
+        if strategy == "pipeline":
+            pipeline.divide(graph, rank, ranks)
+        elif ranks > 1:
+            inputs, outputs = tensor.divide(graph, rank, ranks)
+            plan = plan._replace(cut_inputs=inputs, cut_outputs=outputs)
+        yield graph, plan
+    finally:
+        # A change to the file is also the cause of whatever else went wrong.
+        contents.check_version()
 
 
 def _load_of(graph: Graph, plan: Plan) -> Load:
