@@ -288,7 +288,9 @@ def test_neon(session):
     for processor in ("cortex-a72", "neoverse-n1"):
         runner = shlex.join([emulator, "-cpu", processor, str(folder / "runner")])
         emulated = ("-p", "emulation", "--runner", runner)
-        space.run("pytest", "-q", *emulated, "-k", "not narrower", "tests/cpu")
+        # The runner takes no timeout, limit or Python kernel.
+        served = "not (narrower or timeout or memory_limit or users_kernel)"
+        space.run("pytest", "-q", *emulated, "-k", served, "tests/cpu")
 
 
 def instrumented(session, task):
