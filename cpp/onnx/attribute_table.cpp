@@ -252,6 +252,7 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.FusedGemm", "activation:s activation_alpha:f activation_beta:f "
         "activation_gamma:f alpha:f beta:f transA:i transB:i"},
     {"com.microsoft.FusedMatMul", "alpha:f transA:i transB:i transBatchA:i transBatchB:i"},
+    {"com.microsoft.GatherBlockQuantized", "bits:i block_size:i gather_axis:i quantize_axis:i"},
     {"com.microsoft.GroupQueryAttention", "causal:i do_rotary:i k_norm_epsilon:f k_quant_type:s "
         "kv_cache_bit_width:i kv_num_heads:i local_window_size:i num_heads:i q_norm_epsilon:f "
         "qk_norm_epsilon:f qk_output:i rotary_interleaved:i scale:f sliding_window_cache:i "

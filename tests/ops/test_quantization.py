@@ -186,6 +186,38 @@ def test_matmul_nbits_with_real_zero_points_and_flat_scales():
     check(*model)
 
 
+GATHER = "com.microsoft.GatherBlockQuantized"
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [(9,), (9, 2)])
+def test_gather_from_codes_in_bytes(shape, dtype, zeros, bits):
+    table, indices = codes(np.uint8, *shape, 40 * bits // 8), [[8, 0, -9], [-1, 9, -10]]
+    zeros = [codes(np.uint8, *shape, -(-3 * bits // 8))] if zeros else []
+    operands = table, np.int32(indices), dtype(scales(*shape, 3)), *zeros
+    options = {"bits": bits, "block_size": 16, "quantize_axis": -1}
+    constant = [0, 2, 3] if zeros else [0, 2]
+    check(*single(GATHER, *operands, constant=constant, **options), tolerance=0)
+
+
+@pytest.mark.parametrize("gather_axis", [0, 1, -1])
+@pytest.mark.parametrize("quantize_axis", [0, 1, 2])
+@pytest.mark.parametrize("kind", ["int4", "uint4", "int4 zeros", "uint4 zeros", "float8_e4m3fn"])
+def test_gather_from_narrow_types(kind, quantize_axis, gather_axis):
+    dtype, shape = getattr(ml_dtypes, kind.split()[0]), [17, 35, 19]
+    table = (codes(np.uint8, *shape) % 16 - 8.0 * (kind[0] != "u")).astype(dtype)
+    shape[quantize_axis] = -(-shape[quantize_axis] // 16)
+    if kind.startswith("float"):
+        shape[quantize_axis - 1] = 1
+    zeros = [np.resize(table, shape)] if "zeros" in kind else []
+    operands = table, np.int64([16, -2, 99, 0]), scales(*shape), *zeros
+    options = {"block_size": 16, "gather_axis": gather_axis, "quantize_axis": quantize_axis}
+    constant = [0, 2, 3] if zeros else [0, 2]
+    check(*single(GATHER, *operands, constant=constant, opset=21, **options), tolerance=0)
+
+
 X, U = normal(2, 6), codes(np.uint8, 2, 6)
 NBITS = {"K": 6, "N": 2, "block_size": 16}
 PACKED = X, codes(np.uint8, 2, 1, 8), scales(2, 1)
@@ -209,6 +241,12 @@ PACKED = X, codes(np.uint8, 2, 1, 8), scales(2, 1)
         ("Unpack", (U, np.int64(99)), {"bits": 4}, "does not hold"),
         ("DequantizePacked", (U[0],), {"format": "gguf:q4_0", "shape": [32]}, "18 bytes"),
         ("DequantizePacked", (U[0],), {"format": "gguf:iq1_s", "shape": [256]}, "iq1_s"),
+        (GATHER, (U, [0], scales(2, 2)), {}, "scales have shape"),
+        (GATHER, (U, [0], scales(2, 1), U), {}, "zero points have shape"),
+        (GATHER, (U, [0], scales(2, 1)), {"bits": 3}, "codes of 3 bits"),
+        (GATHER, (U, [0], scales(2, 1)), {"block_size": 0}, "block_size"),
+        (GATHER, (U, [0], scales(2, 1)), {"gather_axis": 1}, "first axis"),
+        (GATHER, (X, [0], scales(2, 1)), {}, "type float32"),
         ("com.microsoft.MatMulNBits", (X, U, scales(2, 1)), NBITS, "weights have shape"),
         ("com.microsoft.MatMulNBits", (*PACKED, None, np.zeros(6, np.int32)), NBITS, "g_idx"),
     ],

@@ -31,9 +31,7 @@ struct Packing {
         block(attributes.get<int64_t>("block_size")) {
     require(std::min(depth, columns) >= 0 && std::max(depth, columns) <= INT32_MAX,
             "K or N is out of range");
-    require(
-        block >= kRun && block <= INT32_MAX && std::has_single_bit(static_cast<uint64_t>(block)),
-        "block_size must be a power of two from 16 up, but is ", block);
+    check_block_size(block);
     if (bits != 2 && bits != 4 && bits != 8) unsupported("bits = ", bits, " is not supported");
   }
 
@@ -144,14 +142,23 @@ const Operators registered{
 
 }  // namespace
 
+void check_block_size(int64_t size) {
+  require(size >= kRun && size <= INT32_MAX && std::has_single_bit(static_cast<uint64_t>(size)),
+          "block_size must be a power of two from 16 up, but is ", size);
+}
+
+void unpack_codes(const uint8_t* bytes, int64_t bits, std::span<float> to) {
+  for (size_t i = 0, bit = 0; i < to.size(); ++i, bit += bits)
+    to[i] = static_cast<float>(bytes[bit / 8] >> bit % 8 & ((1 << bits) - 1));
+}
+
 // Each column's whole zero points are packed like its weights, from a new byte on.
 Tensor unpack_zero_points(const Tensor& zeros, int64_t columns, int64_t blocks, int64_t bits) {
   if (zeros.dtype != DType::UInt8) return zeros ? converted(zeros, DType::Float32) : zeros;
   Tensor result = Tensor::empty(DType::Float32, {columns, blocks});
-  const uint8_t* bytes = zeros.as<uint8_t>();
-  for (float* to = result.as<float>(); columns-- > 0; bytes += ceil_div(blocks * bits, 8)) {
-    for (int64_t bit = 0; bit < blocks * bits; bit += bits)
-      *to++ = static_cast<float>(bytes[bit / 8] >> bit % 8 & ((1 << bits) - 1));
+  for (int64_t n = 0; n < columns; ++n) {
+    unpack_codes(zeros.as<uint8_t>() + n * ceil_div(blocks * bits, 8), bits,
+                 result.span<float>().subspan(n * blocks, blocks));
   }
   return result;
 }
