@@ -17,6 +17,7 @@
 #include "ops/core/op.h"
 #include "optimizer/engine/options.h"
 #include "optimizer/engine/pattern.h"
+#include "optimizer/passes/decompose.h"
 #include "optimizer/simplify.h"
 #include "python/facts.h"
 #include "python/gil.h"
@@ -451,6 +452,9 @@ void bind_graph(nb::class_<GraphHandle>& type) {
           "Removes unused nodes, and brings order, types and shapes up to date.")
       .def("copy",
            [](Self self) { return GraphHandle::of({clone(self.settled()), signature_of(self)}); })
+      .def(
+          "decompose", [](Self self) { return decompose(self.settled()); },
+          "Spells out attention and cache nodes in standard operators. Returns whether it had any.")
       .def("simplify", simplify_graph, "disabled"_a = std::vector<std::string>(),
            "rules"_a = nb::list(), "threads"_a = 0,
            "A rule is a name, a pattern and a function. Returns how often each rule applied.");

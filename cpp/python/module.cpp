@@ -64,7 +64,7 @@ Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHa
   const ThreadTeam team(threads);
   const OptimizerOptions options({disabled.begin(), disabled.end()});
   if (!mmap) own_weights(*taken.graph, taken.signature.defaults);
-  if (lower) backend->lower(*taken.graph);
+  if (lower) lower_for(*backend, *taken.graph, tuned);
   return new Model(std::move(taken), backend, threads);
 }
 

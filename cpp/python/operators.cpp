@@ -44,10 +44,10 @@ std::optional<std::string> standard_function(const FunctionQuery& query) {
 nb::list describe_operators() {
   nb::list entries;
   for (const Op* op : all_ops()) {
-    const char* form = op->kernel != nullptr   ? "kernel"
-                       : op->expand != nullptr ? "composite"
-                       : op->view != nullptr   ? "view"
-                                               : "shape";
+    const char* form = op->kernel != nullptr                               ? "kernel"
+                       : op->expand != nullptr || op->decompose != nullptr ? "composite"
+                       : op->view != nullptr                               ? "view"
+                                                                           : "shape";
     entries.append(nb::make_tuple(op->name, op->since, form));
   }
   return entries;

@@ -12,6 +12,9 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
+  // Whether it has a kernel for a node that would otherwise be decomposed.
+  virtual bool keeps_whole(const Node&) const { return false; }
+
   // Rewrites a simplified graph and its bodies into fused nodes with packed weights.
   virtual void lower(Graph&) const {}
 
@@ -25,5 +28,8 @@ class Backend {
   // Null if its kernels work in the host's memory.
   virtual const Device* device() const { return nullptr; }
 };
+
+// Decomposes what the backend does not keep whole, and lowers the graph.
+void lower_for(const Backend& backend, Graph& graph, bool optimize);
 
 }  // namespace graphkiln

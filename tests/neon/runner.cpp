@@ -16,7 +16,7 @@ int main() try {
   Imported imported = import_onnx(file, tensors, [](const FunctionQuery&) { return std::nullopt; });
   simplify(*imported.graph);
   const auto backend = cpu::backend();
-  backend->lower(*imported.graph);
+  lower_for(*backend, *imported.graph, true);
   for (const Tensor& output : Model(std::move(imported), backend, 2).run({})) {
     std::cout << name_of(output.dtype);
     for (const int64_t size : output.shape) std::cout << ' ' << size;

@@ -22,6 +22,8 @@ void lower_with_bodies(Graph& graph) {
 
 class CpuBackend final : public Backend {
  public:
+  bool keeps_whole(const Node& node) const override { return has_tuned_kernel(node.type); }
+
   void lower(Graph& graph) const override {
     if (is_enabled(widening.name) && widen_float16(graph)) simplify(graph);
     const WeightCache cache;

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 
+#include "optimizer/engine/options.h"
+
 namespace graphkiln::cpu {
 namespace {
 
 struct Registry {
   RuleSet region_rules, node_rules;
   std::map<std::string_view, std::map<int, bool (*)(Binder&), std::greater<>>> kernels;
+  std::map<std::string_view, std::string_view> rules;  // by type
 
   void add(const Kernel& kernel) {
+    if (!kernel.rule.empty()) rules[kernel.type] = NamedPass(kernel.rule).name;
     require(kernels[kernel.type].emplace(kernel.priority, kernel.bind).second, kernel.type,
             " has two kernels of one priority");
   }
@@ -36,6 +40,11 @@ Registration::Registration(const Entries& entries) {
 void apply_lowering_rules(Graph& graph) {
   for (const RuleSet* rules : {&registry().region_rules, &registry().node_rules})
     rewrite(graph, [&](Node& node) { return rules->apply(graph, node); });
+}
+
+bool has_tuned_kernel(std::string_view type) {
+  const auto found = registry().rules.find(type);
+  return found != registry().rules.end() && is_enabled(found->second);
 }
 
 bool bind_tuned_kernel(Binder& binder) {

@@ -15,6 +15,9 @@ struct Kernel {
   std::string_view type;
   bool (*bind)(Binder&);
   int priority = 0;  // the highest for a type is asked first; no two may be equal
+  // For an operator that decomposes, whose kernel must take all operands: the name by which users
+  // switch the kernel off.
+  std::string_view rule = {};
 };
 
 // Copies a lowered node's fields to its attributes, or back.
@@ -88,6 +91,8 @@ struct Registration {
 
 // Applies the rules to a graph, but not to its bodies.
 void apply_lowering_rules(Graph& graph);
+// For an operator that decomposes.
+bool has_tuned_kernel(std::string_view type);
 // Returns false if no kernel takes the node.
 bool bind_tuned_kernel(Binder& binder);
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/attention/heads.h"
+#include "ops/attention/dot_product.h"
 #include "ops/core/op.h"
 
 namespace graphkiln {
@@ -42,20 +42,19 @@ void add_mask(Builder& b, Value* q, Value* k, heads::Options& options) {
     expect_rank(valid_keys, 1, "nonpad_kv_seqlen");
     past = compute(b, "Sub", valid_keys, length(b, q, 2));
   }
-  const int64_t back = window_size(b, "left_window_size");
-  const int64_t ahead = window_size(b, "right_window_size");
-  heads::Mask mask(b, q, k, past);
-  mask.allow_first(valid_keys);
-  mask.reach_back(back);
-  mask.reach_ahead(b.attributes.flag("is_causal") ? 0 : ahead);
-  options.may_hide_rows = given != nullptr || valid_keys != nullptr || back >= 0;
+  options.past = past;
+  options.lengths = valid_keys;
+  options.left_window = window_size(b, "left_window_size");
+  options.right_window = window_size(b, "right_window_size");
+  if (b.attributes.flag("is_causal")) options.right_window = 0;
+  options.zero_hidden_rows = given != nullptr || valid_keys != nullptr || options.left_window >= 0;
   if (given != nullptr) {
     given = given->fact.dtype == DType::Bool
                 ? b.op("Where", {given, b.scalar(0, q), b.scalar(-HUGE_VAL, q)})
                 : b.cast(given, q->fact.dtype);
     if (rank_of(given) > 0) given = pad_to(b, given, -1, length(b, k, 2), -HUGE_VAL);
   }
-  options.bias = mask.additive(-HUGE_VAL, given);
+  options.bias = given;
 }
 
 void expand_attention(Builder& b) {

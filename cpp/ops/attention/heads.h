@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "ops/support/builder_helpers.h"
 
 // The steps that all attention operators share. Tensors with heads have the shape
@@ -39,27 +37,13 @@ class Mask {
   Value* allowed_ = nullptr;
 };
 
-struct Options {
-  Value* bias = nullptr;
-  bool may_hide_rows = false;  // a query that sees no key gives zeros
-  std::optional<float> scale;  // one over the root of the head size by default
-  float softcap = 0;
-  DType softmax_type = DType::Undefined;
-  Value* sink = nullptr;  // for each head, a score that takes part in the softmax but has no value
-  // The scores to return as well.
-  enum class Stage : uint8_t { Scaled, Capped, Biased, Normalized, None } report = Stage::None;
-};
-
-struct Result {
-  Value *output, *scores;
-};
-
-// Scaled dot-product attention, in the spelling that the optimizer fuses. `k` and `v` may have
-// fewer heads than `q`.
-Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& options);
+// The positions of the tokens of `x`, counted on from `first` in all or in each batch entry.
+Value* positions_from(Builder& b, Value* x, Value* first);
 
 // Rotates pairs among the first `size` elements of each head, or all if that is zero, by angles
 // whose cosines and sines have the shape [batch, sequence, pairs].
 Value* rotate(Builder& b, Value* x, Value* cos, Value* sin, helpers::Size size, bool interleaved);
+// The same with angles looked up by position. The tables' width tells how much of a head turns.
+Value* rotate_at(Builder& b, Value* x, Value* positions, Value* cos, Value* sin, bool interleaved);
 
 }  // namespace graphkiln::heads

@@ -49,6 +49,9 @@ struct Op {
   bool (*view)(Inference&, size_t output, Layout&) = nullptr;
   // Replaces the node by others at import. With a kernel too, it may decline by replacing nothing.
   void (*expand)(Builder&) = nullptr;
+  // For operators of our own that stay whole for a backend's sake, in place of a portable kernel:
+  // replaces the node by standard ones, for those who do not take it whole.
+  void (*decompose)(Builder&) = nullptr;
   // For operators with bodies: the facts about a body's inputs that hold on every entry.
   std::vector<Fact> (*enter)(Inference&) = nullptr;
 };

@@ -85,8 +85,10 @@ class Compiler(NamedTuple):
                 )
 
     def standard(self) -> _core.Graph:
-        """The simplified graph without the one operator of our own that a search leaves in it."""
-        graph = self.simplified()
+        """The simplified graph without operators of our own."""
+        graph, options = self.simplified(), self.options
+        if graph.decompose() and options.optimize:
+            graph.simplify(options.disabled, [], options.threads)
         if any(node.type.startswith("ai.graphkiln.") for node in graph.nodes):
             with importing:
                 from graphkiln._engine.affine_sum import expand_sums

@@ -53,7 +53,9 @@ def share(
     The block must copy those that it keeps.
     """
     with opened_source(source, Access.BORROW) as contents:
-        graph = outline(Compiler.reading(contents, LoadOptions(0, optimize=True)).imported())
+        graph = Compiler.reading(contents, LoadOptions(0, optimize=True)).imported()
+        graph.decompose()
+        graph = outline(graph)
     try:
         plan = Plan(strategy, ranks, *ports(graph), {}, {})
         if strategy == "pipeline":

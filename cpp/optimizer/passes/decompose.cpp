@@ -1,0 +1,28 @@
+#include "optimizer/passes/decompose.h"
+
+#include "ops/core/inference.h"
+#include "optimizer/engine/rule.h"
+
+namespace graphkiln {
+
+bool decompose(Graph& graph, FunctionRef<bool(const Node&)> keeps) {
+  bool in_bodies = false;
+  const bool here = rewrite(graph, [&](Node& node) {
+    for (Graph* body : node.bodies()) in_bodies |= decompose(*body, keeps);
+    if (node.op->decompose == nullptr || keeps(node)) return false;
+    Builder builder(graph, node);
+    try {
+      node.op->decompose(builder);
+    } catch (const Error& error) {
+      throw blame(node, error);
+    }
+    return true;
+  });
+  return here || in_bodies;
+}
+
+bool decompose(Graph& graph) {
+  return decompose(graph, [](const Node&) { return false; });
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,14 @@
+#include "runtime/backend.h"
+
+#include "optimizer/passes/decompose.h"
+#include "optimizer/simplify.h"
+
+namespace graphkiln {
+
+void lower_for(const Backend& backend, Graph& graph, bool optimize) {
+  const auto keeps = [&](const Node& node) { return backend.keeps_whole(node); };
+  if (decompose(graph, keeps) && optimize) simplify(graph);
+  backend.lower(graph);
+}
+
+}  // namespace graphkiln
