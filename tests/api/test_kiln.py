@@ -60,13 +60,15 @@ def quantized():
     """And to each one for integers."""
     random = np.random.default_rng(0)
     return parse(
-        """g (float[N, 32, H, W] x, bool flip) => (y, z, s) {
+        """g (float[N, 32, H, W] x, bool flip) => (y, z, s, u) {
             a = QuantizeLinear(x, scale, zero) b = DequantizeLinear(a, scale, zero)
             v = DequantizeLinear(w, scale) c = Conv <pads = [1, 1, 1, 1]> (b, v, bias)
             d = QuantizeLinear(c, scale, zero) e = DequantizeLinear(d, scale, zero)
             f = Add(e, b) y = QuantizeLinear(f, scale, zero)
             r = Reshape(x, rows) z = com.microsoft.MatMulNBits
                 <K = 32, N = 5, bits = 4, block_size = 16> (r, codes, scales)
+            u = com.microsoft.MatMulNBits
+                <K = 32, N = 5, block_size = 32, accuracy_level = 4> (r, codes, few_scales)
             q = Reshape(a, rows) s = MatMulInteger(q, m)
         }""",
         scale=np.float32(0.05),
@@ -76,6 +78,7 @@ def quantized():
         rows=[-1, 32],
         codes=random.integers(0, 256, (5, 2, 8), np.uint8),
         scales=normal(10),
+        few_scales=normal(5),
         m=random.integers(-9, 9, (32, 7), np.int8),
     )
 
@@ -359,7 +362,8 @@ def decoder():
         (quantized, "IntegerGemm", "sum_zero", 256, "operands do not give"),
         (quantized, "IntegerGemm", "operands", 0, "cannot pack weights"),
         (quantized, "MatMulNBits", "operands", 5, "cannot pack weights"),
-        (network, "MatMul", "operands", 3, "cannot pack weights"),
+        (network, "MatMul", "operands", 3, "block_size"),
+        (network, "MatMul", "operands", 5, "cannot pack weights"),
         (decoder, "PackedGather", "weights_shape", [1, 2**63 - 1], "cannot pack weights"),
         (decoder, "MatMul", "weights_shape", [1, 2**63 - 1], "cannot pack weights"),
     ],

@@ -1,7 +1,5 @@
 """The tuned quantized kernels. Scales are powers of two, so that every engine rounds alike."""
 
-import math
-
 import harness
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ from harness import assert_close, codes, normal, parse, reference, single
 from steps import check, steps_of
 
 import graphkiln
-from graphkiln.export.writer import weights
 
 INTEGER = "graphkiln.IntegerGemm"
 BYTES = [np.uint8, np.int8]
@@ -231,41 +228,6 @@ def test_max_pool_of_bytes(channels, attributes):
     )
 
 
-@pytest.mark.parametrize("rows", [(1,), (3,), (2, 11), (300,)])
-@pytest.mark.parametrize("zeros", ["none", "packed", "real"])
-@pytest.mark.parametrize(
-    ("depth", "columns", "block", "bits"),
-    [(16, 1, 16, 4), (200, 70, 32, 4), (840, 133, 128, 4), (104, 40, 32, 8), (96, 20, 32, 2)],
-)
-def test_matmul_nbits(depth, columns, block, bits, zeros, rows):
-    blocks = math.ceil(depth / block)
-    weights = codes(np.uint8, columns, blocks, block * bits // 8)
-    scales, bias, x = normal(columns, blocks), normal(columns), normal(*rows, depth)
-
-    def unpacked(packed):
-        fields = packed[..., None] >> np.arange(0, 8, bits) & (2**bits - 1)
-        return fields.reshape(*packed.shape[:-1], -1)
-
-    given, zero = None, np.full((columns, blocks), 2 ** (bits - 1))
-    if zeros == "packed":
-        given = codes(np.uint8, columns, math.ceil(blocks * bits / 8))
-        zero = unpacked(given)[:, :blocks]
-    elif zeros == "real":
-        given = zero = np.float32(zero) + normal(columns, blocks, seed=1)
-    real = ((unpacked(weights) - zero[..., None]) * scales[..., None]).reshape(columns, -1)
-    model, feeds = single(
-        "com.microsoft.MatMulNBits",
-        *(x, weights, scales, given, None, bias),
-        constant=[1, 2, 5] if given is None else [1, 2, 3, 5],
-        K=depth,
-        N=columns,
-        bits=bits,
-        block_size=block,
-    )
-    expected = np.float32(x @ real[:, :depth].T + bias)
-    check(model, feeds, [expected], runs=f"matmul-nbits:q{max(bits, 4)}")
-
-
 def test_float16_models_use_the_float32_kernels():
     def build(dtype, name):
         weights = {"w": normal(8, 3, 3, 3), "m": normal(7, 5), "bias": normal(5)}
@@ -286,13 +248,3 @@ def test_float16_models_use_the_float32_kernels():
     operators = model._core.operator_types()
     assert {"graphkiln.Conv", "graphkiln.MatMul"} <= set(operators)
     assert operators.count("Cast") == 2
-
-
-def test_shared_narrow_weights_are_packed_once():
-    node = "com.microsoft.MatMulNBits<K = 64, N = 64, bits = 4, block_size = 32>"
-    text = f"""g (float[2, 64] x) => (y) {{
-        a = {node}(x, w, s)  b = {node}(a, w, s)  y = {node}(b, w, t)
-    }}"""
-    model = parse(text, w=codes(np.uint8, 64, 2, 16), s=normal(128), t=normal(128, seed=1))
-    check(model, {"x": normal(2, 64)}, runs="matmul-nbits:q4 " * 3)
-    assert len(weights(graphkiln.load(model)._core.graph())) == 2

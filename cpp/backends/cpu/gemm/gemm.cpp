@@ -12,7 +12,8 @@ namespace graphkiln::cpu {
 namespace {
 
 constexpr int64_t kMostBlockRows = 288, kSmallBlockRows = 48, kSmallBlockElements = 4096;
-constexpr int64_t kMostBlockPanels = 2, kTasksPerThread = 6;
+constexpr int64_t kMostBlockPanels = 2, kMostQuickPanels = 16;
+constexpr int64_t kTasksPerThread = 6, kRowTaskBytes = 1 << 20;
 // How far ahead, in bytes, weights that are used only once are fetched.
 constexpr int64_t kStreamAhead = 2048;
 
@@ -50,14 +51,22 @@ struct Blocking {
     const MicroKernel& kernel = *b.kernel;
     const int64_t tile =
         all_rows > kernel.most_direct_rows ? micro_kernel(Operands::F32xF32).rows : kernel.rows;
-    const int64_t wanted = run_context().threads * kTasksPerThread;
+    // One row needs long tasks, since memory takes a while to get up to speed on each.
+    const int64_t threads = run_context().threads;
+    const int64_t wanted =
+        all_rows > 1 ? threads * kTasksPerThread
+                     : threads * std::clamp<int64_t>(products * b.bytes / threads / kRowTaskBytes,
+                                                     1, kTasksPerThread);
     const int64_t panels = ceil_div(b.columns, kernel.columns);
     // Small weights stay in the second level from block to block. Otherwise a slice of the rows
     // does.
     const int64_t element = kernel.widen != nullptr ? 4 : 1;  // bytes, in the rows
     const bool resident = b.depth * b.columns * element <= caches().l2 / 2;
-    const int64_t most =
-        std::clamp(caches().l2 / (4 * slice_depth()), kSmallBlockRows, kMostBlockRows - tile);
+    // Integer sums over codes are so quick that a block must be wide, to store whole runs of lines.
+    const bool is_quick = element == 1 && b.block > 0;
+    const int64_t most = is_quick ? kSmallBlockRows
+                                  : std::clamp(caches().l2 / (4 * slice_depth()), kSmallBlockRows,
+                                               kMostBlockRows - tile);
     rows = resident
                ? std::min(std::max(kSmallBlockElements / b.columns, kSmallBlockRows) * 4 / element,
                           most)
@@ -70,11 +79,12 @@ struct Blocking {
     if (tuned_rows > 0) rows = std::clamp(tuned_rows, tile, kMostBlockRows - tile);
     rows = std::min(round_up(even_part(all_rows, rows), tile), all_rows);
     down = ceil_div(all_rows, rows);
-    const int64_t most_panels =
-        resident || all_rows <= kSmallBlockRows / 8 ? panels : kMostBlockPanels;
-    columns =
-        kernel.columns *
-        even_part(panels, std::clamp<int64_t>(products * down * panels / wanted, 1, most_panels));
+    const int64_t most_panels = resident || all_rows <= kSmallBlockRows / 8 ? panels
+                                : is_quick                                  ? kMostQuickPanels
+                                                                            : kMostBlockPanels;
+    const int64_t share =
+        all_rows > 1 ? products * down * panels / wanted : ceil_div(products * panels, wanted);
+    columns = kernel.columns * even_part(panels, std::clamp<int64_t>(share, 1, most_panels));
     across = ceil_div(b.columns, columns);
     widens = rows > kernel.most_direct_rows;
     fetches_rows = resident && kernel.accumulates && across == 1 &&
@@ -115,7 +125,7 @@ void multiply(const Block& block) {
   const auto slice_at = [&](int64_t panel, int64_t first) {
     return b.data + panel * b.panel_bytes + first * stride_of(panel) * kernel.weight_bits / 8;
   };
-  const int64_t first_panel = block.first_column / kernel.columns;
+  int64_t first_panel = block.first_column / kernel.columns;
   const int64_t last_panel = ceil_div(block.last_column, kernel.columns);
 
   // Sets `tiles` to the slice from this depth on, and returns where that ends.
@@ -161,6 +171,22 @@ void multiply(const Block& block) {
     }
   };
 
+  if (block.rows == 1 && &tiler == &kernel && kernel.multiply_row != nullptr && b.taps == 1 &&
+      b.stride == 0) {
+    // Each stream reads its own run of panels from end to end.
+    const int64_t full = block.last_column / kernel.columns - first_panel;
+    const int64_t apart = ceil_div(full, int64_t{Streams::kMost});
+    tiles.columns = kernel.columns;
+    for (int64_t i = 0; i < apart; ++i) {
+      tiles.column = (first_panel + i) * kernel.columns;
+      for (int64_t first = 0, end = 0; first < b.depth; first = end) {
+        end = take_slice(first);
+        tiles.b = slice_at(first_panel + i, first);
+        kernel.multiply_row(tiles, {ceil_div(full - i, apart), apart});
+      }
+    }
+    first_panel += full;
+  }
   if (tile_count == 1 && most_depth < b.depth) {
     // Nothing is reused, so read the weights in the order in which they lie.
     for (int64_t panel = first_panel; panel < last_panel; ++panel) {

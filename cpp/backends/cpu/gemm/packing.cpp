@@ -8,6 +8,7 @@
 #include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/system/thread_pool.h"
+#include "ops/quantized/matmul_nbits.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -32,19 +33,9 @@ int64_t matrices_in(const Layout& layout) {
   return count_of(std::span(layout.shape).first(layout.rank() - 2));
 }
 
-bool survives(const Tensor& weights, const ConversionRoutines::Pair& casts) {
-  std::atomic<bool> survived = weights.count() >= kPiece;
-  parallel_ranges(weights.count(), 1, [&](int64_t begin, int64_t end) {
-    std::array<uint16_t, kPiece> narrow;
-    std::array<float, kPiece> wide;
-    for (; begin < end && survived.load(std::memory_order_relaxed); begin += kPiece) {
-      const int64_t count = std::min(kPiece, end - begin);
-      casts.narrow(weights.at(begin), narrow.data(), 0, count, {});
-      casts.widen(narrow.data(), wide.data(), 0, count, {});
-      if (std::memcmp(weights.at(begin), wide.data(), count * sizeof(float)) != 0) survived = false;
-    }
-  });
-  return survived;
+bool has_codes(Operands operands) {
+  return operands == Operands::F32xQ4 || operands == Operands::F32xQ8 ||
+         operands == Operands::I8xQ4 || operands == Operands::I8xQ8;
 }
 
 }  // namespace
@@ -114,13 +105,31 @@ View pack_in_run(Binder& binder, const View& matrices, int64_t taps) {
   return result;
 }
 
+bool is_exact_in(DType narrow_type, const Tensor& weights) {
+  const auto& all = routines<ConversionRoutines>();
+  const ConversionRoutines::Pair& casts =
+      narrow_type == DType::Float16 ? all.float16 : all.bfloat16;
+  std::atomic<bool> survived = true;
+  parallel_ranges(weights.count(), 1, [&](int64_t begin, int64_t end) {
+    std::array<uint16_t, kPiece> narrow;
+    std::array<float, kPiece> wide;
+    for (; begin < end && survived.load(std::memory_order_relaxed); begin += kPiece) {
+      const int64_t count = std::min(kPiece, end - begin);
+      casts.narrow(weights.at(begin), narrow.data(), 0, count, {});
+      casts.widen(narrow.data(), wide.data(), 0, count, {});
+      if (std::memcmp(weights.at(begin), wide.data(), count * sizeof(float)) != 0) survived = false;
+    }
+  });
+  return survived;
+}
+
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands, int64_t taps) {
   const std::string form = cat("floats", layout.shape, layout.strides, layout.offset, " ", taps);
   Tensor result = WeightCache::once({weights}, form, [&] {
-    const auto& casts = routines<ConversionRoutines>();
-    const Operands narrowest = survives(weights, casts.bfloat16)  ? Operands::F32xBF16
-                               : survives(weights, casts.float16) ? Operands::F32xF16
-                                                                  : Operands::F32xF32;
+    const Operands narrowest = weights.count() < kPiece                ? Operands::F32xF32
+                               : is_exact_in(DType::BFloat16, weights) ? Operands::F32xBF16
+                               : is_exact_in(DType::Float16, weights)  ? Operands::F32xF16
+                                                                       : Operands::F32xF32;
     return packed(panels_for(narrowest, {layout.shape[layout.rank() - 2], layout.shape.back()}),
                   {.data = weights.as<float>(), .taps = taps}, layout, sizeof(float));
   });
@@ -129,10 +138,33 @@ Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operan
   return result;
 }
 
+void Packing::parameters(Parameters p) {
+  p("weights_shape", shape);
+  p("operands", operands);
+  if (!has_codes(operands)) return;
+  p("block_size", block);
+  p("real_zeros", real_zeros);
+  p("symmetric", symmetric);
+  p("narrow_scales", narrow_scales);
+}
+
+Panels Packing::panels() const {
+  return panels_for(operands, {.depth = shape[0],
+                               .columns = shape[1],
+                               .block = block,
+                               .has_zeros = real_zeros,
+                               .symmetric = symmetric,
+                               .narrow_scales = narrow_scales});
+}
+
 void Packing::check(std::initializer_list<Operands> allowed) const {
   const int64_t count = count_of(shape);
   require(count > 0 && count <= kMostElements && std::ranges::count(allowed, operands) > 0,
           "it cannot pack weights of shape ", shape);
+  if (!has_codes(operands)) return;
+  check_block_size(block);
+  require(shape.size() == 2 && shape[0] * micro_kernel(operands).weight_bits % 32 == 0,
+          "its sizes do not describe packed weights");
 }
 
 void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape) {

@@ -28,11 +28,13 @@ View pack_in_run(Binder& binder, const View& matrices, int64_t taps = 1);
 struct Packing {
   Shape shape;  // of the plain weights; empty if they are not packed
   Operands operands = Operands::F32xF32;
+  // For codes, as in `Panels`.
+  int64_t block = 0;
+  bool real_zeros = false, symmetric = false, narrow_scales = false;
 
-  void parameters(Parameters p) {
-    p("weights_shape", shape);
-    p("operands", operands);
-  }
+  void parameters(Parameters p);
+  // Those of a shape that is depth by columns.
+  Panels panels() const;
   // Checks the shape, which padding must not overflow, and that the operands are of these.
   void check(std::initializer_list<Operands> allowed = {Operands::F32xF32, Operands::F32xBF16,
                                                         Operands::F32xF16}) const;
@@ -41,6 +43,9 @@ struct Packing {
 // Packs float32 weights, in 16 bits if that changes none of them, and says which in `operands`.
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands,
                    int64_t taps = 1);
+
+// Whether storing these floats as float16 or bfloat16 changes none of them.
+bool is_exact_in(DType narrow_type, const Tensor& weights);
 
 // Checks that an input is a constant of this type and shape.
 void expect_constant(Inference& rule, size_t input, DType dtype, const Shape& shape);

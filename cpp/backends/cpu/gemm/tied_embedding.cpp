@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "backends/cpu/gemm/packing.h"
+#include "backends/cpu/quantized/matmul_nbits.h"
 #include "base/system/thread_pool.h"
+#include "base/tensor/convert.h"
 #include "ops/support/axes.h"
 #include "ops/support/indexing.h"
 
@@ -16,14 +18,14 @@ struct PackedGather {
   Packing table;
 
   void parameters(Parameters p) { table.parameters(p); }
-  Panels panels() const { return panels_for(table.operands, {table.shape[0], table.shape[1]}); }
 
   void infer(Inference& rule) const {
     rule.expect(0, Integers);
     rule.set_type(0, DType::Float32);
-    table.check();
+    table.check({Operands::F32xF32, Operands::F32xBF16, Operands::F32xF16, Operands::F32xQ4,
+                 Operands::F32xQ8});
     require(table.shape.size() == 2, "it packs no matrix");
-    expect_packed(rule, 1, panels());
+    expect_packed(rule, 1, table.panels());
     Dims shape = rule.shape(0);
     shape.emplace_back(table.shape[0]);
     rule.set_shape(std::move(shape));
@@ -31,11 +33,16 @@ struct PackedGather {
 
   void bind(Binder& binder) const {
     const View given = binder.dense_input(0);
-    const auto run = [given, p = panels()](const Frame& frame) {
+    const auto run = [given, p = table.panels()](const Frame& frame) {
       const Ints indices = Tensor{given.dtype, given.shape, frame.at(0), nullptr}.to_ints();
       parallel_for(std::ssize(indices), std::ssize(indices) * p.depth * 4, [&](int64_t i, int) {
-        p.kernel->unpack_column(p.nth(frame.at(1)), checked_index(indices[i], p.columns),
-                                frame.at(2) + i * p.depth);
+        float* const row = frame.at(2) + i * p.depth;
+        // GatherBlockQuantized gives zeros for an index out of range.
+        if (p.block > 0 && (indices[i] < -p.columns || indices[i] >= p.columns)) {
+          std::fill_n(row, p.depth, 0.0F);
+        } else {
+          p.kernel->unpack_column(p.nth(frame.at(1)), checked_index(indices[i], p.columns), row);
+        }
       });
     };
     binder.emit({.kernel = "packed-gather",
@@ -66,8 +73,49 @@ Value* lower(Builder& b, const Match& m) {
   return build_node(b, node, {m["indices"], panels})[0];
 }
 
+bool is_same_memory(const Value* a, const Value* b) {
+  return a->constant() && a->constant().data == b->constant().data &&
+         a->constant().count() == b->constant().count();
+}
+
+// Whether two optional inputs are constants with the same numbers, in any shapes and types.
+bool has_same_numbers(const Value* a, const Value* b) {
+  if (a == nullptr || b == nullptr) return a == b;
+  const auto flat = [](const Tensor& t) {
+    return converted(t, DType::Float32).reshaped({t.count()});
+  };
+  return a->constant() && b->constant() &&
+         (a->fact.dtype == DType::UInt8) == (b->fact.dtype == DType::UInt8) &&
+         (is_same_memory(a, b) || identical(flat(a->constant()), flat(b->constant())));
+}
+
+// The table is the product's codes under another shape, so no value of the graph links the two.
+Value* lower_codes(Builder& b, const Match& m) {
+  const Tensor& table = m["table"]->constant();
+  if (table.dtype != DType::UInt8 || table.rank() != 2) return nullptr;
+  const int64_t bits = b.attributes.integer("bits", 4);
+  const auto product = std::ranges::find_if(b.graph.nodes, [&](const Node& node) {
+    const Attributes& its = node.attributes;
+    return node.type == "com.microsoft.MatMulNBits" && is_same_memory(node.inputs[1], m["table"]) &&
+           can_pack_codes(node) && its.integer("bits", 4) == bits &&
+           its.get<int64_t>("block_size") == b.attributes.integer("block_size", 128) &&
+           its.get<int64_t>("N") == table.shape[0] &&
+           its.get<int64_t>("K") * bits == table.shape[1] * 8 &&
+           has_same_numbers(node.inputs[2], m["scales"]) &&
+           has_same_numbers(node.input(3), m["zeros"]);
+  });
+  if (product == b.graph.nodes.end()) return nullptr;
+  PackedGather node;
+  Value* panels = b.constant(pack_codes(*product, node.table));
+  Value* rows = build_node(b, node, {m["indices"], panels})[0];
+  return is_float(m["scales"]) ? rows : b.cast(rows, m["scales"]->fact.dtype);
+}
+
 const Registration registered({
     .nodes = {lowered<PackedGather>({2})},
+    .region_rules = {{"tied-quantized-embedding",
+                      {"com.microsoft.GatherBlockQuantized($table, indices, $scales, zeros?)"},
+                      lower_codes}},
     .node_rules = {{"tied-embedding", {"Gather($table, indices)"}, lower}},
 });
 

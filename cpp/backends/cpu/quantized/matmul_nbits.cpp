@@ -1,9 +1,11 @@
 // MatMulNBits with weights that stay narrow in memory.
 
-#include <bit>
+#include "backends/cpu/quantized/matmul_nbits.h"
 
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/gemm/gemm.h"
+#include "backends/cpu/microkernels/gemm/byte_blocks.h"
+#include "backends/cpu/quantized/quantize_rows.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/tensor/convert.h"
 #include "ops/quantized/matmul_nbits.h"
@@ -11,78 +13,58 @@
 namespace graphkiln::cpu {
 namespace {
 
+using enum Operands;
+enum Input : uint8_t { kA, kCodes, kScales, kZeros, kGroupIndex };
+
+// The `accuracy_level` at which a file lets the rows be rounded to 8 bits.
+constexpr int64_t kInt8Accuracy = 4;
+
 struct MatMulNBits {
   static constexpr std::string_view kType = "graphkiln.MatMulNBits";
   Packing weights;  // depth by columns
-  int64_t block = 0;
-  bool real_zeros = false;
 
-  void parameters(Parameters p) {
-    weights.parameters(p);
-    p("block_size", block);
-    p("real_zeros", real_zeros);
-  }
-
-  Panels panels() const {
-    return panels_for(weights.operands, {.depth = weights.shape[0],
-                                         .columns = weights.shape[1],
-                                         .block = block,
-                                         .has_zeros = real_zeros});
-  }
-  bool fills_words() const {
-    return weights.shape[0] * micro_kernel(weights.operands).weight_bits % 32 == 0;
-  }
+  void parameters(Parameters p) { weights.parameters(p); }
+  bool takes_bytes() const { return weights.operands == I8xQ4 || weights.operands == I8xQ8; }
 
   void infer(Inference& rule) const {
-    weights.check({Operands::F32xQ4, Operands::F32xQ8});
-    require(weights.shape.size() == 2 && fills_words() && block >= 16 && block <= INT32_MAX &&
-                std::has_single_bit(static_cast<uint64_t>(block)),
-            "its sizes do not describe packed weights");
-    expect_packed(rule, 1, panels());
-    infer_anchor(rule, "MatMul", weights.shape);
+    weights.check({F32xQ4, F32xQ8, I8xQ4, I8xQ8});
+    expect_packed(rule, 1, weights.panels());
+    if (!takes_bytes()) return infer_anchor(rule, "MatMul", weights.shape);
+    require(weights.block >= ByteBlock::kSize, "its blocks are shorter than those of its rows");
+    rule.set_type(0, DType::Float32);
+    const Fact a = expect_quantized_rows(rule, kA, weights.shape[0]);
+    std::vector<const Fact*> inputs{&a};
+    for (size_t i = 1; i < rule.input_count(); ++i) inputs.push_back(&rule.in(i));
+    Inference real(rule.node, inputs);
+    infer_anchor(real, "MatMul", weights.shape);
+    rule.out().shape = real.out().shape;
   }
 
   void bind(Binder& binder) const {
-    const View a = binder.dense_input(0);
+    const View a = binder.dense_input(kA);
     Shape shape = a.shape;
     shape.back() = weights.shape[1];
     Gemm{.name = "matmul-nbits",
          .a = matrix_rows(a),
          .b = binder.input(1),
-         .panels = panels(),
+         .panels = weights.panels(),
          .result = {.shape = shape, .spaced = true}}
         .emit(binder);
   }
 };
 
 Value* lower(Builder& b, const Match& m) {
-  const Tensor& codes = m["w"]->constant();
-  const Tensor zeros = m["zeros"] != nullptr ? m["zeros"]->constant() : Tensor{};
-  // With a known rank, the shape rule has checked the sizes of all these.
-  if (!is_float(m["a"]) || !m["a"]->fact.shape || (m["zeros"] != nullptr && !zeros) ||
-      codes.dtype != DType::UInt8 || codes.count() == 0) {
-    return nullptr;
+  if (!can_pack_codes(b.node)) return nullptr;
+  MatMulNBits node;
+  Packing& weights = node.weights;
+  Value* panels = b.constant(pack_codes(b.node, weights));
+  Value* a = m["a"];
+  if (b.attributes.integer("accuracy_level", 0) == kInt8Accuracy &&
+      weights.block >= ByteBlock::kSize) {
+    weights.operands = weights.operands == F32xQ4 ? I8xQ4 : I8xQ8;
+    a = quantized_rows(b, a, weights.shape[0]);
   }
-  const int64_t bits = b.attributes.integer("bits", 4);
-  const int64_t depth = b.attributes.get<int64_t>("K");
-  const int64_t columns = b.attributes.get<int64_t>("N");
-  const MatMulNBits node{{{depth, columns}, bits == 8 ? Operands::F32xQ8 : Operands::F32xQ4},
-                         b.attributes.get<int64_t>("block_size"),
-                         zeros && zeros.dtype != DType::UInt8};
-  if (!node.fills_words()) return nullptr;
-  const std::string form = cat("codes", node.weights.shape, node.block, " ", bits);
-  const Tensor panels = WeightCache::once({codes, m["scales"]->constant(), zeros}, form, [&] {
-    const int64_t blocks = ceil_div(depth, node.block);
-    const Tensor scales = converted(m["scales"]->constant(), DType::Float32);
-    const Tensor reals = unpack_zero_points(zeros, columns, blocks, bits);
-    const PanelSource source{.data = codes.data,
-                             .bits = bits,
-                             .scales = scales.as<float>(),
-                             .zeros = static_cast<float*>(reals.data)};
-    return packed(node.panels(), source, {{depth, columns}, {0, blocks * node.block * bits / 8}},
-                  1);
-  });
-  return build_anchor(b, node, {m["a"], b.constant(panels)});
+  return build_anchor(b, node, {a, panels});
 }
 
 const Registration registered({
@@ -91,4 +73,43 @@ const Registration registered({
 });
 
 }  // namespace
+
+bool can_pack_codes(const Node& node) {
+  const Tensor& codes = node.inputs[kCodes]->constant();
+  const Value* zeros = node.input(kZeros);
+  const int64_t per_word = node.attributes.integer("bits", 4) == 8 ? 4 : 8;
+  // With a known rank, the shape rule has checked the sizes of all these.
+  return is_float(node.inputs[kA]) && node.inputs[kA]->fact.shape && codes.dtype == DType::UInt8 &&
+         codes.count() > 0 && node.inputs[kScales]->constant() &&
+         (zeros == nullptr || zeros->constant()) && node.input(kGroupIndex) == nullptr &&
+         node.attributes.get<int64_t>("K") % per_word == 0;
+}
+
+Tensor pack_codes(const Node& node, Packing& packing) {
+  const Tensor& codes = node.inputs[kCodes]->constant();
+  const Tensor& given_scales = node.inputs[kScales]->constant();
+  const Tensor scales = converted(given_scales, DType::Float32);
+  const Tensor zeros = node.input(kZeros) != nullptr ? node.inputs[kZeros]->constant() : Tensor{};
+  const int64_t bits = node.attributes.integer("bits", 4);
+  const int64_t depth = node.attributes.get<int64_t>("K");
+  const int64_t columns = node.attributes.get<int64_t>("N");
+  const int64_t block = node.attributes.get<int64_t>("block_size");
+  packing = {.shape = {depth, columns},
+             .operands = bits == 8 ? F32xQ8 : F32xQ4,
+             .block = block,
+             .real_zeros = zeros && zeros.dtype != DType::UInt8,
+             .symmetric = !zeros,
+             .narrow_scales = is_exact_in(DType::Float16, scales)};
+  const std::string form = cat("codes", packing.shape, block, " ", bits);
+  return WeightCache::once({codes, given_scales, zeros}, form, [&] {
+    const int64_t blocks = ceil_div(depth, block);
+    const Tensor reals = unpack_zero_points(zeros, columns, blocks, bits);
+    const PanelSource source{.data = codes.data,
+                             .bits = bits,
+                             .scales = scales.as<float>(),
+                             .zeros = static_cast<float*>(reals.data)};
+    return packed(packing.panels(), source, {packing.shape, {0, blocks * block * bits / 8}}, 1);
+  });
+}
+
 }  // namespace graphkiln::cpu

@@ -90,6 +90,34 @@ void multiply_floats(const Tiles& tiles) {
   }
 }
 
+template <class Weight, int Vectors, int Count = Streams::kMost>
+void multiply_float_row(const Tiles& tiles, Streams streams) {
+  if constexpr (Count > 1) {
+    if (streams.count < Count)
+      return multiply_float_row<Weight, Vectors, Count - 1>(tiles, streams);
+  }
+  Vec sums[Count][Vectors] = {};
+  const int64_t gap = streams.apart * tiles.panels->panel_bytes / sizeof(Weight);
+  const auto* b = reinterpret_cast<const Weight*>(tiles.b);
+  const float* a = static_cast<const float*>(tiles.a[0]) + tiles.a_offset;
+  for (const float* const end = a + tiles.depth; a < end; ++a, b += Vectors * kLanes) {
+    GRAPHKILN_UNROLL
+    for (int s = 0; s < Count; ++s) {
+      GRAPHKILN_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[s][v] += *a * load(b + s * gap + v * kLanes);
+    }
+  }
+  GRAPHKILN_UNROLL
+  for (int s = 0; s < Count; ++s) {
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int64_t column = tiles.column + (s * streams.apart * Vectors + v) * kLanes;
+      store(static_cast<float*>(tiles.c) + column,
+            with_post_ops(sums[s][v], tiles.post_ops, 0, column, kLanes));
+    }
+  }
+}
+
 template <class Weight>
 void pack_floats(const Panels& panels, const PanelSource& source, int64_t columns, char* panel) {
   const PanelSource s = source;
@@ -173,6 +201,7 @@ constexpr MicroKernel float_kernel(const char* name, Operands operands, int prio
           },
           .pack = pack_floats<Weight>,
           .multiply = multiply_floats<Weight, Rows, Vectors>,
+          .multiply_row = multiply_float_row<Weight, Vectors>,
           .widen = widen_floats<Weight, Vectors>,
           .unpack_column = unpack_column<Weight, Vectors * kLanes>,
           // Widening in registers competes with the arithmetic, so many tiles share the work.

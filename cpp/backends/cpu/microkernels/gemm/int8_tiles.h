@@ -116,8 +116,8 @@ void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* pan
   }
 }
 
-// A `Dot` adds the products of two words to a sum in `kParts` steps, having taken `kShift` off each
-// left byte. One that can saturate names a `Safe` one, and can also `add_two` words at once.
+// A `Dot` is as in dots.h. One that can saturate names a `Safe` one, and can also `add_two` words
+// at once.
 template <class Dot, int Rows, int Vectors>
 GRAPHKILN_INLINE void add_word(WordVec (&sums)[Rows][Vectors], const uint8_t* (&a)[Rows],
                                int64_t& k, const char*& b) {

@@ -17,6 +17,8 @@ enum class Operands : uint8_t {
   F32xQ8,
   U8xI8,
   U8xI8Depthwise,  // column c reads only byte c of each piece
+  I8xQ4,           // rows of `ByteBlock`s, times the panels of F32xQ4
+  I8xQ8,
 };
 
 struct MicroKernel;
@@ -24,10 +26,12 @@ struct MicroKernel;
 // A packed right operand.
 struct Panels {
   int64_t depth, columns;
-  int64_t taps = 1;        // the pieces of a row, which between them span the depth
-  int64_t block = 0;       // of the depth, for codes
-  bool has_zeros = false;  // zero points: of bytes, other than zero; of codes, other than whole
-  int64_t stride = 0;      // if it is not packed, but row-major floats with rows of whole vectors
+  int64_t taps = 1;            // the pieces of a row, which between them span the depth
+  int64_t block = 0;           // of the depth, for codes
+  bool has_zeros = false;      // zero points: of bytes, other than zero; of codes, other than whole
+  bool symmetric = false;      // codes: every zero is the middle of their range, and is not stored
+  bool narrow_scales = false;  // codes: the scales are stored as float16
+  int64_t stride = 0;  // if it is not packed, but row-major floats with rows of whole vectors
   const MicroKernel* kernel = nullptr;
   int64_t panel_bytes = 0, bytes = 0;  // of a full panel, and of all
   const char* data = nullptr;
@@ -70,6 +74,13 @@ struct Tiles {
   Prefetch* prefetch;
 };
 
+// Full panels that lie `apart` panels from one another. Memory delivers several streams faster than
+// one.
+struct Streams {
+  static constexpr int kMost = 4;
+  int64_t count = 1, apart = 0;
+};
+
 struct MicroKernel {
   const char* name;
   Operands operands;
@@ -87,10 +98,12 @@ struct MicroKernel {
   int64_t (*panel_bytes)(const Panels&, int64_t columns);
   void (*pack)(const Panels&, const PanelSource&, int64_t columns, char* to);
   void (*multiply)(const Tiles&);
+  // The same, to the bit, for one row in one piece and the same slice of several panels.
+  void (*multiply_row)(const Tiles&, Streams) = nullptr;
   // Writes `count` rows of a panel from `first` on as floats, `columns` of this entry apart.
   void (*widen)(const Panels&, const char* panel, int64_t columns, int64_t first, int64_t count,
                 float* to) = nullptr;
-  void (*unpack_column)(const Panels&, int64_t column, float* to) = nullptr;  // for floats
+  void (*unpack_column)(const Panels&, int64_t column, float* to) = nullptr;
   // With more rows than this, widening a slice for the float32 kernel is the faster way.
   int64_t most_direct_rows = INT64_MAX;
   // What the zero points of the right operand are multiplied by, for each of the rows.
