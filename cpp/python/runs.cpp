@@ -158,7 +158,9 @@ void bind_runs(nb::module_& module, nb::class_<Model>& model) {
       .def(nb::init<const Model&, std::vector<std::pair<size_t, size_t>>>(), "model"_a, "state"_a,
            // Whoever holds the model's lock may need the GIL, to drop a kernel.
            nb::keep_alive<1, 2>(), nb::call_guard<Unlocked>())
-      .def("growing_axis", &Session::growing_axis, "input"_a)
+      .def("initial_shapes", &Session::initial_shapes)
+      .def("length", &Session::length, nb::call_guard<Unlocked>())
+      .def("truncate", &Session::truncate, "length"_a, nb::call_guard<Unlocked>())
       .def("state",
            [](const Session& s) { return call(s.model(), {}, [&](auto) { return s.state(); }); })
       .def("reset", &Session::reset, nb::call_guard<Unlocked>());

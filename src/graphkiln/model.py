@@ -109,8 +109,12 @@ class Model:
         )
         return {n: results[places[n]] if arrays[n] is None else arrays[n] for n in wanted}
 
-    def session(self, state: Mapping[str, str]) -> "Session":
-        """Starts a sequence of runs in which outputs feed inputs, as in {"present": "past"}."""
+    def session(self, state: Mapping[str, str] | None = None) -> "Session":
+        """Starts a sequence of runs in which outputs feed inputs, as in {"present": "past"}.
+
+        By default each output named like "present.0.key" feeds the input of the same name with
+        "past" or "past_key_values".
+        """
         with importing:
             from graphkiln.session import Session
 

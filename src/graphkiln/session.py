@@ -1,7 +1,9 @@
 """Runs that carry state from one to the next."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import operator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +14,24 @@ from graphkiln._engine import guards
 from graphkiln._engine.executable import Executable, ValueSpec
 from graphkiln.errors import InputError, UnsupportedError
 
+# Cross-attention's keys and values, in Optimum's names and in those of onnxruntime-genai.
+_CROSS = re.compile(r"^past.*(\.encoder\.|_cross_)")
+
+
+def _by_stem(names: Iterable[str], role: str) -> dict[str, str]:
+    word = re.compile(rf"(?<![a-z]){role}(_key_values)?(?![a-z])")
+    return {word.sub("*", name, 1): name for name in names if word.search(name)}
+
+
+def _usual_pairs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
+    pasts, presents = _by_stem(inputs, "past"), _by_stem(outputs, "present")
+    if pairs := {name: pasts[stem] for stem, name in presents.items() if stem in pasts}:
+        return pairs
+    raise InputError(
+        'the model has no output and input named like "present.0.key" and "past_key_values.0.key": '
+        'say which feeds which, as in session({"output": "input"}), or export it with its cache'
+    )
+
 
 def _holds(spec: ValueSpec) -> str:
     return str(spec.dtype) if spec.kind == "tensor" else f"{spec.kind} of {spec.dtype}"
@@ -20,8 +40,17 @@ def _holds(spec: ValueSpec) -> str:
 class Session:
     """A model and the state of one sequence of runs, from `Model.session`."""
 
-    def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
+    def __init__(self, executable: Executable, state: Mapping[str, str] | None) -> None:
         self._inputs, outputs = executable.inputs, executable.outputs
+        # Inputs that keep their first value, and the output that gives it, if there is one.
+        self._cross: dict[str, str | None] = {}
+        self._is_usual = state is None
+        if state is None:
+            sources = {name: output for output, name in _usual_pairs(self._inputs, outputs).items()}
+            self._cross = {
+                name: sources.pop(name, None) for name in filter(_CROSS.match, self._inputs)
+            }
+            state = {output: name for name, output in sources.items()}
         if not isinstance(state, Mapping):
             raise InputError(f"state must be a dict of output: input, not {type(state).__name__}")
         check_known("output", state, outputs)
@@ -46,7 +75,9 @@ class Session:
         self._results = [(name, i) for i, name in enumerate(names) if name not in state]
         pairs = [(names.index(output), positions[name]) for output, name in state.items()]
         self._core = _core.Session(executable.core, pairs)
+        self._shapes = dict(zip(self._held, self._core.initial_shapes(), strict=True))
         self._executable = executable
+        self._cross_values: dict[str, Any] = {}
         self._steps = 0  # that have changed the state since the last reset
         self._is_ahead = False  # of another rank, on which a step has failed
 
@@ -86,20 +117,62 @@ class Session:
             for name, position in self._held.items():
                 if values[position] is None and not self._inputs[name].optional:
                     values[position] = self._initial(name, fed)
-        results = self._core.run(values)
-        if self._held:
+        cross = self._with_cross(values) if self._cross else {}
+        given = self._core.run(values)
+        results = {name: given[i] for name, i in self._results}
+        if self._held or cross:
             self._steps += 1
-        return {name: results[i] for name, i in self._results}
+        for name, output in self._cross.items():
+            # After its first step, a merged decoder gives empty stand-ins.
+            if output is not None and (value := results.pop(output)).size:
+                cross[name] = value
+        self._cross_values = cross
+        return results
+
+    def _with_cross(self, values: list[Any]) -> dict[str, Any]:
+        """Fills in cross-attention's inputs, and returns them."""
+        fed = dict(zip(self._inputs, values, strict=True))
+        cross = dict(self._cross_values)
+        for position, (name, value) in enumerate(fed.items()):
+            if name not in self._cross:
+                continue
+            if value is not None:
+                cross[name] = np.array(value)
+            elif name not in cross and self._cross[name] is not None:
+                cross[name] = self._initial(name, fed)
+            values[position] = cross.get(name)
+        return cross
 
     @property
     def state(self) -> dict[str, Any]:
         """A copy of the state, by the names of its inputs. Empty before the first run."""
         values = self._core.state()
-        return {name: values[i] for name, i in self._held.items() if self._steps}
+        cross = {name: value.copy() for name, value in self._cross_values.items()}
+        return {name: values[i] for name, i in self._held.items() if self._steps} | cross
+
+    @property
+    def length(self) -> int:
+        """How many positions the caches have seen. Zero if no state is a cache."""
+        return self._core.length()
+
+    def truncate(self, length: int) -> None:
+        """Cuts the caches back to their first `length` positions, without copying them.
+
+        It is an `InputError`, and changes nothing, if some state cannot be cut: a recurrent or
+        convolution state, or a window that has dropped positions.
+        """
+        self._expect_in_step()
+        try:
+            self._core.truncate(operator.index(length))
+        except TypeError:
+            raise InputError(
+                f"length must be an integer from 0 to {self.length}, not {length!r}"
+            ) from None
 
     def reset(self) -> None:
         """Drops the state, so that the next run starts a new sequence."""
         self._steps, self._is_ahead = 0, False
+        self._cross_values = {}
         self._core.reset()
 
     def __reduce__(self) -> NoReturn:
@@ -112,17 +185,36 @@ class Session:
         spec = self._inputs[name]
         if spec.kind == "sequence":
             return []
-        growing = self._core.growing_axis(self._held[name])
-        sizes = [
-            size if isinstance(size, int) else 0 if axis == growing else self._size(size, feeds)
-            for axis, size in enumerate(spec.shape or ())
-        ]
+        sizes = self._initial_sizes(name, feeds)
         if spec.shape is None or spec.dtype is None or spec.kind == "map" or -1 in sizes:
             raise InputError(
                 f"the first shape of the state {quoted(name)} does not follow from the model or "
                 "the other inputs; feed it in the first run"
             )
         return np.full(sizes, "" if spec.dtype.kind == "O" else 0, spec.dtype)
+
+    def _initial_sizes(self, name: str, feeds: Mapping[str, Any]) -> list[int]:
+        """With -1 for those that nothing tells."""
+        declared = self._inputs[name].shape or ()
+        inferred = self._shapes.get(name, ())
+        if len(inferred) != len(declared):
+            inferred = [-1] * len(declared)
+        sizes = []
+        for axis, (label, size) in enumerate(zip(declared, inferred, strict=True)):
+            if isinstance(label, int):
+                size = label
+            elif size != 0 and (labelled := self._size(label, feeds)) >= 0:
+                size = labelled
+            elif size < 0 and ((label or "").startswith("past") or (name in self._cross and axis)):
+                size = 0
+            sizes.append(size)
+        # The first free axis of a model's caches is the batch, whatever they call it.
+        first = next((i for i, label in enumerate(declared) if not isinstance(label, int)), None)
+        if first is not None and sizes[first] < 0 and (0 in sizes or self._is_usual):
+            shapes = (getattr(value, "shape", ()) for value in feeds.values())
+            batches = {shape[0] for shape in shapes if len(shape) > 1}
+            sizes[first] = batches.pop() if len(batches) == 1 else -1
+        return sizes
 
     def _size(self, label: str | None, feeds: Mapping[str, Any]) -> int:
         """The size of the fed axes that have this label, or -1 unless they give just one."""

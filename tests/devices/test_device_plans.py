@@ -236,3 +236,8 @@ def test_a_session_carries_a_growing_state(device):
     for step in range(6):
         feeds = {"x": normal(1, 4, seed=step)} | ({} if step else {"past": normal(2, 4)})
         assert_close(session.run(feeds)["y"], native.run(feeds)["y"])
+    session.truncate(3)
+    native.truncate(3)
+    assert_close(session.run(feeds)["y"], native.run(feeds)["y"])
+    session.reset()
+    assert session.run(feeds)["y"].shape == (1, 2)

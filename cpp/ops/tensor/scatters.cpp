@@ -153,6 +153,9 @@ void infer_tensor_scatter(Inference& rule) {
   shape[axis] = min(shape[axis], rule.shape(1, shape.size())[axis]);
   expect_shape(rule, 1, shape);
   expect_shape(rule, 2, {shape[0]});
+  for (size_t i = 0; i < shape.size(); ++i)
+    shape[i] = i == axis ? rule.shape(0)[i] : unify(shape[i], rule.shape(1)[i], "sizes");
+  rule.set_shape(std::move(shape));
 }
 
 void tensor_scatter(Call& call) {

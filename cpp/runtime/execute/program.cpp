@@ -208,13 +208,14 @@ std::vector<Slot> Program::run(std::vector<Slot> inputs, const RunOptions& optio
   inputs.clear();
   std::vector<Slot> outputs = std::move(inputs);
   outputs.resize(schedule_.outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  // Probes go first, since they may be outputs too.
+  for (size_t i = outputs.size(); i-- > 0;) {
     const int slot = schedule_.outputs[i];
     if (slot < 0) continue;
     const Value& value = *schedule_.values[slot];
     if (value.producer == nullptr && value.constant()) {
       outputs[i].tensor = value.constant();
-    } else if (value.exposures > 1) {
+    } else if (value.exposures > 1 || i >= graph_->outputs().size()) {
       outputs[i] = run.slots[slot];
     } else {
       outputs[i] = std::move(run.slots[slot]);

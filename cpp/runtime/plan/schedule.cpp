@@ -39,10 +39,19 @@ Schedule::Schedule(const Graph& graph, const RequestedOutputs& requested) {
     std::ranges::fill(wanted, nullptr);
     for (const size_t index : *requested.outputs) wanted.at(index) = graph.outputs()[index];
   }
-  std::unordered_multimap<const Value*, const Value*> feeds;
+  std::unordered_set<const Node*> appending;
   for (const auto& [output, input] : requested.state) {
     wanted.at(output) = graph.outputs()[output];
-    feeds.emplace(wanted[output], graph.inputs.at(input));
+    State& held =
+        state.emplace_back(output, input, find_cache(graph.inputs.at(input), wanted[output]));
+    if (!held.cache) continue;
+    const Node& update = *held.cache->update;
+    if (held.cache->windows.empty()) {
+      if (held.cache->is_direct && update.type == "Concat") appending.insert(&update);
+      continue;
+    }
+    held.probes = {wanted.size(), wanted.size() + 1};
+    wanted.insert(wanted.end(), {update.inputs[0], update.output()});
   }
 
   std::vector<int> slots(graph.value_count(), -1);
@@ -64,17 +73,13 @@ Schedule::Schedule(const Graph& graph, const RequestedOutputs& requested) {
   };
   inputs = use(graph.inputs);
   for (const auto& [output, input] : requested.state) {
-    const Value& state = *graph.inputs[input];
-    if (state.uses() == 1 && state.exposures == 0 && is_custom(*state.users[0]->op))
+    const Value& past = *graph.inputs[input];
+    if (past.uses() == 1 && past.exposures == 0 && is_custom(*past.users[0]->op))
       consumed.insert(inputs[input]);
   }
   for (const Node* node : running_order(graph, wanted)) {
-    Entry entry{node, use(node->inputs), use(node->outputs)};
-    if (node->type == "Concat") {
-      for (auto [fed, end] = feeds.equal_range(node->output()); fed != end; ++fed)
-        entry.appends |= fed->second == node->inputs[0];
-      if (!entry.appends) find_parts(entry, parts);
-    }
+    Entry entry{node, use(node->inputs), use(node->outputs), appending.contains(node)};
+    if (node->type == "Concat" && !entry.appends) find_parts(entry, parts);
     entries.push_back(std::move(entry));
   }
   outputs = use(wanted);

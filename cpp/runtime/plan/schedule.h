@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "runtime/plan/caches.h"
 
 namespace graphkiln {
 
@@ -30,12 +31,22 @@ struct Schedule {
     int64_t offset, length, total;
   };
 
+  // An input that an output feeds.
+  struct State {
+    size_t output, input;
+    std::optional<Cache> cache;
+    // Where a cache's own length does not tell how many positions it has seen, the places among
+    // `outputs` of values that do: a window before and after its Concat.
+    std::vector<size_t> probes;
+  };
+
   explicit Schedule(const Graph& graph, const RequestedOutputs& requested = {});
 
   std::vector<Entry> entries;
   std::vector<const Value*> values;
   std::vector<size_t> last_use;      // per slot; past the last entry for graph outputs
-  std::vector<int> inputs, outputs;  // -1 for an output that is not requested
+  std::vector<int> inputs, outputs;  // -1 for an output that is not requested; probes come last
+  std::vector<State> state;
   std::unordered_map<int, Part> parts;
   // State that only a user's operator reads, which may overwrite it. The session must own it alone.
   std::unordered_set<int> consumed;

@@ -79,7 +79,21 @@ bool leaves_float32(const Value* value) {
          is_float(value->producer->inputs[0]);
 }
 
+// A cache stays in its type, so that a session can extend it in place.
+bool extends_cache(const Node& node) {
+  if (node.type != "Concat" && node.type != "TensorScatter") return false;
+  const Value* past = node.inputs[0];
+  if (past->producer != nullptr && past->producer->type == "Slice")
+    past = past->producer->inputs[0];
+  const auto is_present = [](const Node* user) {
+    return user->type == "Slice" && user->output()->exposures > 0;
+  };
+  return past->producer == nullptr && !past->constant() &&
+         (node.output()->exposures > 0 || std::ranges::any_of(node.output()->users, is_present));
+}
+
 bool should_widen(const Node& node) {
+  if (extends_cache(node)) return false;
   const auto is_tensor = [](const Value* value) {
     return value == nullptr || (is(value->fact.dtype, Tensors) && !value->fact.optional);
   };

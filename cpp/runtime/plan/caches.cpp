@@ -1,0 +1,77 @@
+#include "runtime/plan/caches.h"
+
+#include <algorithm>
+
+namespace graphkiln {
+namespace {
+
+// The only axis in an input that lists them.
+std::optional<int64_t> only_axis(const Node& node, size_t input) {
+  const Value* axes = node.input(input);
+  if (axes == nullptr || !axes->constant() || axes->constant().count() != 1) return std::nullopt;
+  return axes->constant().to_int();
+}
+
+std::optional<int64_t> axis_of(const Node& node) {
+  if (node.type == "Concat") return node.attributes.get<int64_t>("axis");
+  if (node.type == "TensorScatter") return node.attributes.integer("axis", -2);
+  if (node.type == "Pad") return only_axis(node, 3);
+  if (node.type != "Slice" || (node.input(4) != nullptr && only_axis(node, 4) != 1))
+    return std::nullopt;
+  if (node.input(3) != nullptr) return only_axis(node, 3);
+  return node.inputs[1]->fact.shape == Dims{1} ? std::optional<int64_t>(0) : std::nullopt;
+}
+
+// A merged decoder has one branch for the first step, and one that extends the cache.
+std::optional<Cache> find_in_branches(const Value* past, const Value* present) {
+  const Node& node = *present->producer;
+  const auto captured = std::ranges::find(node.inputs, past);
+  if (captured == node.inputs.end()) return std::nullopt;
+  const auto from_end = node.inputs.end() - captured;
+  const auto output = std::ranges::find(node.outputs, present) - node.outputs.begin();
+  for (const Graph* body : node.bodies()) {
+    if (from_end > std::ssize(body->inputs)) continue;
+    const auto cache = find_cache(*(body->inputs.end() - from_end), body->outputs().at(output));
+    if (cache && cache->windows.empty()) return Cache{cache->axis, &node, {}, false};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Cache> find_cache(const Value* past, const Value* present) {
+  if (!past->fact.shape) return std::nullopt;
+  const auto rank = std::ssize(*past->fact.shape);
+  Cache cache;
+  std::optional<int64_t> axis;
+  for (const Value* value = present; value != past; value = value->producer->input(0)) {
+    const Node* node = value != nullptr ? value->producer : nullptr;
+    if (node == nullptr) return std::nullopt;
+    if (node->type == "If" && !axis) return find_in_branches(past, value);
+    if (node->type == "Cast" || node->type == "Identity") {
+      cache.is_direct = false;
+      continue;
+    }
+    const std::optional<int64_t> own = axis_of(*node);
+    if (!own || *own < -rank || *own >= rank || (axis && *axis != (*own + rank) % rank))
+      return std::nullopt;
+    axis = (*own + rank) % rank;
+    if (node->type == "Slice") {
+      cache.windows.push_back(node);
+    } else if (cache.update == nullptr && node->type != "Pad") {
+      cache.update = node;
+    } else if (node->type == "Pad" && cache.update != nullptr && cache.update->type != "Concat") {
+      // It makes room for a TensorScatter.
+      cache.update = node;
+      cache.is_direct = false;
+    } else {
+      return std::nullopt;
+    }
+  }
+  if (cache.update == nullptr || (cache.update->type != "Concat" && !cache.windows.empty()))
+    return std::nullopt;
+  cache.axis = *axis;
+  return cache;
+}
+
+}  // namespace graphkiln

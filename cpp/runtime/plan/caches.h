@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include "graph/graph.h"
+
+namespace graphkiln {
+
+// State that a run adds positions to along one axis, as it does to keys and values.
+struct Cache {
+  size_t axis = 0;
+  const Node* update = nullptr;      // the node that adds them
+  std::vector<const Node*> windows;  // Slices before or after it, which may drop the oldest
+  bool is_direct = true;             // no other node lies between the past and the present
+};
+
+// Nothing unless `present` is `past` with more positions.
+std::optional<Cache> find_cache(const Value* past, const Value* present);
+
+}  // namespace graphkiln
