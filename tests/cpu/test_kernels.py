@@ -212,8 +212,9 @@ def test_attention(q, k, v, mask):
     powers = np.exp(feeds["q"].astype(np.float64) @ feeds["k"] + feeds["m"])
     expected = (powers / powers.sum(-1, keepdims=True) @ feeds["v"]).astype(np.float32)
     model = parse(f"g ({inputs}) => (y) {{ {body} }}")
-    assert check(model, feeds, [expected], runs="attention:f32" if v[-2] else "") == [
-        "graphkiln.Attention"
+    assert check(model, feeds, [expected], runs="attention" if v[-2] else "") == [
+        "Transpose",
+        "ai.graphkiln.Attention",
     ]
 
 

@@ -45,7 +45,7 @@ def test_attention_with_a_cache(shared, mask, causal):
 def test_grouped_attention_is_fused(mask):
     inputs = merged(3), merged(3, SHARED, 1), merged(3, SHARED, 2), mask
     options = {"q_num_heads": HEADS, "kv_num_heads": SHARED, "scale": 0.3, "is_causal": 1}
-    assert "graphkiln.Attention" in check(*single("Attention", *inputs, opset=23, **options))
+    assert "ai.graphkiln.Attention" in check(*single("Attention", *inputs, opset=23, **options))
 
 
 def test_a_query_that_sees_nothing_gives_zeros():
@@ -195,10 +195,10 @@ SELF = "com.microsoft.Attention", normal(BATCH, 3, 10), *PROJECTION
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        (("Attention", headed(3), *[headed(3, 3)] * 2), {}, "reshape"),
+        (("Attention", headed(3), *[headed(3, 3)] * 2), {}, "cannot share"),
         (("Attention", *[merged(3)] * 3), {}, "q_num_heads"),
         (("Attention", *[headed(3)] * 3, None, headed(1)), {}, "go together"),
-        (("Attention", *[headed(3)] * 3, normal(3, 4)), {}, "broadcast"),
+        (("Attention", *[headed(3)] * 3, normal(3, 4)), {}, "mask is for 4 keys"),
         (("RotaryEmbedding", headed(1), *tables(), np.int64([[20], [0]])), {}, "20"),
         (("RotaryEmbedding", headed(1), *tables(1), np.int64([[0], [0]])), {}, "reshape"),
         (SELF, {"num_heads": HEADS, "do_rotary": 1}, "do_rotary"),
@@ -243,4 +243,4 @@ def test_only_the_mask_turns_a_row_into_zeros(shared):
     assert np.isfinite(expected).all()
     assert not expected[:, :, 1].any()
     k[0, 0, 2, 0] = expected[0, : HEADS // shared, ::2] = np.nan
-    assert "graphkiln.Attention" in check(fix_shapes(model, feeds), feeds, [expected])
+    assert "ai.graphkiln.Attention" in check(fix_shapes(model, feeds), feeds, [expected])

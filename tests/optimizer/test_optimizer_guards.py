@@ -139,7 +139,7 @@ def test_heads_repeated_to_computed_sizes_are_not_copied(allowzero, heads):
     model = repeated_heads(allowzero, heads)
     feeds = {"q": normal(2, 6, 2, 8), "x": normal(1, 2, 1, 5, 8), "z": normal(2, 5)}
     remaining = check(model, feeds | {"mask": normal(1, 1, 1, 5)})
-    assert {"graphkiln.Attention", "Squeeze"} <= set(remaining)
+    assert {"ai.graphkiln.Attention", "Squeeze"} <= set(remaining)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_query_heads_broadcast_against_repeated_ones(heads, repeats, query_heads
         joined=[2, heads * repeats, 5, 8],
     )
     feeds = {"q": normal(2, query_heads, 3, 8), "x": normal(2, heads, 1, 5, 8)}
-    assert "graphkiln.Attention" in check(model, feeds)
+    assert "ai.graphkiln.Attention" in check(model, feeds)
 
 
 def test_float16_factors_are_not_multiplied_together():

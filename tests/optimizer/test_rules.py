@@ -153,12 +153,12 @@ def test_attention(scores, weights):
     mask = normal(9, 9)
     mask[2] = mask[4, 3:] = -np.inf
     body = f"k = Transpose<perm = [0, 1, 3, 2]>(x)  {scores}  {weights}  y = MatMul(w, x)"
-    assert remaining(body, normal(2, 3, 9, 8), mask=mask) == ["Transpose", "Attention"]
+    assert remaining(body, normal(2, 3, 9, 8), mask=mask) == ["ai.graphkiln.Attention"]
 
 
 def test_softmax_over_the_queries_is_not_attention():
     body = "k = Transpose(x)  s = MatMul(x, k)  w = Softmax<axis = 0>(s)  y = MatMul(w, x)"
-    assert "Attention" not in remaining(body, normal(6, 6))
+    assert "ai.graphkiln.Attention" not in remaining(body, normal(6, 6))
 
 
 @pytest.mark.parametrize("queries", [1, 7])
@@ -174,4 +174,4 @@ def test_attention_with_repeated_heads(queries):
         joined=[2, 6, 5, 16],
     )
     feeds = {"q": normal(2, 6, queries, 16), "x": normal(2, 2, 5, 16)}
-    assert "graphkiln.Attention" in check(model, feeds | {"mask": normal(2, 1, queries, 5)})
+    assert "ai.graphkiln.Attention" in check(model, feeds | {"mask": normal(2, 1, queries, 5)})

@@ -5,6 +5,7 @@
 #include "backends/cpu/processor.h"
 #include "backends/cpu/weight_cache.h"
 #include "optimizer/engine/options.h"
+#include "optimizer/fusion/attention.h"
 #include "optimizer/simplify.h"
 
 namespace graphkiln::cpu {
@@ -13,6 +14,7 @@ namespace {
 const NamedPass widening{"widen-float16"}, fusing{"fuse-elementwise"};
 
 void lower_with_bodies(Graph& graph) {
+  fuse_attention(graph);
   apply_lowering_rules(graph);
   if (is_enabled(fusing.name)) fuse_elementwise(graph);
   for (const Node& node : graph.nodes) {

@@ -181,7 +181,7 @@ void infer(Inference& rule) {
     expect_broadcasts_to(rule.shape(operand, 1), {shape[operand == Sink ? 1 : 0]},
                          operand == Sink ? "sink" : "sequence lengths");
   }
-  // An empty batch may count its keys in any way: see `grouped` in optimizer/fusion/attention.cpp.
+  // An empty batch may count its keys in any way: see optimizer/fusion/attention.cpp.
   if (shape[0] != 0) {
     const auto keys = broadcast(k[k.size() - 2], masked);
     require(keys.has_value(), "its mask is for ", masked, " keys, but it has ", k[k.size() - 2]);

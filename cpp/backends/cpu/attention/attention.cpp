@@ -1,130 +1,311 @@
-// softmax(q k * scale + mask) v, a few queries at a time, in memory linear in the length.
+// Attention, a block of queries and a tile of keys at a time. It keeps no scores, reads keys and
+// values where they lie, and skips those that no query of the block sees.
 
-#include "backends/cpu/attention/attention.h"
+#include "backends/cpu/microkernels/attention.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "backends/cpu/gemm/gemm.h"
+#include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/microkernels/rows.h"
+#include "backends/cpu/registry.h"
+#include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
+#include "ops/attention/dot_product.h"
 
 namespace graphkiln::cpu {
 namespace {
 
-enum Operand : uint8_t { Query, Key, Val, Mask, Result };
+using enum heads::Operand;
+constexpr size_t kResult = Sink + 1, kParts = kResult + 1;
 
-// Up to this many queries do not repay packing the keys and values.
-constexpr int64_t kFewQueries = 4;
+// A block's queries and sums stay in the second-level cache.
+constexpr int64_t kMostRows = 192, kBlockFloats = 24576;
+// Fewer rows than this leave a panel's lanes idle.
+constexpr int64_t kLeastPanelRows = 8;
+// From here on it repays gathering a tile whose rows lie far apart.
+constexpr int64_t kLeastRowsToGather = 64;
+// Up to this many queries are decoding: their keys are split into parts, for the threads to share.
+constexpr int64_t kFewQueries = 4, kMostParts = 32;
+// A bias at most this low may hide a key. It does if the key's weight is sure to underflow.
+constexpr float kLowBias = -1000, kUnderflow = 200;
+// Decoding has no time to bound the scores, and takes them to be below this.
+constexpr float kHugeScore = 1e30F;
 
-Dims with_last_two(const Dims& shape, const Dim& rows, const Dim& columns) {
-  Dims result(shape.begin(), shape.end() - 2);
-  result.insert(result.end(), {rows, columns});
-  return result;
-}
+// Where an operand's elements lie. A group is the heads that share their keys and values.
+struct Place {
+  Layout groups;
+  int64_t head = 0, row = 0;  // strides
+  DType dtype = DType::Undefined;
 
+  explicit operator bool() const { return dtype != DType::Undefined; }
+};
+
+// A group's rows are its heads at each position in turn, so a block spans few positions.
 struct Plan {
-  std::array<Layout, 5> layouts;  // by operand, broadcast to the same batch axes
-  int64_t queries, keys, key_width, value_width;
+  heads::Options options;
+  std::array<Place, kParts> places;
+  int64_t groups, heads, queries, keys, key_width, value_width;
   float scale;
-  bool masked, zero_for_nan, packs_keys, packs_values;
-  Panels key_panels, value_panels;
+  int64_t block_rows, parts;
 
-  size_t batch_rank() const { return layouts[Result].rank() - 2; }
-  int64_t row_stride(Operand operand) const { return layouts[operand].strides[batch_rank()]; }
-  Layout matrix(Operand operand, int64_t rows, int64_t columns) const {
-    return {{rows, columns}, {row_stride(operand), layouts[operand].strides.back()}};
+  int64_t rows() const { return heads * queries; }
+  int64_t blocks() const { return ceil_div(rows(), block_rows); }
+  bool decodes() const { return queries <= kFewQueries; }
+  // What each part of a row's keys leaves: its sums, top and total.
+  int64_t part_size() const { return value_width + 2; }
+  int64_t tile_floats() const {
+    return checked_multiply(std::min(keys, kKeyTile), checked_add(key_width, value_width));
   }
-  int64_t block_rows() const {
-    // A block's scores take up to three eighths of the second-level cache.
-    const int64_t tile = key_panels.kernel->rows;
-    const int64_t most = std::clamp<int64_t>(caches().l2 * 3 / 32 / keys / tile, 2, 12) * tile;
-    return std::min(queries, round_up(ceil_div(queries, ceil_div(queries, most)), tile));
-  }
-  // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
-  int64_t score_stride() const { return (ceil_div(keys, 16) | 1) * 16; }
-  int64_t key_count() const { return packs_keys ? key_panels.bytes / 4 : 0; }
-  int64_t value_count() const { return packs_values ? value_panels.bytes / 4 : 0; }
-  size_t workspace() const {
-    return (key_count() + value_count() + block_rows() * (score_stride() + 1)) * sizeof(float);
+  int64_t block_floats() const {
+    const int64_t panel = routines<AttentionRoutines>().panel;
+    if (rows() < kLeastPanelRows) return kKeyTile;
+    return checked_add(kKeyTile * panel,
+                       checked_multiply(round_up(block_rows, panel), key_width + part_size()));
   }
   int64_t flops() const {
-    return work_of({2, layouts[Result].count() / value_width, keys, key_width + value_width});
-  }
-
-  void run(const Frame& frame) const {
-    const int64_t rows = block_rows();
-    const int64_t blocks = ceil_div(queries, rows);
-    // What each thread has packed: its next block is usually of the same head.
-    std::vector<std::array<const float*, 2>> packed(run_context().threads);
-    parallel_for(
-        layouts[Result].count() / (queries * value_width) * blocks, flops() / 4,
-        [&](int64_t task, int thread) {
-          const ContextScope alone(&RunContext::threads, 1);
-          std::array<float*, 5> at{};
-          const int64_t first = task % blocks * rows;
-          for (const Operand operand : {Query, Key, Val, Mask, Result}) {
-            if (operand == Mask && !masked) continue;
-            at[operand] =
-                frame.at(operand) + offset_of(layouts[operand], task / blocks, batch_rank());
-            if (operand != Key && operand != Val) at[operand] += first * row_stride(operand);
-          }
-          float* packed_keys = frame.scratch(thread);
-          float* packed_values = packed_keys + key_count();
-          if (packs_keys && std::exchange(packed[thread][0], at[Key]) != at[Key]) {
-            pack(key_panels, {at[Key]}, matrix(Key, key_width, keys), sizeof(float), packed_keys);
-          }
-          if (packs_values && std::exchange(packed[thread][1], at[Val]) != at[Val]) {
-            pack(value_panels, {at[Val]}, matrix(Val, keys, value_width), sizeof(float),
-                 packed_values);
-          }
-          if (packs_keys) at[Key] = packed_keys;
-          if (packs_values) at[Val] = packed_values;
-          attend(at, std::min(rows, queries - first), packed_values + value_count());
-        });
-  }
-
-  void attend(const std::array<float*, 5>& at, int64_t rows, float* scores) const {
-    const auto& row = routines<RowRoutines>();
-    const int64_t stride = score_stride();
-    float* const factors = scores + rows * stride;
-    if (packs_keys) {
-      multiply(at[Query], row_stride(Query),
-               {.rows = rows, .b = key_panels.nth(at[Key]), .c = scores, .c_stride = stride});
-    }
-    for (int64_t r = 0; r < rows; ++r) {
-      float* weights = scores + r * stride;
-      if (!packs_keys) {
-        row.dot_rows(at[Query] + r * row_stride(Query), at[Key], layouts[Key].strides.back(), keys,
-                     key_width, weights);
-      }
-      factors[r] = 1 / row.exponentiate_flushed(weights, scale,
-                                                masked ? at[Mask] + r * row_stride(Mask) : nullptr,
-                                                weights, keys);
-      if (zero_for_nan && std::isnan(factors[r])) {
-        std::fill_n(weights, keys, 0.0F);
-        factors[r] = 1;
-      }
-    }
-    multiply(scores, stride,
-             {.rows = rows,
-              .b = value_panels.nth(at[Val]),
-              .c = at[Result],
-              .c_stride = row_stride(Result)});
-    for (int64_t r = 0; r < rows; ++r) {
-      float* result = at[Result] + r * row_stride(Result);
-      row.scale(result, factors[r], result, value_width);
-    }
+    int64_t seen = keys - (options.right_window >= 0 ? std::min(queries, keys) / 2 : 0);
+    if (options.left_window >= 0) seen = std::min(seen - 1, options.left_window) + 1;
+    return work_of({2, groups, rows(), seen, key_width + value_width});
   }
 };
 
-// The same shape, with its last two sizes replaced.
-Shape resized(Shape shape, int64_t rows, int64_t columns) {
-  shape[shape.size() - 2] = rows;
-  shape.back() = columns;
-  return shape;
+// One thread's view of one block.
+class Block {
+ public:
+  Block(const Plan& plan, const Frame& frame, int thread, int64_t index)
+      : plan_(plan),
+        frame_(frame),
+        index_(index),
+        first_(index % plan.blocks() * plan.block_rows),
+        block_{rows_.data(),         std::min(plan.block_rows, plan.rows() - first_),
+               plan.key_width,       plan.value_width,
+               plan.scale,           plan.options.softcap,
+               frame.scratch(thread)} {
+    const heads::Options& options = plan.options;
+    // No sequence is this long, and the bound keeps the sums below from overflowing.
+    const auto near = [](int64_t n) { return std::clamp<int64_t>(n, -(1LL << 60), 1LL << 60); };
+    const int64_t past = plan.places[Past] ? near(*at<int64_t>(Past)) : 0;
+    length_ =
+        plan.places[Lengths] ? std::clamp<int64_t>(*at<int64_t>(Lengths), 0, plan.keys) : plan.keys;
+    const auto key = [&](int64_t position) { return std::clamp<int64_t>(position, 0, length_); };
+    const float* const query = at(Query);
+    const float* const bias = at(Bias);
+    for_each_row([&](QueryRow& row, int64_t position, auto offset) {
+      row.query = query + offset(Query);
+      row.bias = bias != nullptr ? bias + offset(Bias) : nullptr;
+      position += past;
+      row.seen = {
+          options.left_window < 0 ? 0 : key(position - near(options.left_window)),
+          options.right_window < 0 ? length_ : key(position + near(options.right_window) + 1)};
+    });
+    if (bias != nullptr) skip_hidden_keys();
+    for (const QueryRow& row : rows()) {
+      if (row.seen.begin >= row.seen.end) continue;
+      seen_ = {std::min(seen_.begin, row.seen.begin), std::max(seen_.end, row.seen.end)};
+    }
+    // Tiles start at the same keys in any block, so that a row's result does not depend on it.
+    first_tile_ = seen_.begin / kKeyTile;
+    tiles_ = std::max<int64_t>(ceil_div(seen_.end, kKeyTile) - first_tile_, 1);
+    part_tiles_ = ceil_div(tiles_, plan.parts);
+  }
+
+  int64_t index() const { return index_; }
+
+  void attend(int64_t part) {
+    if (part * part_tiles_ >= tiles_) return;
+    float* const result = at(kResult);
+    for_each_row([&](QueryRow& row, int64_t, auto offset) {
+      row.sums = plan_.parts > 1 ? part_of(row, part) : result + offset(kResult);
+    });
+    const auto& kernel = plan_.rows() < kLeastPanelRows ? routines_.rows : routines_.panels;
+    kernel.start(block_);
+    const int64_t begin = (first_tile_ + part * part_tiles_) * kKeyTile;
+    for_each_tile(
+        {std::max(begin, seen_.begin), std::min(begin + part_tiles_ * kKeyTile, seen_.end)},
+        [&](const KeyTile& tile) { kernel.add(block_, tile); });
+    kernel.finish(block_);
+    if (plan_.parts == 1) return normalize();
+    for (const QueryRow& row : rows()) {
+      row.sums[plan_.value_width] = row.top;
+      row.sums[plan_.value_width + 1] = row.total;
+    }
+  }
+
+  // In the order of the keys, whichever threads made the parts.
+  void merge() {
+    const int64_t width = plan_.value_width;
+    const int64_t parts = ceil_div(tiles_, part_tiles_);
+    float* const result = at(kResult);
+    for_each_row([&](QueryRow& row, int64_t, auto offset) {
+      row.sums = result + offset(kResult);
+      std::fill_n(row.sums, width, 0.0F);
+      row.top = -INFINITY;
+      row.total = 0;
+      for (int64_t p = 0; p < parts; ++p) row.top = std::max(row.top, part_of(row, p)[width]);
+      for (int64_t p = 0; p < parts; ++p) {
+        const float* const part = part_of(row, p);
+        const float share = std::exp(part[width] - row.top);
+        routines_.accumulate(part, share, row.sums, width);
+        row.total += part[width + 1] * share;
+      }
+    });
+    normalize();
+  }
+
+ private:
+  std::span<QueryRow> rows() const { return {block_.rows, static_cast<size_t>(block_.count)}; }
+
+  int64_t group_offset(size_t operand) const {
+    const Layout& groups = plan_.places[operand].groups;
+    return offset_of(groups, index_ / plan_.blocks(), groups.rank());
+  }
+  template <class T = float>
+  T* at(size_t operand) const {
+    return plan_.places[operand] ? frame_.at<T>(operand) + group_offset(operand) : nullptr;
+  }
+  float* part_of(const QueryRow& row, int64_t part) const {
+    const int64_t number = index_ * plan_.block_rows + (&row - block_.rows);
+    return frame_.at(kParts) + (number * plan_.parts + part) * plan_.part_size();
+  }
+
+  // Calls `body(row, position, offset)`, where `offset(operand)` locates the row in its group.
+  void for_each_row(auto body) {
+    int64_t position = first_ / plan_.heads;
+    int64_t head = first_ % plan_.heads;
+    for (QueryRow& row : rows()) {
+      body(row, position, [&](size_t operand) {
+        return head * plan_.places[operand].head + position * plan_.places[operand].row;
+      });
+      if (++head == plan_.heads) head = 0, ++position;
+    }
+  }
+
+  // Keys or values in float32: where they lie, or else in `buffer`.
+  FloatRows read(heads::Operand operand, KeyRange range, int64_t width, float* buffer) const {
+    const Place& place = plan_.places[operand];
+    const int64_t first = group_offset(operand) + range.begin * place.row;
+    const int64_t count = range.end - range.begin;
+    const bool dense = place.row == width;
+    if (place.dtype == DType::Float32) {
+      const float* const from = frame_.at(operand) + first;
+      if (dense || block_.count < kLeastRowsToGather) return {from, place.row};
+      for (int64_t j = 0; j < count; ++j)
+        std::copy_n(from + j * place.row, width, buffer + j * width);
+      return {buffer, width};
+    }
+    const auto& all = routines<ConversionRoutines>();
+    const Conversion widen = (place.dtype == DType::Float16 ? all.float16 : all.bfloat16).widen;
+    const uint16_t* const from = frame_.at<uint16_t>(operand) + first;
+    for (int64_t j = 0; j < (dense ? 1 : count); ++j)
+      widen(from + j * place.row, buffer + j * width, 0, dense ? count * width : width, {});
+    return {buffer, width};
+  }
+
+  void for_each_tile(KeyRange range, FunctionRef<void(const KeyTile&)> body) const {
+    float* const keys = block_.scratch + plan_.block_floats();
+    float* const values = keys + std::min(plan_.keys, kKeyTile) * plan_.key_width;
+    for (int64_t begin = range.begin; begin < range.end;) {
+      const KeyRange tile{begin, std::min(range.end, (begin / kKeyTile + 1) * kKeyTile)};
+      body({tile, read(Key, tile, plan_.key_width, keys),
+            read(Val, tile, plan_.value_width, values)});
+      begin = tile.end;
+      if (begin % (64 * kKeyTile) == 0) check_cancelled();
+    }
+  }
+
+  // No score is larger in size. Infinite if any operand is not finite, as skipping could hide that.
+  float score_bound() const {
+    if (plan_.decodes()) return kHugeScore;
+    bool finite = true;
+    const auto extend = [&](float& bound, FloatRows x, int64_t rows, int64_t width) {
+      const float largest = routines_.largest(x, rows, width);
+      finite &= std::isfinite(largest);
+      bound = std::max(bound, largest);
+    };
+    std::array<float, 3> bounds{};
+    for (const QueryRow& row : rows()) extend(bounds[Query], {row.query, 0}, 1, plan_.key_width);
+    for_each_tile({0, length_}, [&](const KeyTile& tile) {
+      const int64_t count = tile.range.end - tile.range.begin;
+      extend(bounds[Key], tile.keys, count, plan_.key_width);
+      extend(bounds[Val], tile.values, count, plan_.value_width);
+    });
+    const float terms = std::abs(plan_.scale) * static_cast<float>(plan_.key_width);
+    return finite ? bounds[Query] * bounds[Key] * terms : INFINITY;
+  }
+
+  // Narrows each row's keys to those between the first and the last that its bias lets through.
+  void skip_hidden_keys() {
+    std::optional<float> bound;
+    QueryRow previous{};
+    KeyRange narrowed{};
+    for (QueryRow& row : rows()) {
+      if (row.bias != previous.bias || row.seen.begin != previous.seen.begin ||
+          row.seen.end != previous.seen.end) {
+        previous = row;
+        narrowed = row.seen;
+        const float highest = routines_.trim(row.bias, kLowBias, narrowed);
+        bool exact = true;
+        if (narrowed.begin >= narrowed.end) {
+          exact = highest == -INFINITY && plan_.options.zero_hidden_rows;
+        } else if (narrowed.begin != row.seen.begin || narrowed.end != row.seen.end) {
+          if (!bound) bound = score_bound();
+          exact = row.bias[narrowed.begin] - highest > 2.1F * *bound + kUnderflow;
+        }
+        if (!exact) narrowed = row.seen;
+      }
+      row.seen = narrowed;
+    }
+  }
+
+  // The product of the values with weights of zero, which keeps their NaNs.
+  void weigh_by_zero(float* sums) const {
+    std::fill_n(sums, plan_.value_width, 0.0F);
+    for_each_tile({0, length_}, [&](const KeyTile& tile) {
+      for (int64_t j = 0; j < tile.range.end - tile.range.begin; ++j)
+        routines_.accumulate(tile.values.data + j * tile.values.stride, 0, sums, plan_.value_width);
+    });
+  }
+
+  void normalize() {
+    const heads::Options& options = plan_.options;
+    const float* const sinks = at(Sink);
+    const auto scale = routines<RowRoutines>().scale;
+    for_each_row([&](QueryRow& row, int64_t, auto offset) {
+      if (sinks != nullptr) row.total += std::exp(sinks[offset(Sink)] - row.top);
+      if (row.seen.begin >= row.seen.end && options.zero_hidden_rows) {
+        std::fill_n(row.sums, plan_.value_width, 0.0F);
+      } else if (!options.zero_for_nan || row.total > 0) {
+        scale(row.sums, 1 / row.total, row.sums, plan_.value_width);
+      } else if (row.total != 0) {
+        weigh_by_zero(row.sums);
+      }
+    });
+  }
+
+  const Plan& plan_;
+  const Frame& frame_;
+  const AttentionRoutines& routines_ = routines<AttentionRoutines>();
+  int64_t index_, first_;
+  std::array<QueryRow, kMostRows> rows_;
+  QueryBlock block_;
+  int64_t length_;
+  KeyRange seen_{plan_.keys, 0};  // by any row
+  int64_t first_tile_, tiles_, part_tiles_;
+};
+
+void run(const Plan& plan, const Frame& frame) {
+  const int64_t blocks = plan.groups * plan.blocks();
+  // Decoding waits for memory, not for arithmetic.
+  const int64_t work = plan.flops() / (plan.decodes() ? 1 : 4);
+  parallel_for(blocks * plan.parts, work, [&](int64_t task, int thread) {
+    Block(plan, frame, thread, task / plan.parts).attend(task % plan.parts);
+  });
+  if (plan.parts == 1) return;
+  parallel_for(blocks, work_of({plan.groups, plan.rows(), plan.parts, plan.part_size()}),
+               [&](int64_t block, int thread) { Block(plan, frame, thread, block).merge(); });
 }
 
 // A view, broadcast along its last axis if need be, whose rows are contiguous.
@@ -135,80 +316,108 @@ View with_rows_of(Binder& binder, View view, int64_t length) {
   return length == 1 || view.strides.back() == 1 ? view : binder.dense(view);
 }
 
-}  // namespace
-
-void Attention::infer(Inference& rule) const {
-  for (size_t i = 0; i < rule.input_count(); ++i) expect_float(rule, i);
-  for (const Operand operand : {Query, Key, Val})
-    require(rule.rank(operand) >= 2, "its input ", int{operand}, " is no matrix");
-  const Dims& q = rule.shape(Query);
-  const Dims& k = rule.shape(Key);
-  const Dims& v = rule.shape(Val);
-  unify(q.back(), k[k.size() - 2], "the widths of queries and keys");
-  Dims mask = rule.has(Mask) ? rule.shape(Mask) : Dims{};
-  const Dim masked = mask.empty() ? 1 : std::exchange(mask.back(), 1);
-  Dims shape = broadcast(with_last_two(q, q[q.size() - 2], 1), with_last_two(k, 1, 1));
-  shape = broadcast(broadcast(shape, mask), with_last_two(v, 1, v.back()));
-  // An empty batch may count its keys in any way: see `grouped` among the rules.
-  if (shape[0] != 0) {
-    const auto keys = broadcast(k.back(), masked);
-    require(keys.has_value(), "its mask is for ", masked, " keys, but it has ", k.back());
-    unify(*keys, v[v.size() - 2], "the numbers of keys and values");
+// The operands as matrices, or as matrices of one element.
+std::vector<View> operands_of(Binder& binder, const Plan& plan, const View& zero) {
+  std::vector<View> views(kResult);
+  // An empty sum is zero, and so is one product of zeros.
+  const bool hollow = binder.input(Query).shape.back() == 0;
+  for (const heads::Operand operand : {Query, Key})
+    views[operand] = hollow ? zero : with_rows_of(binder, binder.input(operand), plan.key_width);
+  views[Val] = with_rows_of(binder, binder.input(Val), plan.value_width);
+  if (binder.has(Bias)) views[Bias] = with_rows_of(binder, binder.input(Bias), plan.keys);
+  for (const heads::Operand operand : {Past, Lengths, Sink}) {
+    if (!binder.has(operand)) continue;
+    View& view = views[operand] = binder.input(operand);
+    view.shape.resize(operand == Sink ? 3 : 4, 1);
+    view.strides.resize(view.shape.size(), 0);
   }
-  rule.set_shape(std::move(shape));
+  return views;
 }
 
-void Attention::bind(Binder& binder) const {
+// Finds the groups along the innermost axis of the batch, which has `shape`.
+void place_operands(Plan& plan, std::span<const View> views, Shape shape) {
+  if (shape.size() == 2) shape.insert(shape.begin(), 1);
+  const size_t axis = shape.size() - 3;
+  const int64_t all = shape[axis];
+  const auto has_own_heads = [&](const View& view) {
+    return view.rank() >= 3 && view.shape[view.rank() - 3] > 1 &&
+           view.strides[view.rank() - 3] != 0;
+  };
+  const bool shared = !has_own_heads(views[Key]) && !has_own_heads(views[Val]);
+  plan.heads = shared ? all : plan.options.grouped ? all / views[Val].shape[1] : 1;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (!views[i]) continue;
+    const bool per_group = i == Key || i == Val;
+    Shape target = shape;
+    if (per_group && has_own_heads(views[i])) target[axis] = all / plan.heads;
+    Layout layout = views[i];
+    // Its own last two sizes, and its own heads where a stride of zero repeats them.
+    for (size_t back = 1; back <= std::min<size_t>(layout.rank(), 3); ++back) {
+      if (back < 3 || !has_own_heads(views[i])) layout.shape.end()[-back] = 1;
+      if (back < 3) target.end()[-back] = 1;
+    }
+    layout = layout.broadcast(target);
+    const int64_t head = has_own_heads(views[i]) ? layout.strides[axis] : 0;
+    const size_t rank = views[i].rank();
+    const int64_t row = rank >= 2 && views[i].shape[rank - 2] > 1 ? views[i].strides[rank - 2] : 0;
+    layout.shape.resize(axis + 1);
+    layout.strides.resize(axis + 1);
+    layout.shape[axis] = all / plan.heads;
+    layout.strides[axis] = per_group ? head : head * plan.heads;
+    plan.places[i] = {std::move(layout), head, row, views[i].dtype};
+  }
+  plan.groups = plan.places[kResult].groups.count();
+}
+
+bool bind_attention(Binder& binder) {
   const Shape shape = binder.output_shape();
   const size_t rank = shape.size();
   const View v = binder.input(Val);
-  View k = binder.input(Key);
-  Plan attention{.queries = shape[rank - 2],
-                 .keys = v.shape[v.rank() - 2],
-                 .key_width = k.shape[k.rank() - 2],
-                 .value_width = shape.back(),
-                 .scale = scale,
-                 .masked = binder.has(Mask),
-                 .zero_for_nan = zero_for_nan};
-  const View zero = binder.constant(Tensor::scalar(0.0F));
-  if (attention.keys == 0) {
-    return binder.set_output(0, zero.with(zero.broadcast(shape)));
+  const int64_t width = binder.input(Query).shape.back();
+  Plan plan{.options = heads::Options::of(binder.node()),
+            .queries = shape[rank - 2],
+            .keys = v.shape[v.rank() - 2],
+            .key_width = std::max<int64_t>(width, 1),
+            .value_width = shape.back()};
+  plan.scale = plan.options.scale.value_or(1 / std::sqrt(static_cast<float>(width)));
+  const View zero = plan.keys == 0 || width == 0 ? binder.constant(Tensor::scalar(0.0F)) : View{};
+  if (plan.keys == 0) {
+    binder.set_output(0, zero.with(zero.broadcast(shape)));
+    return true;
   }
-  // An empty sum is zero, and so is one product of zeros.
-  const bool hollow = attention.key_width == 0;
-  if (hollow) {
-    attention.key_width = 1;
-    k = zero;
-  }
-  const View q = hollow ? zero : with_rows_of(binder, binder.input(Query), attention.key_width);
-  const View mask =
-      attention.masked ? with_rows_of(binder, binder.input(Mask), attention.keys) : View{};
+  std::vector<View> views = operands_of(binder, plan, zero);
   // Heads go inside positions, so that joining them afterwards moves nothing.
   Ints order(rank);
   std::iota(order.begin(), order.end(), 0);
   if (rank > 3) std::rotate(order.begin() + 1, order.end() - 2, order.end() - 1);
-  const View result = binder.output(0, order);
+  views.push_back(binder.output(0, order));
+  place_operands(plan, views, shape);
 
-  attention.layouts = {q.broadcast(resized(shape, attention.queries, attention.key_width)),
-                       k.broadcast(resized(shape, attention.key_width, attention.keys)),
-                       v.broadcast(resized(shape, attention.keys, attention.value_width)),
-                       mask.broadcast(resized(shape, attention.queries, attention.keys)), result};
-  const bool few = attention.queries <= kFewQueries;
-  attention.packs_keys = !few || attention.row_stride(Key) != 1;
-  attention.packs_values = !few || v.strides.back() != 1 || attention.row_stride(Val) == 0 ||
-                           padded(shape.back()) != shape.back();
-  attention.key_panels = float_panels(attention.key_width, attention.keys);
-  attention.value_panels = panels_for(
-      Operands::F32xF32, {.depth = attention.keys,
-                          .columns = shape.back(),
-                          .stride = attention.packs_values ? 0 : attention.row_stride(Val)});
-  binder.emit({.kernel = "attention",
-               .micro_kernel = attention.key_panels.kernel->name,
-               .reads = {q, k, v, mask},
-               .writes = {result},
-               .workspace = attention.workspace(),
-               .flops = attention.flops(),
-               .run = [attention](const Frame& frame) { attention.run(frame); }});
+  const int64_t panel = routines<AttentionRoutines>().panel;
+  const int64_t most = std::clamp(
+      kBlockFloats / (plan.key_width + plan.value_width) / panel * panel, panel, kMostRows);
+  const int64_t rows = plan.rows();
+  plan.block_rows = std::min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), panel));
+  plan.parts = plan.decodes() ? std::min(kMostParts, ceil_div(plan.keys, kKeyTile)) : 1;
+  Launch launch{.kernel = "attention",
+                .reads = {views.begin(), views.end() - 1},
+                .writes = {views.back()},
+                .workspace = static_cast<size_t>(checked_multiply(
+                    checked_add(plan.block_floats(), plan.tile_floats()), int64_t{sizeof(float)})),
+                .flops = plan.flops()};
+  if (plan.decodes()) {
+    launch.writes.push_back(binder.temporary(
+        DType::Float32,
+        {plan.groups, plan.blocks(), plan.block_rows, kMostParts, plan.part_size()}));
+  }
+  launch.run = [plan = std::move(plan)](const Frame& frame) { run(plan, frame); };
+  binder.emit(std::move(launch));
+  return true;
 }
 
+const Registration registered({
+    .kernels = {{.type = heads::kAttention, .bind = bind_attention, .rule = "attention"}},
+});
+
+}  // namespace
 }  // namespace graphkiln::cpu

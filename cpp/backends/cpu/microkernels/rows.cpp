@@ -28,32 +28,14 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
   return fold_row(count, 0, term, [](Vec a, Vec b) { return a + b; });
 }
 
-template <bool subnormal>
-[[gnu::flatten]] float exponentiate(const float* x, float scale, const float* mask, float* y,
-                                    int64_t count) {
-  const auto scaled_and_masked = [&](int64_t i, int64_t lanes) {
-    const Vec z = load(x + i, lanes) * scale + (mask != nullptr ? load(mask + i, lanes) : Vec{});
-    store(y + i, z, lanes);
-    return z;
-  };
-  const float top =
-      fold_row(count, -INFINITY, scaled_and_masked, [](Vec a, Vec b) { return at_least(a, b); });
+[[gnu::flatten]] float exponentiate(const float* x, float* y, int64_t count) {
+  const auto element = [&](int64_t i, int64_t lanes) { return load(x + i, lanes); };
+  const float top = fold_row(count, -INFINITY, element, at_least);
   return sum_row(count, [&](int64_t i, int64_t lanes) {
-    const Vec power = exp2_of_negative<subnormal>((load(y + i, lanes) - top) * kLog2E);
+    const Vec power = decay(element(i, lanes) - top);
     store(y + i, power, lanes);
     return power;
   });
-}
-
-[[gnu::flatten]] void dot_rows(const float* x, const float* rows, int64_t row_stride, int64_t count,
-                               int64_t depth, float* out) {
-  for (int64_t i = 0; i < count; ++i, rows += row_stride) {
-    Vec sum{};
-    for_vectors(depth, [&](int64_t k, int64_t lanes) {
-      sum += load(x + k, lanes) * load(rows + k, lanes);
-    });
-    out[i] = sum_lanes(sum);
-  }
 }
 
 [[gnu::flatten]] void scale(const float* x, float factor, float* y, int64_t count) {
@@ -130,7 +112,7 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
 
 template <>
 RowRoutines built_for<RowRoutines, kIsa>() {
-  return {exponentiate<true>, exponentiate<false>, dot_rows, scale, normalize, fold, rotate};
+  return {exponentiate, scale, normalize, fold, rotate};
 }
 
 }  // namespace graphkiln::cpu

@@ -14,13 +14,8 @@ struct RotaryPairs {
 
 // Routines on one contiguous row of `count` elements. `y` may be `x`.
 struct RowRoutines {
-  // y = e^(z - max z) for z = x * scale + mask, where the mask may be null. Returns the sum of y.
-  float (*exponentiate)(const float* x, float scale, const float* mask, float* y, int64_t count);
-  // The same with zeros for subnormal numbers, which would slow a product that follows.
-  decltype(exponentiate) exponentiate_flushed;
-  // out[i] = x . rows[i], for rows that are contiguous along the depth.
-  void (*dot_rows)(const float* x, const float* rows, int64_t row_stride, int64_t count,
-                   int64_t depth, float* out);
+  // y = e^(x - max x). Returns the sum of y.
+  float (*exponentiate)(const float* x, float* y, int64_t count);
   void (*scale)(const float* x, float factor, float* y, int64_t count);
   // Layer normalization, or without `centre` RMS normalization. The bias may be null.
   void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,

@@ -155,6 +155,22 @@ GRAPHKILN_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (Span > 1) transpose<Span / 2>(rows);
 }
 
+// Lane i of the result is the sum of the lanes of rows[i].
+template <int Span = kLanes / 2>
+GRAPHKILN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Span; ++r) {
+      const Vec a = rows[r];
+      const Vec b = rows[r + Span];
+      rows[r] = __builtin_shufflevector(a, b, ((I & Span) != 0 ? I - Span + kLanes : I)...) +
+                __builtin_shufflevector(a, b, ((I & Span) != 0 ? I + kLanes : I + Span)...);
+    }
+  }(std::make_integer_sequence<int, kLanes>());
+  if constexpr (Span > 1) return sum_each<Span / 2>(rows);
+  return rows[0];
+}
+
 // Applies `post_ops` to `lanes` sums at a row and column of the output.
 GRAPHKILN_INLINE Vec with_post_ops(Vec sum, const PostOps& post_ops, int64_t row, int64_t column,
                                    int64_t lanes) {

@@ -27,8 +27,7 @@ bool bind_softmax(Binder& binder) {
                  parallel_ranges(count / length, 2 * length + 64, [&](int64_t begin, int64_t end) {
                    for (int64_t i = begin * length; i < end * length; i += length) {
                      float* y = frame.at(1) + i;
-                     row.scale(y, 1 / row.exponentiate(frame.at(0) + i, 1, nullptr, y, length), y,
-                               length);
+                     row.scale(y, 1 / row.exponentiate(frame.at(0) + i, y, length), y, length);
                    }
                  });
                }});

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "backends/cpu/microkernels/isa.h"
+
+namespace graphkiln::cpu {
+
+// The most keys that a block of queries takes at once.
+constexpr int64_t kKeyTile = 96;
+
+struct KeyRange {
+  int64_t begin, end;
+};
+
+// Rows of contiguous elements.
+struct FloatRows {
+  const float* data;
+  int64_t stride;
+};
+
+struct QueryRow {
+  const float *query, *bias;  // the bias has an element per key, or is null in all rows
+  KeyRange seen;
+  // The results: the highest score, the sum of e^(score - top), and the values weighted by those.
+  float top, total;
+  float* sums;
+};
+
+// Queries that share their keys and values.
+struct QueryBlock {
+  QueryRow* rows;
+  int64_t count, key_width, value_width;
+  float scale, softcap;
+  // For whole panels of rows: (key_width + value_width + 2) floats a row, and kKeyTile a panel row.
+  float* scratch;
+};
+
+struct KeyTile {
+  KeyRange range;
+  FloatRows keys, values;  // from the start of the range on
+};
+
+struct AttentionRoutines {
+  // An online softmax: it rescales its sums whenever a tile brings a higher score.
+  struct Kernel {
+    void (*start)(const QueryBlock&);
+    void (*add)(const QueryBlock&, const KeyTile&);
+    void (*finish)(const QueryBlock&);
+  };
+  // `panels` has a query in each lane, so it packs neither keys nor values. `rows` is for blocks
+  // that would leave most lanes idle.
+  Kernel panels, rows;
+  int64_t panel;  // in rows
+
+  // Cuts from both ends of `range` the keys whose bias is at most `low`. Returns their highest.
+  float (*trim)(const float* bias, float low, KeyRange& range);
+  // The largest magnitude, or NaN if there is one.
+  float (*largest)(FloatRows x, int64_t rows, int64_t width);
+  // y += x * factor
+  void (*accumulate)(const float* x, float factor, float* y, int64_t count);
+};
+
+}  // namespace graphkiln::cpu
