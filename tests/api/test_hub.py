@@ -2,12 +2,15 @@
 
 import hashlib
 import http.server
+import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from urllib.parse import unquote
 
+import language_models
 import numpy as np
 import onnx
 import pytest
@@ -16,13 +19,16 @@ from harness import parse
 import graphkiln
 from graphkiln._engine import hub
 
-COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/7": "b" * 40}
-REPOSITORY = "/potter/net/resolve/"
+COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/7": "b" * 40, "talk": "c" * 40}
+ADDRESS = re.compile(r"/potter/(?:net|talker)/resolve/([^/]+)/(.+)")
 SCRIPT = """
 import sys, numpy, graphkiln
 for url in sys.argv[1:]:
     try:
-        print(graphkiln.load(url).run({"x": numpy.zeros(1, "f")})["y"][0])
+        if "/talker" in url:
+            print("".join(graphkiln.generate(url, "hi", max_tokens=4)))
+        else:
+            print(graphkiln.load(url).run({"x": numpy.zeros(1, "f")})["y"][0])
     except graphkiln.Error as error:
         print(type(error).__name__, " ".join(str(error).split()))
 """
@@ -51,11 +57,12 @@ FILES = {
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        revision, _, file = self.path.removeprefix(REPOSITORY).partition("/")
+        found = ADDRESS.fullmatch(self.path)
+        revision, file = found.groups() if found else ("", "")
         commit = COMMITS.get(unquote(revision), revision)
         body = FILES.get((commit, file), b"")
         self.send_response(200 if body else 404)
-        if not self.path.startswith(REPOSITORY):
+        if not found:
             self.send_header("X-Error-Code", "RepoNotFound")
         elif commit not in COMMITS.values():
             self.send_header("X-Error-Code", "RevisionNotFound")
@@ -68,7 +75,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        if not self.path.startswith("/api/models/potter/talker/tree/"):
+            self.wfile.write(self.do_HEAD())
+            return
+        names = [file for commit, file in FILES if commit == COMMITS["talk"]]
+        self.send_response(200)
+        self.end_headers()
+        entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+        self.wfile.write(json.dumps(entries).encode())
 
     def log_message(self, *_):
         pass
@@ -109,6 +123,24 @@ def test_revisions_and_external_weights_are_fetched_then_served_offline(load):
     *cached, new = load(*urls, "hf://potter/net/bereft.onnx", HF_HUB_OFFLINE="1")
     assert cached == expected
     assert new.startswith('ResourceError "bereft.onnx" of "potter/net" is not in the cache')
+
+
+def test_a_language_model_comes_with_its_tokenizer_and_no_other_model(load, tmp_path, monkeypatch):
+    folder = language_models.publish(tmp_path / "source", name="onnx/model.onnx")
+    shouting = language_models.model(successors=language_models.saying(*b"WHAT"))
+    onnx.save(shouting, folder / "onnx/model_q4.onnx", save_as_external_data=True, location="q4")
+    (folder / "onnx/model_fp16.onnx").write_text("never fetched")
+    for file in filter(os.path.isfile, folder.rglob("*")):
+        monkeypatch.setitem(
+            FILES, (COMMITS["talk"], str(file.relative_to(folder))), file.read_bytes()
+        )
+    urls = [f"hf://potter/talker@talk{path}" for path in ("", "/onnx/", "/onnx/model_q4.onnx")]
+    expected = [language_models.continuation(language_models.prompt_of("hi"), 4)] * 2 + ["WHAT"]
+    *answers, absent = load(*urls, "hf://potter/talker@talk/other.onnx")
+    assert answers == expected and "does not exist" in absent
+    assert not [*tmp_path.glob("hub/**/model_fp16.onnx")]
+    *answers, uncached = load(*urls, "hf://potter/talker", HF_HUB_OFFLINE="1")
+    assert answers == expected and uncached.startswith("ResourceError")
 
 
 def test_what_the_hub_lacks_is_named(load):

@@ -5,11 +5,9 @@ one-thread process and N one-thread ranks, and with --tokens it compares generat
 """
 
 import argparse
-import runpy
 import statistics
 import time
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -18,7 +16,6 @@ from suite import obtain
 import graphkiln
 from graphkiln import distributed
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate_text.py"
 PROMPT = [1, 4093, 198, 2020, 314, 253, 7188, 1135, 47, 2, 198, 1, 520, 9531, 198]
 MICRO_BATCHES = 48  # enough that filling and draining the pipeline count for little
 
@@ -57,8 +54,23 @@ def compare_times(model, whole, batches, rounds):
             print(f"{name}: {median:.1f} ms per input (least {least:.1f}), speed-up {gain:.2f}")
 
 
+def generate(model, prompt):
+    """Greedy tokens from the suite's export, which may be divided among ranks."""
+    present = [name for name in model.outputs if name.startswith("present.")]
+    session = model.session({name: name.replace("present", "past") for name in present})
+    new, seen = prompt, 0
+    while True:
+        total = seen + len(new)
+        feeds = {
+            "input_ids": np.array([new]),
+            "attention_mask": np.ones((1, total), np.int64),
+            "position_ids": np.arange(seen, total)[None],
+        }
+        new, seen = [int(session.run(feeds)["logits"][0, -1].argmax())], total
+        yield new[0]
+
+
 def compare_tokens(model, alone, count):
-    generate = runpy.run_path(str(EXAMPLE))["generate"]
     actual = list(islice(generate(model, PROMPT), count))
     if alone:
         equal = sum(map(int.__eq__, actual, islice(generate(alone, PROMPT), count)))

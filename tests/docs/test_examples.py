@@ -1,26 +1,22 @@
 """The examples and the README's commands, as a reader would run them."""
 
 import re
-import runpy
 import shlex
 import subprocess
 import sys
-from itertools import islice
 from pathlib import Path
 
-import numpy as np
+import language_models
 import pytest
 from harness import parse
-
-import graphkiln
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 
 
-def example(name):
+def example(name, *words):
     script = ROOT / "docs" / "examples" / name
-    return subprocess.check_output([sys.executable, script], text=True).splitlines()
+    return subprocess.check_output([sys.executable, script, *words], text=True).splitlines()
 
 
 def test_small_network():
@@ -41,21 +37,14 @@ def test_the_readme_runs_a_pretrained_model(command):
     assert status == 0 and re.search(r"last_hidden_state +float32 +\(1, 16, 384\)", out)
 
 
-def test_text_generation_keeps_its_cache():
-    """The stand-in for SmolLM2 predicts the sum of all the tokens so far."""
-    proto = parse(
-        """g (int64[1, n] input_ids, int64[1, m] attention_mask, int64[1, n] position_ids,
-              int64[1, p] past) => (logits, present) {
-            present = Concat<axis = 1>(past, input_ids)  seen = Mul(present, attention_mask)
-            sum = ReduceSum(seen)  logits = OneHot(sum, depth, values) }""",
-        depth=np.int64(32),
-        values=np.float32([0, 1]),
+def test_generate_text(tmp_path):
+    folder = language_models.publish(tmp_path)
+    first, rate, second, cached = example("generate_text.py", folder)
+    assert first == language_models.continuation(
+        language_models.prompt_of("How is a teapot made?"), 64
     )
-    proto.graph.input[3].name = proto.graph.node[0].input[0] = "past.0"
-    proto.graph.output[1].name = proto.graph.node[0].output[0] = "present.0"
-    proto.graph.node[1].input[0] = "present.0"
-    generate = runpy.run_path(ROOT / "docs" / "examples" / "generate_text.py")["generate"]
-    assert [*islice(generate(graphkiln.load(proto), [1, 2]), 4)] == [3, 6, 12, 24]
+    assert rate.endswith("0 tokens of the prompt cached)") and len(second) == 64
+    assert cached.endswith("90 tokens of the prompt cached)")
 
 
 def test_ci_runs_the_readme_test_command():

@@ -19,6 +19,7 @@ from graphkiln.errors import Error
 
 COMMANDS = {
     "run": "run a model once and summarize its outputs",
+    "generate": "answer a question with a language model, or chat with it",
     "bench": "time a model, alone or against other engines",
     "optimize": "write the simplified graph as standard ONNX",
     "compile": "write a .kiln file, which loads at once",

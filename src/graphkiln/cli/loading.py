@@ -2,12 +2,14 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from graphkiln import Model, load
 from graphkiln._engine import hub
 from graphkiln.cli.terminal import note, progress
 
 STRATEGIES = ("tensor", "pipeline")
+_MODEL_HELP = "a file, or hf://owner/repo[@revision]/path.onnx"
 
 
 def positive(text: str) -> int:
@@ -22,8 +24,8 @@ def tolerance(text: str) -> float:
     return float(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_argument(parser)
+def add_arguments(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
+    add_model_argument(parser, model_help)
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
     parser.add_argument("--fallback", choices=["cpu"], help="where to run what the device cannot")
     parser.add_argument("--threads", type=positive, metavar="N", help="default: all usable cores")
@@ -36,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_disable_argument(parser)
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a file, or hf://owner/repo[@revision]/path.onnx")
+def add_model_argument(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
+    parser.add_argument("model", help=model_help)
 
 
 def add_disable_argument(parser: argparse.ArgumentParser) -> None:
@@ -51,18 +53,21 @@ def model_path(arguments: argparse.Namespace) -> Path:
     return hub.download(source) if source.startswith("hf://") else Path(source)
 
 
-def load_model(arguments: argparse.Namespace) -> Model:
-    path = model_path(arguments)  # A download draws its own progress bar.
-    with progress(f"Loading {arguments.model}"):
-        model = load(
-            path,
-            arguments.device,
-            arguments.threads,
-            arguments.optimize,
-            arguments.fallback,
-            disable=arguments.disable,
-        )
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that are for `graphkiln.load`."""
+    names = ("device", "threads", "optimize", "fallback", "disable")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def note_fallbacks(model: Model) -> None:
     for node, device, reason in model.placement:
         if reason:
             note(f"{node} runs on {device}: {reason}")
+
+
+def load_model(arguments: argparse.Namespace) -> Model:
+    path = model_path(arguments)  # A download draws its own progress bar.
+    with progress(f"Loading {arguments.model}"):
+        model = load(path, **options(arguments))
+    note_fallbacks(model)
     return model
