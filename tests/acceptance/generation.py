@@ -1,39 +1,75 @@
-"""Checks that the text generation example picks the same 64 tokens as PyTorch."""
+"""Chats with SmolLM2-135M-Instruct as the builder and Optimum publish it, and checks it by PyTorch.
 
-import runpy
+A float32 file must pick PyTorch's greedy tokens. The others round their weights, so nearly all
+their tokens must be among PyTorch's likeliest after the same text.
+"""
+
+import argparse
 import sys
-from itertools import islice
-from pathlib import Path
 
 import torch
 import transformers
-from suite import obtain
+from language import LANGUAGE
+from suite import CACHE, SMOLLM2, obtain
 
 import graphkiln
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate_text.py"
-COUNT = 64
+QUESTIONS, COUNT = ("How is a teapot made?", "And how is it glazed?"), 64
+LIKELIEST, LEAST_SHARE = 5, 0.9
+OPTIMUM = ("model", "model_fp16", "model_int8", "model_q4", "model_q4f16")
+OWN_EXPORT = CACHE / "smollm2-optimum"
+
+
+def ranks(peer, tokenizer, source):
+    """For each turn, the answer and where each of its tokens stands in PyTorch's order."""
+    chat = graphkiln.Chat(source, max_tokens=COUNT, temperature=0)
+    for question in QUESTIONS:
+        answer = chat.ask(question)
+        text = "".join(answer)
+        prompt = tokenizer.apply_chat_template(chat.messages[:-1], add_generation_prompt=True)
+        with torch.no_grad():
+            ids = torch.tensor([prompt["input_ids"] + answer.tokens[:-1]])
+            logits = peer(ids).logits[0, -len(answer.tokens) :]
+        chosen = logits.gather(1, torch.tensor(answer.tokens)[:, None])
+        yield text, (logits > chosen).sum(1)
+
+
+def passes(peer, tokenizer, name, source, is_float32):
+    try:
+        (text, first), (_, second) = ranks(peer, tokenizer, source)
+    except graphkiln.Error as error:
+        print(f"{name}: {type(error).__name__}: {error}")
+        return False
+    both = torch.cat([first, second])
+    share = (both < LIKELIEST).float().mean()
+    print(
+        f"{name}: {(first == 0).sum()} of {len(first)} greedy tokens equal PyTorch's, then "
+        f"{(second == 0).sum()} of {len(second)}; {share:.0%} are among its likeliest {LIKELIEST}"
+    )
+    print(f"  {text[:90]!r}")
+    return (len(first) == COUNT and not both.any()) if is_float32 else bool(share >= LEAST_SHARE)
 
 
 def main():
-    example = runpy.run_path(str(EXAMPLE))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(example["REPOSITORY"])
-    prompt = tokenizer.encode(example["CHAT"].format("How is a teapot made?"))
-    actual = list(islice(example["generate"](graphkiln.load(obtain("smollm2")[0]), prompt), COUNT))
-
-    peer = transformers.AutoModelForCausalLM.from_pretrained(
-        example["REPOSITORY"], dtype=torch.float32
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "optimum",
+        nargs="?",
+        default=OWN_EXPORT if OWN_EXPORT.exists() else f"hf://{SMOLLM2}",
+        help=f"what holds onnx/model*.onnx (default: {OWN_EXPORT} if it exists, else the hub)",
     )
-    peer.generation_config.eos_token_id = None
-    ids = torch.tensor([prompt])
-    # Without a mask it would take the prompt's end-of-turn token for padding.
-    generated = peer.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=COUNT
-    )
-    expected = generated[0, len(prompt) :].tolist()
-    equal = sum(a == e for a, e in zip(actual, expected, strict=True))
-    print(f"{tokenizer.decode(actual)}\n{equal} of {COUNT} greedy tokens equal PyTorch's")
-    return 0 if equal == COUNT else 1
+    optimum = parser.parse_args().optimum
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    sources = {name: obtain(name, LANGUAGE)[0].parent for name in LANGUAGE}
+    sources |= {name: f"{optimum}/onnx/{name}.onnx" for name in OPTIMUM}
+    failed = [
+        name
+        for name, source in sources.items()
+        if not passes(peer, tokenizer, name, source, name in ("smollm2-fp32", "model"))
+    ]
+    print(f"Failed: {', '.join(failed)}" if failed else f"All {len(sources)} files pass")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import json
 import subprocess
 import sys
 
@@ -27,18 +28,26 @@ TURNS, TOKENS = 8, 4
 
 def build(precision, path):
     places = ("-m", SMOLLM2, "-c", HF_HUB_CACHE, "-o", path.parent)
-    options = ("--extra_options", "hf_token=false", "shared_embeddings=false")
+    options = ("--extra_options", "hf_token=false")
     builder = (sys.executable, "-m", "onnxruntime_genai.models.builder")
     command = [*builder, *places, "-p", precision, "-e", "cpu", *options]
     subprocess.run(command, stdout=sys.stderr, check=True)
+
+
+def empty_cache(folder):
+    decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+    empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
+    layers = range(decoder["num_hidden_layers"])
+    return {f"past_key_values.{n}.{kind}": empty for n in layers for kind in ("key", "value")}
 
 
 def text_and_logits(model):
     """Tokens, and the logits after each prompt and after the token that follows it."""
     ids = np.resize(samples.tokens(SMOLLM2, 257), max(PROMPTS) + TURNS * TOKENS + 1)
     run, _ = ENGINES["onnxruntime"](str(model), threads=0, optimize=False)
-    feeds = language_worker.feeds_for(ids[: max(PROMPTS) + 1], 0)
-    logits = run(feeds | language_worker.empty_cache(model.parent))[0][0]
+    read = ids[None, : max(PROMPTS) + 1]
+    feeds = {"input_ids": read, "attention_mask": np.ones_like(read)}
+    logits = run(feeds | empty_cache(model.parent))[0][0]
     return {"ids": ids} | {str(length): logits[length - 1 : length + 1] for length in PROMPTS}
 
 

@@ -19,32 +19,14 @@ sys.path.append(str(Path(__file__).parents[2] / "src" / "graphkiln" / "benchmark
 from worker import serve
 
 
-def empty_cache(folder):
-    decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
-    empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
-    layers = range(decoder["num_hidden_layers"])
-    return {f"past_key_values.{n}.{kind}": empty for n in layers for kind in ("key", "value")}
-
-
-def feeds_for(ids, seen):
-    return {"input_ids": ids[None], "attention_mask": np.ones((1, seen + len(ids)), np.int64)}
-
-
 class Graphkiln:
+    """The reader that `graphkiln generate` uses."""
+
     def __init__(self, folder, threads, _capacity):
-        import graphkiln
+        from graphkiln.generation.decoder import Decoder
 
-        self.empty = empty_cache(folder)
-        state = {name.replace("past_key_values", "present"): name for name in self.empty}
-        self.session = graphkiln.load(folder / "model.onnx", threads=threads).session(state)
-
-    def reset(self):
-        self.session.reset()
-
-    def read(self, ids, seen):
-        return self.session.run(feeds_for(ids, seen) | ({} if seen else self.empty))["logits"][
-            0, -1
-        ]
+        decoder = Decoder(folder / "model.onnx", threads=threads)
+        self.reset, self.read = decoder.reset, decoder.read
 
 
 class OnnxRuntimeGenAI:
@@ -61,7 +43,7 @@ class OnnxRuntimeGenAI:
     def reset(self):
         self.generator.rewind_to(0)
 
-    def read(self, ids, _seen):
+    def read(self, ids):
         self.generator.append_tokens(ids.astype(np.int32))
         return self.generator.get_logits()[0, -1]
 
@@ -85,7 +67,7 @@ class LlamaCpp:
     def reset(self):
         self.llama.llama_memory_clear(self.llama.llama_get_memory(self.context), False)
 
-    def read(self, ids, _seen):
+    def read(self, ids):
         llama, tokens = self.llama, np.ctypeslib.as_ctypes(ids.astype(np.int32))
         if status := llama.llama_decode(self.context, llama.llama_batch_get_one(tokens, len(ids))):
             raise RuntimeError(f"llama_decode returned {status}")
@@ -102,7 +84,7 @@ class Server:
 
     def _read(self, count):
         began = time.perf_counter()
-        logits = self.engine.read(self.ids[self.seen : self.seen + count], self.seen)
+        logits = self.engine.read(self.ids[self.seen : self.seen + count])
         seconds = time.perf_counter() - began
         self.seen += count
         return seconds, logits.copy()
