@@ -84,6 +84,9 @@ class Block {
                plan.key_width,       plan.value_width,
                plan.scale,           plan.options.softcap,
                frame.scratch(thread)} {
+    const int64_t group = index / plan.blocks();
+    for (size_t i = 0; i <= kResult; ++i)
+      offsets_[i] = offset_of(plan.places[i].groups, group, plan.places[i].groups.rank());
     const heads::Options& options = plan.options;
     // No sequence is this long, and the bound keeps the sums below from overflowing.
     const auto near = [](int64_t n) { return std::clamp<int64_t>(n, -(1LL << 60), 1LL << 60); };
@@ -112,21 +115,18 @@ class Block {
     part_tiles_ = ceil_div(tiles_, plan.parts);
   }
 
-  int64_t index() const { return index_; }
-
   void attend(int64_t part) {
     if (part * part_tiles_ >= tiles_) return;
     float* const result = at(kResult);
     for_each_row([&](QueryRow& row, int64_t, auto offset) {
       row.sums = plan_.parts > 1 ? part_of(row, part) : result + offset(kResult);
     });
-    const auto& kernel = plan_.rows() < kLeastPanelRows ? routines_.rows : routines_.panels;
-    kernel.start(block_);
+    kernel_.start(block_);
     const int64_t begin = (first_tile_ + part * part_tiles_) * kKeyTile;
     for_each_tile(
         {std::max(begin, seen_.begin), std::min(begin + part_tiles_ * kKeyTile, seen_.end)},
-        [&](const KeyTile& tile) { kernel.add(block_, tile); });
-    kernel.finish(block_);
+        [&](const KeyTile& tile) { kernel_.add(block_, tile); });
+    kernel_.finish(block_);
     if (plan_.parts == 1) return normalize();
     for (const QueryRow& row : rows()) {
       row.sums[plan_.value_width] = row.top;
@@ -158,13 +158,9 @@ class Block {
  private:
   std::span<QueryRow> rows() const { return {block_.rows, static_cast<size_t>(block_.count)}; }
 
-  int64_t group_offset(size_t operand) const {
-    const Layout& groups = plan_.places[operand].groups;
-    return offset_of(groups, index_ / plan_.blocks(), groups.rank());
-  }
   template <class T = float>
   T* at(size_t operand) const {
-    return plan_.places[operand] ? frame_.at<T>(operand) + group_offset(operand) : nullptr;
+    return plan_.places[operand] ? frame_.at<T>(operand) + offsets_[operand] : nullptr;
   }
   float* part_of(const QueryRow& row, int64_t part) const {
     const int64_t number = index_ * plan_.block_rows + (&row - block_.rows);
@@ -186,7 +182,7 @@ class Block {
   // Keys or values in float32: where they lie, or else in `buffer`.
   FloatRows read(heads::Operand operand, KeyRange range, int64_t width, float* buffer) const {
     const Place& place = plan_.places[operand];
-    const int64_t first = group_offset(operand) + range.begin * place.row;
+    const int64_t first = offsets_[operand] + range.begin * place.row;
     const int64_t count = range.end - range.begin;
     const bool dense = place.row == width;
     if (place.dtype == DType::Float32) {
@@ -204,14 +200,26 @@ class Block {
     return {buffer, width};
   }
 
+  // The tile from key `first` on, if it lies in one piece. It may be the next task's.
+  Ahead ahead(heads::Operand operand, int64_t first, int64_t width) const {
+    const Place& place = plan_.places[operand];
+    const auto size = static_cast<int64_t>(place.dtype == DType::Float32 ? 4 : 2);
+    const int64_t count = std::clamp<int64_t>(seen_.end - first, 0, kernel_.tile);
+    return {frame_.at<char>(operand) + (offsets_[operand] + first * place.row) * size,
+            place.row == width ? count * width * size : 0};
+  }
+
   void for_each_tile(KeyRange range, FunctionRef<void(const KeyTile&)> body) const {
     float* const keys = block_.scratch + plan_.block_floats();
     float* const values = keys + std::min(plan_.keys, kKeyTile) * plan_.key_width;
     for (int64_t begin = range.begin; begin < range.end;) {
-      const KeyRange tile{begin, std::min(range.end, (begin / kKeyTile + 1) * kKeyTile)};
-      body({tile, read(Key, tile, plan_.key_width, keys),
-            read(Val, tile, plan_.value_width, values)});
-      begin = tile.end;
+      const int64_t end = std::min(range.end, (begin / kernel_.tile + 1) * kernel_.tile);
+      body({{begin, end},
+            read(Key, {begin, end}, plan_.key_width, keys),
+            read(Val, {begin, end}, plan_.value_width, values),
+            ahead(Key, end, plan_.key_width),
+            ahead(Val, end, plan_.value_width)});
+      begin = end;
       if (begin % (64 * kKeyTile) == 0) check_cancelled();
     }
   }
@@ -288,7 +296,10 @@ class Block {
   const Plan& plan_;
   const Frame& frame_;
   const AttentionRoutines& routines_ = routines<AttentionRoutines>();
+  const AttentionRoutines::Kernel& kernel_ =
+      plan_.rows() < kLeastPanelRows ? routines_.rows : routines_.panels;
   int64_t index_, first_;
+  std::array<int64_t, kResult + 1> offsets_;  // of the group, by operand
   std::array<QueryRow, kMostRows> rows_;
   QueryBlock block_;
   int64_t length_;

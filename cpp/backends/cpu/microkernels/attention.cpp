@@ -13,6 +13,10 @@ using namespace GRAPHKILN_ISA;
 // Finite, so that a score of minus infinity gives a weight of zero whatever came before it.
 constexpr float kNoTop = -FLT_MAX;
 
+// So few keys at a time stay in the first-level cache for each row of a group.
+constexpr int64_t kRowKeys = 32;
+constexpr int64_t kLine = 64;
+
 GRAPHKILN_INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // The part of `range` in the tile, counted from the tile's start.
@@ -78,10 +82,12 @@ struct Panel {
   // c = a b for some rows of `a`; or with `Weighs`, c = c * kept + aᵀ b for some of its columns.
   template <bool Weighs, int Rows>
   GRAPHKILN_INLINE static void multiply_tile(FloatRows a, const float* b, int64_t depth, float* c,
-                                             const Vec* kept) {
+                                             const Vec* kept, Prefetch::Stream& ahead) {
     Vec tile[Rows][Vectors] = {};
     const float* const end = b + depth * kWidth;
     do {
+      __builtin_prefetch(ahead.at, 0, 2);
+      ahead.at += ahead.step;
       Vec lanes[Vectors];
       GRAPHKILN_UNROLL
       for (int v = 0; v < Vectors; ++v) lanes[v] = load(b + v * kLanes);
@@ -104,16 +110,16 @@ struct Panel {
 
   template <bool Weighs, int Rows = kTileRows>
   [[gnu::noinline]] static void multiply(FloatRows a, int64_t count, const float* b, int64_t depth,
-                                         float* c, const Vec* kept) {
+                                         float* c, const Vec* kept, Prefetch::Stream ahead) {
     // A rest of eight goes as two fours: two rows alone would wait on their own sums.
     for (; count >= Rows && (Rows != 6 || count != 8); count -= Rows) {
-      multiply_tile<Weighs, Rows>(a, b, depth, c, kept);
+      multiply_tile<Weighs, Rows>(a, b, depth, c, kept, ahead);
       a.data += Weighs ? Rows : Rows * a.stride;
       c += Rows * kWidth;
     }
     if constexpr (Rows > 1) {
       constexpr int kFewer = Rows == kTileRows ? 4 : Rows / 2;
-      if (count > 0) multiply<Weighs, kFewer>(a, count, b, depth, c, kept);
+      if (count > 0) multiply<Weighs, kFewer>(a, count, b, depth, c, kept, ahead);
     }
   }
 
@@ -172,8 +178,15 @@ struct Panel {
       return FloatRows{x.data + any.begin * x.stride, x.stride};
     };
 
+    // The first panel fetches the next tile, a little in each step of its products.
+    const auto stream = [&](Ahead next, int64_t width) {
+      const int64_t step = least(next.bytes * kTileRows / (count * width), kLine);
+      return Prefetch::Stream{next.at, first == 0 ? step : 0};
+    };
+
     float* const scores = block.scratch;
-    multiply<false>(seen(tile.keys), count, queries, block.key_width, scores, nullptr);
+    multiply<false>(seen(tile.keys), count, queries, block.key_width, scores, nullptr,
+                    stream(tile.next_keys, block.key_width));
     cap(scores, count * kWidth, block.softcap);
     if (row(0).bias != nullptr) add_bias(scores, tile.range.begin + any.begin, count);
     const auto hide = [&](int64_t begin, int64_t end) {
@@ -190,7 +203,8 @@ struct Panel {
     hide(most(all.end, any.begin), any.end);
     Vec kept[Vectors];
     weigh(scores, count, kept);
-    multiply<true>(seen(tile.values), block.value_width, scores, count, sums, kept);
+    multiply<true>(seen(tile.values), block.value_width, scores, count, sums, kept,
+                   stream(tile.next_values, block.value_width));
   }
 
   [[gnu::flatten]] void finish() const {
@@ -229,6 +243,20 @@ void start_rows(const QueryBlock& block) {
   }
 }
 
+// Fetches the next tile a few lines at a time, so that memory and arithmetic work side by side.
+struct Fetcher {
+  Ahead keys, values;
+  int64_t share;  // bytes of each at a time
+
+  GRAPHKILN_INLINE void operator()() {
+    for (Ahead* next : {&keys, &values}) {
+      const int64_t bytes = least(share, next->bytes);
+      for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(next->at + i, 0, 2);
+      *next = {next->at + bytes, next->bytes - bytes};
+    }
+  }
+};
+
 // The products of a query with up to kLanes keys.
 GRAPHKILN_INLINE Vec dot_keys(const float* query, FloatRows keys, int64_t count, int64_t width) {
   Vec sums[kLanes] = {};
@@ -244,11 +272,12 @@ GRAPHKILN_INLINE Vec dot_keys(const float* query, FloatRows keys, int64_t count,
 // sums = sums * kept + weights · values, from `column` on.
 template <int Vectors = 8>
 GRAPHKILN_INLINE void add_values(const float* weights, int64_t count, FloatRows values, float kept,
-                                 float* sums, int64_t width, int64_t column = 0) {
+                                 float* sums, int64_t width, Fetcher& fetch, int64_t column = 0) {
   for (; width - column >= (Vectors > 1 ? Vectors * kLanes : 1); column += Vectors * kLanes) {
     const int64_t lanes = Vectors > 1 ? kLanes : least(kLanes, width - column);
     Vec tile[Vectors] = {};
     for (int64_t j = 0; j < count; ++j) {
+      if (j % kLanes == 0) fetch();
       GRAPHKILN_UNROLL
       for (int v = 0; v < Vectors; ++v)
         tile[v] += weights[j] * load(values.data + j * values.stride + column + v * kLanes, lanes);
@@ -260,11 +289,14 @@ GRAPHKILN_INLINE void add_values(const float* weights, int64_t count, FloatRows 
     }
   }
   if constexpr (Vectors > 1)
-    add_values<Vectors / 2>(weights, count, values, kept, sums, width, column);
+    add_values<Vectors / 2>(weights, count, values, kept, sums, width, fetch, column);
 }
 
 [[gnu::flatten]] void add_to_rows(const QueryBlock& block, const KeyTile& tile) {
   float* const scores = block.scratch;
+  const int64_t turns = 2 * block.count * kRowKeys / kLanes;
+  const int64_t lines = most(tile.next_keys.bytes, tile.next_values.bytes) / kLine;
+  Fetcher fetch{tile.next_keys, tile.next_values, (lines / turns + 1) * kLine};
   for (QueryRow* row = block.rows; row < block.rows + block.count; ++row) {
     const KeyRange seen = within(row->seen, tile);
     const int64_t count = seen.end - seen.begin;
@@ -273,6 +305,7 @@ GRAPHKILN_INLINE void add_values(const float* weights, int64_t count, FloatRows 
       return FloatRows{x.data + (seen.begin + j) * x.stride, x.stride};
     };
     for_vectors(count, [&](int64_t j, int64_t lanes) {
+      fetch();
       store(scores + j,
             dot_keys(row->query, from(tile.keys, j), lanes, block.key_width) * block.scale);
     });
@@ -295,7 +328,7 @@ GRAPHKILN_INLINE void add_values(const float* weights, int64_t count, FloatRows 
     const float kept = weight_of(splat(row->top), top)[0];
     row->top = top[0];
     row->total = row->total * kept + sum_lanes(total);
-    add_values(scores, count, from(tile.values, 0), kept, row->sums, block.value_width);
+    add_values(scores, count, from(tile.values, 0), kept, row->sums, block.value_width, fetch);
   }
 }
 
@@ -345,12 +378,13 @@ float trim(const float* bias, float low, KeyRange& range) {
 template <>
 AttentionRoutines built_for<AttentionRoutines, kIsa>() {
   return {
-      .panels = {[](const QueryBlock& b) { for_each_panel(b, [](const auto& p) { p.start(); }); },
+      .panels = {kKeyTile,
+                 [](const QueryBlock& b) { for_each_panel(b, [](const auto& p) { p.start(); }); },
                  [](const QueryBlock& b, const KeyTile& tile) {
                    for_each_panel(b, [&](const auto& p) { p.add(tile); });
                  },
                  [](const QueryBlock& b) { for_each_panel(b, [](const auto& p) { p.finish(); }); }},
-      .rows = {start_rows, add_to_rows, [](const QueryBlock&) {}},
+      .rows = {kRowKeys, start_rows, add_to_rows, [](const QueryBlock&) {}},
       .panel = kTileColumns,
       .trim = trim,
       .largest = largest,

@@ -34,14 +34,22 @@ struct QueryBlock {
   float* scratch;
 };
 
+// Memory to prefetch.
+struct Ahead {
+  const char* at;
+  int64_t bytes;
+};
+
 struct KeyTile {
   KeyRange range;
   FloatRows keys, values;  // from the start of the range on
+  Ahead next_keys, next_values;
 };
 
 struct AttentionRoutines {
   // An online softmax: it rescales its sums whenever a tile brings a higher score.
   struct Kernel {
+    int64_t tile;  // the keys that it likes to take at once, a divisor of kKeyTile
     void (*start)(const QueryBlock&);
     void (*add)(const QueryBlock&, const KeyTile&);
     void (*finish)(const QueryBlock&);
