@@ -194,8 +194,8 @@ std::span<const AttributeRow> attribute_table() {
     {"Upsample", "height_scale<7:f mode:s scales>=7<9:F width_scale<7:f"},
     {"Xor", "axis<7:i broadcast<7:i"},
     {"ai.graphkiln.AffineSum", "extents reads reads_image sizes writes writes_image"},
-    {"ai.graphkiln.Attention", "grouped left_window right_window scale softcap zero_for_nan "
-        "zero_hidden_rows"},
+    {"ai.graphkiln.Attention", "fill grouped left_window right_window scale softcap "
+        "zero_for_nan zero_hidden_rows"},
     {"ai.onnx.ml.Binarizer", "threshold:f"},
     {"ai.onnx.ml.CastMap", "cast_to:s map_form:s max_map:i"},
     {"ai.onnx.ml.CategoryMapper", "cats_int64s:I cats_strings:S default_int64:i "

@@ -175,6 +175,33 @@ def test_interleaved_repeats_are_not_copied(repeat):
     assert [step.split("@")[0] for step in steps_of(model, feeds)] == ["attention"]
 
 
+MASKINGS = [
+    "s = Where(seen, p, fill)",
+    "hidden = Not(seen)  s = Where(hidden, fill, p)",
+    "f = Where(seen, p, fill)  s = Add(f, bias)",
+    "f = Add(bias, p)  s = Where(seen, f, fill)",
+    "f = Add(bias, p)  s = Add(f, bias)",
+]
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST, -10000, -1, 0])
+@pytest.mark.parametrize("queries", [2, 120])
+def test_masked_fill(masking, fill, queries):
+    model = parse(
+        f"""g (float[2, m, 8] q, float[2, 8, 120] k, float[2, 120, 3] v, bool[m, 120] seen,
+               float[120] bias) => (y) {{
+            p = MatMul(q, k)  {masking}  w = Softmax(s)  y = MatMul(w, v)
+        }}""",
+        fill=F(fill),
+    )
+    feeds = {"q": normal(2, queries, 8), "k": normal(2, 8, 120), "v": normal(2, 120, 3)}
+    feeds |= {"seen": np.tri(queries, 120, -1, bool), "bias": normal(120)}
+    feeds["k"][1, :, -1] = np.nan  # No query sees it.
+    declines = "Where" in masking and (fill == 0 or ("Add" in masking and fill > LOWEST))
+    assert ("Softmax" in check(model, feeds)) == declines
+
+
 def test_a_spelt_softcap_is_fused():
     model = parse(
         """g (float[2, 9, 8] q, float[2, 8, 5] k, float[2, 5, 3] v) => (y) {

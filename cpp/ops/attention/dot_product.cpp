@@ -106,7 +106,14 @@ Result decomposition(Builder& b, Value* q, Value* k, Value* v, const Options& op
   }
   pass(Stage::Capped, scores);
   Value* bias = full_bias(b, q, k, options);
-  if (bias != nullptr) scores = b.op("Add", {scores, grouping.group(bias)});
+  if (bias != nullptr) {
+    Value* term = grouping.group(bias);
+    scores = b.op("Add", {scores, term});
+    if (options.fill) {
+      Value* replaces = b.op("LessOrEqual", {term, b.scalar(*options.fill, term)});
+      scores = b.op("Where", {replaces, term, scores});
+    }
+  }
   pass(Stage::Biased, scores);
 
   if (options.softmax_type != DType::Undefined) scores = b.cast(scores, options.softmax_type);
@@ -198,7 +205,11 @@ const Operators registered{
 
 Options Options::of(const Node& attention) {
   const Attributes& given = attention.attributes;
+  const auto real = [&](std::string_view name) {
+    return given.has(name) ? std::optional(given.get<float>(name)) : std::nullopt;
+  };
   return {.bias = attention.input(Bias),
+          .fill = real("fill"),
           .past = attention.input(Past),
           .lengths = attention.input(Lengths),
           .left_window = given.integer("left_window", -1),
@@ -206,7 +217,7 @@ Options Options::of(const Node& attention) {
           .zero_hidden_rows = given.flag("zero_hidden_rows"),
           .zero_for_nan = given.flag("zero_for_nan"),
           .grouped = given.flag("grouped"),
-          .scale = given.has("scale") ? std::optional(given.get<float>("scale")) : std::nullopt,
+          .scale = real("scale"),
           .softcap = given.real("softcap", 0),
           .sink = attention.input(Sink)};
 }
@@ -246,6 +257,7 @@ Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& given) {
                         {"zero_for_nan", int64_t{options.zero_for_nan}},
                         {"grouped", int64_t{options.grouped}},
                         {"softcap", options.softcap}};
+  if (options.fill) attributes.set("fill", *options.fill);
   if (options.scale) attributes.set("scale", *options.scale);
   Value* output = b.op(std::string(kAttention),
                        {q, k, v, options.bias, options.past, options.lengths, options.sink},

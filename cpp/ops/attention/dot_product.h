@@ -16,6 +16,7 @@ enum Operand : uint8_t { Query, Key, Val, Bias, Past, Lengths, Sink };
 // `past`, `lengths`, `sink` and `grouped` need operands with four axes.
 struct Options {
   Value* bias = nullptr;
+  std::optional<float> fill;  // a bias this low replaces the score, as in masked_fill
   Value *past = nullptr, *lengths = nullptr;    // vectors with one number, or one per batch entry
   int64_t left_window = -1, right_window = -1;  // -1 for no bound; causal is 0 to the right
   bool zero_hidden_rows = false;                // a query that sees no key gives zeros, and not NaN

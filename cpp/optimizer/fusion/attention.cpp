@@ -14,33 +14,93 @@ namespace {
 
 using namespace helpers;
 
-constexpr int kMostViews = 8;
+constexpr int kMostViews = 8, kMostSteps = 8;
+// Any ordinary score vanishes in a sum with this.
+constexpr float kAbsorbing = -1e30F;
 
-std::vector<std::string> spellings() {
-  std::vector<std::string> patterns;
-  for (const char* scaled :
-       {"Mul(MatMul(q, k), #times)", "Div(MatMul(q, k), #over)", "MatMul(q, k)"}) {
-    for (const std::string& scores :
-         {cat("Mul(Tanh(Div(", scaled, ", #under)), #cap)"), cat(scaled)}) {
-      for (const std::string& masked : {cat("Add(", scores, ", mask)"), scores}) {
-        const std::string weights = cat("weights:Softmax(", masked, ")");
-        patterns.push_back(cat("MatMul(", weights, ", v)"));
-        patterns.push_back(cat("MatMul(guard:Where(IsNaN(", weights, "), 0, weights), v)"));
-      }
-    }
-  }
-  return patterns;
+const Pattern kProduct("MatMul(q, k)"), kScaled("Mul(x, #factor)"), kDivided("Div(x, #divisor)"),
+    kCapped("Mul(Tanh(x), #cap)"), kBiased("Add(x, mask)"), kKept("Where(mask, x, #fill)"),
+    kReplaced("Where(mask, #fill, x)");
+const Pattern kExpanded("Reshape(repeated:Expand(x, target), shape)"),
+    kTiled("Reshape(repeated:Tile(x, target), shape)");
+const Pattern kTriangle("Where(Equal(lower:Trilu(ones), 0), #hidden, #seen)"),
+    kFilled("Expand(#fill, shape)");
+
+// The way from the product of queries and keys to the input of the softmax.
+struct Scores {
+  struct Mask {
+    Value *mask, *fill;  // it is added, unless it is the condition of a Where with a fill
+    bool hides;          // where the condition holds
+  };
+  Value *q, *k;
+  double scale = 1;
+  float softcap = 0;
+  std::vector<Mask> masks;
+
+  bool is_plain() const { return softcap == 0 && masks.empty(); }
+};
+
+std::optional<Scores> find_scores(Value* value, int steps = kMostSteps) {
+  std::optional<Scores> found;
+  if (steps == 0 || value->uses() != 1) return found;
+  const auto after = [&](const Pattern& pattern, auto extend) {
+    return pattern.match(value, [&](const Match& m) {
+      found = m.has_ranks() && m.is_closed() ? find_scores(m["x"], steps - 1) : std::nullopt;
+      return found && extend(m, *found);
+    });
+  };
+  const auto scale = [](const Match& m, Scores& scores) {
+    scores.scale *= m["factor"] != nullptr ? m.number("factor") : 1 / m.number("divisor");
+    return scores.is_plain();
+  };
+  const auto cap = [](const Match& m, Scores& scores) {
+    if (!scores.is_plain()) return false;
+    scores.softcap = static_cast<float>(m.number("cap"));
+    scores.scale *= scores.softcap;
+    return scores.softcap > 0 && std::isnormal(scores.softcap);
+  };
+  const auto mask = [](bool hides) {
+    return [=](const Match& m, Scores& scores) {
+      scores.masks.push_back({m["mask"], m["fill"], hides});
+      return m["fill"] == nullptr || m.number("fill") < 0;
+    };
+  };
+  const auto start = [&](const Match& m) {
+    found = {m["q"], m["k"]};
+    return m.has_ranks();
+  };
+  const bool fits = kProduct.match(value, start) || after(kScaled, scale) ||
+                    after(kDivided, scale) || after(kCapped, cap) || after(kBiased, mask(false)) ||
+                    after(kKept, mask(false)) || after(kReplaced, mask(true));
+  return fits ? found : std::nullopt;
 }
 
-const Pattern kScaled("Mul(x, #factor)"), kExpanded("Reshape(repeated:Expand(x, target), shape)"),
-    kTiled("Reshape(repeated:Tile(x, target), shape)"),
-    kTriangle("Where(Equal(lower:Trilu(ones), 0), #hidden, #seen)"),
-    kFilled("Expand(#fill, shape)");
+// Joins the masks into one bias. Returns false if that could not tell fills from added terms.
+bool join_masks(Builder& b, const Scores& scores, heads::Options& options) {
+  bool adds = false;
+  for (const auto& [mask, fill, hides] : scores.masks) {
+    adds |= fill == nullptr;
+    if (fill == nullptr) continue;
+    options.fill = std::max(options.fill.value_or(-INFINITY),
+                            static_cast<float>(fill->constant().to_double()));
+  }
+  if (adds && options.fill > kAbsorbing) return false;
+  Value*& bias = options.bias;
+  for (const auto& [mask, fill, hides] : scores.masks) {
+    if (fill == nullptr) {
+      bias = plus(b, mask, bias);
+      continue;
+    }
+    if (bias == nullptr) bias = b.scalar(0, fill);
+    bias = b.op("Where", {mask, hides ? fill : bias, hides ? bias : fill});
+  }
+  return true;
+}
 
 // Moves a constant factor of an operand into `scale`.
 Value* unscaled(Value* operand, double& scale) {
   kScaled.match(operand, [&](const Match& m) {
-    if (Builder::shape(m["x"]).size() != Builder::shape(operand).size()) return false;
+    if (!m.has_ranks()) return false;
     scale *= m.number("factor");
     operand = m["x"];
     return true;
@@ -157,29 +217,25 @@ bool is_causal(Value* mask, const Value* q, const Value* k) {
 }
 
 Value* fuse(Builder& b, const Match& m) {
-  if (!m.has_ranks() || !m.is_closed()) return nullptr;
-  for (const Value* operand : {m["q"], m["k"], m["v"]}) {
+  const auto scores = m.has_ranks() && m.is_closed() ? find_scores(m["scores"]) : std::nullopt;
+  if (!scores) return nullptr;
+  for (const Value* operand : {scores->q, scores->k, m["v"]}) {
     if (operand->fact.dtype != DType::Float32 || rank_of(operand) < 2) return nullptr;
   }
   const size_t rank = rank_of(m["weights"]);
-  if (normalize_axis(m.node("weights").attributes.integer("axis", -1), rank) + 1 != rank)
+  heads::Options options{.zero_for_nan = m["guard"] != nullptr, .softcap = scores->softcap};
+  if (normalize_axis(m.node("weights").attributes.integer("axis", -1), rank) + 1 != rank ||
+      !join_masks(b, *scores, options)) {
     return nullptr;
-  heads::Options options{.bias = m["mask"], .zero_for_nan = m["guard"] != nullptr};
-  double scale = m["times"] != nullptr  ? m.number("times")
-                 : m["over"] != nullptr ? 1 / m.number("over")
-                                        : 1;
-  if (m["cap"] != nullptr) {
-    options.softcap = static_cast<float>(m.number("cap"));
-    if (!(options.softcap > 0) || !std::isnormal(options.softcap)) return nullptr;
-    scale *= options.softcap / m.number("under");
   }
-  Value* q = unscaled(m["q"], scale);
-  Value* k = narrow(b, unscaled(untransposed(b, unscaled(m["k"], scale)), scale));
+  double scale = scores->scale;
+  Value* q = unscaled(scores->q, scale);
+  Value* k = narrow(b, unscaled(untransposed(b, unscaled(scores->k, scale)), scale));
   Value* v = narrow(b, m["v"]);
   options.scale = static_cast<float>(scale);
   if (!std::isnormal(*options.scale) || !k->fact.shape || !v->fact.shape) return nullptr;
   options.grouped = share_heads(b, q, k, v, options.bias);
-  if (options.bias != nullptr && is_causal(options.bias, q, k)) {
+  if (options.bias != nullptr && !options.fill && is_causal(options.bias, q, k)) {
     options.bias = nullptr;
     options.right_window = 0;
   }
@@ -189,7 +245,10 @@ Value* fuse(Builder& b, const Match& m) {
 // Never destroyed: other threads may still be loading at exit.
 const RuleSet& kRules = *[] {
   auto* rules = new RuleSet;
-  rules->add({{"attention", spellings(), fuse}});
+  rules->add({{"attention",
+               {"MatMul(weights:Softmax(scores), v)",
+                "MatMul(guard:Where(IsNaN(weights:Softmax(scores)), 0, weights), v)"},
+               fuse}});
   return rules;
 }();
 

@@ -80,9 +80,13 @@ class Block {
         frame_(frame),
         index_(index),
         first_(index % plan.blocks() * plan.block_rows),
-        block_{rows_.data(),         std::min(plan.block_rows, plan.rows() - first_),
-               plan.key_width,       plan.value_width,
-               plan.scale,           plan.options.softcap,
+        block_{rows_.data(),
+               std::min(plan.block_rows, plan.rows() - first_),
+               plan.key_width,
+               plan.value_width,
+               plan.scale,
+               plan.options.softcap,
+               plan.options.fill.value_or(NAN),
                frame.scratch(thread)} {
     const int64_t group = index / plan.blocks();
     for (size_t i = 0; i <= kResult; ++i)

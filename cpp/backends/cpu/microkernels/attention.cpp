@@ -31,6 +31,10 @@ GRAPHKILN_INLINE Vec weight_of(Vec score, Vec top) {
   return exp2_of_negative<false>((score - top) * kLog2E);
 }
 
+GRAPHKILN_INLINE Vec biased(Vec score, Vec bias, float fill) {
+  return bias <= fill ? bias : score + bias;
+}
+
 void cap(float* scores, int64_t count, float limit) {
   if (!(limit > 0)) return;
   for (int64_t i = 0; i < count; i += kLanes)
@@ -127,7 +131,9 @@ struct Panel {
     const float* const shared = row(0).bias;
     bool same = true;
     for (int lane = 1; lane < kWidth; ++lane) same &= row(lane).bias == shared;
-    const auto add = [&](int64_t at, Vec x) { store(scores + at, load(scores + at) + x); };
+    const auto add = [&, fill = block.fill](int64_t at, Vec x) {
+      store(scores + at, biased(load(scores + at), x, fill));
+    };
     if (!same) return gather([&](const QueryRow& r) { return r.bias + key; }, count, add);
     for (int64_t j = 0; j < count; ++j) {
       for (int v = 0; v < Vectors; ++v) add(j * kWidth + v * kLanes, splat(shared[key + j]));
@@ -313,7 +319,9 @@ GRAPHKILN_INLINE void add_values(const float* weights, int64_t count, FloatRows 
     Vec tops = splat(row->top);
     for_vectors(count, [&](int64_t j, int64_t lanes) {
       Vec score = load(scores + j);
-      if (row->bias != nullptr) score += load(row->bias + tile.range.begin + seen.begin + j, lanes);
+      if (row->bias != nullptr)
+        score =
+            biased(score, load(row->bias + tile.range.begin + seen.begin + j, lanes), block.fill);
       score = first_lanes(lanes) ? score : splat(-INFINITY);
       store(scores + j, score);
       tops = at_least(tops, score);

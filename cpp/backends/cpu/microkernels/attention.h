@@ -30,6 +30,7 @@ struct QueryBlock {
   QueryRow* rows;
   int64_t count, key_width, value_width;
   float scale, softcap;
+  float fill;  // a bias this low replaces the score; NaN if none does
   // For whole panels of rows: (key_width + value_width + 2) floats a row, and kKeyTile a panel row.
   float* scratch;
 };
