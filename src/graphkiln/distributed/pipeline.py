@@ -19,7 +19,8 @@ from graphkiln.distributed.graphs import (
 _FREE_SIZE = 16  # stands for a size that only a run knows
 # What a byte costs, in multiply-adds: one that a node reads or writes, and one that is sent.
 _TOUCHED, _SENT = 2, 100
-_PRODUCTS = ("MatMul", "Conv", "QLinear", "LSTM", "GRU", "RNN", "com.microsoft.")
+_ATTENTION = "ai.graphkiln.Attention"
+_PRODUCTS = ("MatMul", "Conv", "QLinear", "LSTM", "GRU", "RNN", "com.microsoft.", _ATTENTION)
 _SMALL_CONSTANT = 1024
 
 
@@ -37,6 +38,8 @@ def _work(node: Node) -> int:
         depth = (node.inputs[0].shape or ())[-1:]
     elif node.type.startswith("Conv"):
         depth = (node.inputs[1].shape or ())[1:]
+    elif node.type == _ATTENTION:
+        depth = (2, *(node.inputs[1].shape or ())[-2:-1])
     else:
         return work
     return work + count(node.outputs[0].shape, _FREE_SIZE) * count(depth, _FREE_SIZE)

@@ -54,7 +54,8 @@ def share(
     """
     with opened_source(source, Access.BORROW) as contents:
         graph = Compiler.reading(contents, LoadOptions(0, optimize=True)).imported()
-        graph.decompose()
+        if strategy != "pipeline" and ranks > 1:
+            graph.decompose()  # Heads are sharded through the products that attention is made of.
         graph = outline(graph)
     try:
         plan = Plan(strategy, ranks, *ports(graph), {}, {})
