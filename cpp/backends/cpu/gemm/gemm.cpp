@@ -94,6 +94,8 @@ struct Blocking {
 
 }  // namespace
 
+int64_t widened_floats(const Panels& b) { return slice_depth() * b.kernel->columns; }
+
 void multiply(const Block& block) {
   const Panels& b = block.b;
   const MicroKernel& kernel = *b.kernel;
@@ -236,7 +238,7 @@ void Gemm::emit(Binder& binder) && {
   const int64_t rows = count_of(result.shape) / (products * panels.columns);
   Blocking blocks(panels, products, rows, binder.attributes().integer("block_rows", 0));
   blocks.fetches_rows &= groups == 1;
-  const int64_t slice_bytes = blocks.widens ? 4 * slice_depth() * panels.kernel->columns : 0;
+  const int64_t slice_bytes = blocks.widens ? 4 * widened_floats(panels) : 0;
   Launch launch{.kernel = name,
                 .micro_kernel = panels.kernel->name,
                 .reads = {a.x, a.padding, b},

@@ -21,6 +21,9 @@ struct Block {
   float* widened = nullptr;    // room for a slice of `b` in float32, if it is to be widened
 };
 
+// How many floats `Block::widened` needs.
+int64_t widened_floats(const Panels& b);
+
 // Computes a block on the calling thread.
 void multiply(const Block& block);
 // The same for rows of floats that are `a_stride` apart. `block.a` is ignored.
