@@ -245,6 +245,9 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.Attention", "do_rotary:i mask_filter_value:f num_heads:i "
         "past_present_share_buffer:i qkv_hidden_sizes:I rotary_embedding_dim:i scale:f "
         "unidirectional:i"},
+    {"com.microsoft.CausalConvWithState", "activation:s channels_last:i dilation:i "
+        "input_channel_offset:i input_channels:i ndim:i state_channels_last:i state_length:i "
+        "state_update_capacity:i state_window:i"},
     {"com.microsoft.DequantizeLinear", "axis:i"},
     {"com.microsoft.DynamicQuantizeLSTM", "activation_alpha:F activation_beta:F activations:S "
         "clip:f direction:s hidden_size:i input_forget:i"},
@@ -254,13 +257,23 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.FusedGemm", "activation:s activation_alpha:f activation_beta:f "
         "activation_gamma:f alpha:f beta:f transA:i transB:i"},
     {"com.microsoft.FusedMatMul", "alpha:f transA:i transB:i transBatchA:i transBatchB:i"},
+    {"com.microsoft.GatedDeltaNet", "beta_activation:s chunk_size:i gate_activation:s "
+        "gate_lower_bound:f qk_l2_norm:i scale:f state_update_capacity:i update_rule:s"},
+    {"com.microsoft.GatedRMSNorm", "activation:s epsilon:f"},
     {"com.microsoft.GatherBlockQuantized", "bits:i block_size:i gather_axis:i quantize_axis:i"},
     {"com.microsoft.GroupQueryAttention", "causal:i do_rotary:i k_norm_epsilon:f k_quant_type:s "
         "kv_cache_bit_width:i kv_num_heads:i local_window_size:i num_heads:i q_norm_epsilon:f "
         "qk_norm_epsilon:f qk_output:i rotary_interleaved:i scale:f sliding_window_cache:i "
         "smooth_softmax:i softcap:f v_quant_type:s"},
+    {"com.microsoft.LinearAttention", "chunk_size:i kv_num_heads:i q_num_heads:i scale:f "
+        "state_window:i update_rule:s"},
+    {"com.microsoft.MRotaryEmbedding", "interleaved:i is_packed_batching:i mrope_layout:i "
+        "mrope_section:I num_heads:i rotary_embedding_dim:i scale:f"},
     {"com.microsoft.MatMulNBits", "K:i N:i accuracy_level:i bits:i block_size:i "
         "weight_prepacked:i"},
+    {"com.microsoft.MoE", "activation_alpha:f activation_beta:f activation_type:s k:i "
+        "normalize_routing_weights:i swiglu_fusion:i swiglu_limit:f "
+        "swiglu_limit_after_activation:i use_sparse_mixer:i"},
     {"com.microsoft.MultiHeadAttention", "mask_filter_value:f num_heads:i scale:f "
         "unidirectional:i"},
     {"com.microsoft.QAttention", "do_rotary:i mask_filter_value:f num_heads:i "
@@ -273,6 +286,11 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.QLinearGlobalAveragePool", "channels_last:i"},
     {"com.microsoft.QLinearLeakyRelu", "alpha:f"},
     {"com.microsoft.QLinearSoftmax", "axis:i opset:i"},
+    {"com.microsoft.QMoE", "accuracy_level:i activation_alpha:f activation_beta:f "
+        "activation_type:s block_size:i expert_weight_bits:i fc1_expert_weight_bits:i "
+        "fc2_expert_weight_bits:i fc3_expert_weight_bits:i k:i normalize_routing_weights:i "
+        "quant_type:s swiglu_fusion:i swiglu_limit:f swiglu_limit_after_activation:i "
+        "use_sparse_mixer:i weights_prepacked:i"},
     {"com.microsoft.QuantizeLinear", "axis:i"},
     {"com.microsoft.QuickGelu", "alpha:f"},
     {"com.microsoft.RotaryEmbedding", "interleaved:i is_packed_batching:i num_heads:i "

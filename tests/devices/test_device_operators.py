@@ -207,3 +207,15 @@ def test_transposed_convolution(groups, device):
     attributes = {"strides": [2, 3], "dilations": [2, 1], "pads": [1, 2, 0, 1], "group": groups}
     inputs = normal(2, 4, 3, 5), normal(4, 3, 3, 2), normal(3 * groups)
     agree(*single("ConvTranspose", *inputs, output_padding=[1, 0], **attributes), device)
+
+
+@pytest.mark.parametrize("length", [0, 3])
+@pytest.mark.parametrize(("queries", "values", "decays"), [(4, 0, 2), (2, 4, 4 * 3)])
+def test_linear_attention(device, length, queries, values, decays):
+    heads = values or 2
+    q, k, v, decay, beta = (
+        normal(2, length, n) / 3 for n in (queries * 3, 6, heads * 5, decays, 1)
+    )
+    options = {"q_num_heads": queries, "kv_num_heads": 2, "v_num_heads": values, "opset": 29}
+    past = normal(2, heads, 3, 5) if values else None
+    agree(*single("LinearAttention", q, k, v, past, decay, beta, outputs=3, **options), device)

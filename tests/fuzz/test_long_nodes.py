@@ -86,6 +86,18 @@ LONG = {
     "CausalConvWithState": lambda: single(
         "CausalConvWithState", ones(1, 1, 2**18), ones(1, 1, 2**17), outputs=2
     ),
+    "LinearAttention": lambda: single(
+        "LinearAttention",
+        *[ones(1, 2**12, 2**11)] * 3,
+        q_num_heads=1,
+        kv_num_heads=1,
+        update_rule="linear",
+        outputs=2,
+        opset=27,
+    ),
+    "MoE": lambda: single(
+        "com.microsoft.MoE", ones(2**12, 2**11), ones(2**12, 1), *[ones(1, 2**11, 2**11), None] * 2
+    ),
     "RoiAlign": lambda: aligned(128, output_width=128, sampling_ratio=1024),
     "MaxRoiPool": lambda: single(
         "MaxRoiPool",

@@ -12,10 +12,26 @@
 namespace graphkiln::cpu {
 namespace {
 
-constexpr auto kCostly = std::to_array<std::string_view>(
-    {"Add", "Mul", "Sub", "ReduceMean", "AveragePool", "Conv", "ConvTranspose", "GRU",
-     "InstanceNormalization", "LSTM", "LayerNormalization", "MatMul", "MaxPool", "RMSNormalization",
-     "RNN", "Softmax", "com.microsoft.MatMulNBits"});
+constexpr auto kCostly = std::to_array<std::string_view>({"Add",
+                                                          "Mul",
+                                                          "Sub",
+                                                          "ReduceMean",
+                                                          "AveragePool",
+                                                          "CausalConvWithState",
+                                                          "LinearAttention",
+                                                          "com.microsoft.LinearAttention",
+                                                          "Conv",
+                                                          "ConvTranspose",
+                                                          "GRU",
+                                                          "InstanceNormalization",
+                                                          "LSTM",
+                                                          "LayerNormalization",
+                                                          "MatMul",
+                                                          "MaxPool",
+                                                          "RMSNormalization",
+                                                          "RNN",
+                                                          "Softmax",
+                                                          "com.microsoft.MatMulNBits"});
 // What these do depends on the type of their input.
 constexpr auto kTypeBound =
     std::to_array<std::string_view>({"BitCast", "Cast", "CastLike", "QuantizeLinear"});
