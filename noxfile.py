@@ -376,6 +376,7 @@ def agreement(session):
     space.run("python", "tests/acceptance/agreement.py", *space.words)
     if not space.words:
         space.run("python", "tests/acceptance/generation.py")
+        space.run("python", "tests/acceptance/families.py")
 
 
 @nox.session
