@@ -4,6 +4,7 @@ import json
 import hidden
 import hidden_operators
 import pytest
+import stand_ins
 
 import graphkiln.devices
 
@@ -34,10 +35,27 @@ def equip(device, tmp_path, monkeypatch):
     return apply
 
 
+@pytest.fixture
+def stand_in(device, tmp_path_factory, monkeypatch):
+    """Makes the device stand in for one of stand_ins.PREFIXES, whose trials run once a session."""
+
+    def apply(prefix):
+        monkeypatch.setenv("HIDDEN_OPERATORS", json.dumps(stand_ins.settings(prefix)))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / prefix))
+        return device
+
+    return apply
+
+
 class Counters(ctypes.Structure):
+    """Totals for the process, which a test may reset. `calls` leaves out what a replay runs."""
+
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("uploaded_bytes", "downloaded_bytes", "allocations", "live_bytes", "replays")
+        for name in (
+            *("uploaded_bytes", "downloaded_bytes", "allocations", "live_bytes", "replays"),
+            *("prepared", "calls", "recordings", "failed_recordings", "drains"),
+        )
     )
 
 

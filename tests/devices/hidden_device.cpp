@@ -1,10 +1,11 @@
 // A device plugin for tests, as unforgiving as an accelerator. Its addresses fault when the host
 // touches them, its work runs only when something waits for it, and it can record and replay.
-// The operators themselves are in hidden_operators.py.
+// stand_ins.py says which operators it has, and which of a real prefix's hazards each one carries.
 #include <Python.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstring>
 #include <functional>
@@ -19,14 +20,30 @@
 
 using Work = std::vector<std::function<gk_error()>>;
 
+// As in stand_ins.py.
+enum Trait { kAllocates = 1, kThreadHandle = 2, kDefaultStream = 4, kSideStream = 8 };
+
+struct Device {
+  std::atomic<int> captures = 0;      // now open
+  std::atomic<int> disturbances = 0;  // a capture fails if this changes under it
+  std::mutex mutex;
+  Work side_stream;  // which keeps no order with any queue
+};
+
 struct gk_queue {
-  Work pending;
-  std::optional<Work> recorded;
+  Device* device = nullptr;
+  Work pending{};
+  std::optional<Work> recorded{};
+  int disturbances = 0;     // the device's, when the capture began
+  long long workspace = 0;  // its size. Growing frees the old block
 };
 
 struct gk_call {
   long long handle;  // of the Python side
+  long long traits;
+  long long workspace;
   size_t tensors;
+  bool spoilt;
 };
 
 struct gk_recording {
@@ -35,13 +52,17 @@ struct gk_recording {
 
 extern "C" {
 struct {
-  int64_t uploaded_bytes, downloaded_bytes, allocations, live_bytes, replays;
+  std::atomic<int64_t> uploaded_bytes, downloaded_bytes, allocations, live_bytes, replays, prepared,
+      calls, recordings, failed_recordings, drains;
 } hidden_counters;
-int hidden_signal;  // arrives when the next recording begins
+int hidden_signal;                 // arrives when the next recording begins
+std::atomic<int> hidden_pause_ms;  // the next recording stays open this long; then it is zero
+std::atomic<int> hidden_paused;
 }
 
 namespace {
 
+Device devices[2];
 std::mutex blocks_mutex;
 std::map<const char*, std::vector<char>> blocks;  // the real bytes behind each device address
 
@@ -61,11 +82,11 @@ char* reveal(const void* address, size_t bytes) {
   return real;
 }
 
-// Calls a function of hidden_operators, which returns a number or a message.
+// Calls a function of stand_ins, which returns a number or a message.
 gk_error ask(long long* number, const char* function, const char* format, auto... arguments) {
   thread_local std::string message;
   const PyGILState_STATE state = PyGILState_Ensure();
-  PyObject* module = PyImport_ImportModule("hidden_operators");
+  PyObject* module = PyImport_ImportModule("stand_ins");
   PyObject* reply = module ? PyObject_CallMethod(module, function, format, arguments...) : nullptr;
   if (reply == nullptr) PyErr_Print(), abort();
   const bool failed = PyUnicode_Check(reply);
@@ -82,23 +103,42 @@ gk_error enqueue(gk_queue* queue, const std::function<gk_error()>& work) {
   return nullptr;
 }
 
-gk_error finish(gk_queue* queue) {
-  if (queue->recorded) abort();  // waiting is not allowed while recording
-  for (const auto& work : std::exchange(queue->pending, {})) {
+gk_error run(const Work& works) {
+  for (const auto& work : works) {
     if (gk_error error = work()) return error;
   }
   return nullptr;
 }
 
-gk_error count(const char* /*kind*/, int32_t* devices) {
-  *devices = 1;
+gk_error finish(gk_queue* queue) {
+  if (queue->recorded) abort();  // waiting is not allowed while recording
+  return run(std::exchange(queue->pending, {}));
+}
+
+gk_error finish_side_stream(Device& device) {
+  std::unique_lock lock(device.mutex);
+  const Work works = std::exchange(device.side_stream, {});
+  lock.unlock();
+  return run(works);
+}
+
+// Work on CUDA's default stream, or a wait for the whole device, fails during a capture and ends
+// it.
+bool disturbs(Device& device) {
+  if (device.captures == 0) return false;
+  ++device.disturbances;
+  return true;
+}
+
+gk_error count(const char* /*kind*/, int32_t* number) {
+  *number = std::size(devices);
   return nullptr;
 }
 
 gk_error open_queue(const char* kind, int32_t index, gk_queue** queue) {
-  if (index != 0) return "there is no such device";
+  if (index >= std::ssize(devices)) return "there is no such device";
   if (gk_error error = ask(nullptr, "open_device", "s", kind)) return error;
-  *queue = new gk_queue;
+  *queue = new gk_queue{.device = &devices[index]};
   return nullptr;
 }
 
@@ -115,6 +155,8 @@ gk_error allocate(gk_queue* /*queue*/, size_t bytes, void** address) {
 
 void release(gk_queue* queue, void* address) {
   finish(queue);
+  disturbs(*queue->device);
+  finish_side_stream(*queue->device);
   const std::lock_guard lock(blocks_mutex);
   const size_t bytes = blocks.at(static_cast<char*>(address)).size();
   blocks.erase(static_cast<char*>(address));
@@ -145,21 +187,53 @@ gk_error prepare(gk_queue* queue, const char* name, int32_t slot, const gk_argum
   if (queue->recorded) abort();  // a real operator may allocate here
   gk_call made{};
   for (size_t i = 0; i < count; ++i) made.tensors += arguments[i].kind == GK_TENSOR;
-  gk_error error = ask(&made.handle, "prepare", "siKn", name, slot, arguments, count);
-  if (error == nullptr) *call = new gk_call(made);
-  return error;
+  if (gk_error error = ask(&made.handle, "prepare", "siKn", name, slot, arguments, count)) {
+    return error;
+  }
+  ask(&made.traits, "traits", "si", name, slot);
+  ask(&made.workspace, "workspace", "L", made.handle);
+  // InfiniOps does not check that the upload of an operator's shapes and strides succeeded.
+  made.spoilt = (made.traits & kAllocates) != 0 && disturbs(*queue->device);
+  ++hidden_counters.prepared;
+  *call = new gk_call(made);
+  return nullptr;
+}
+
+// A thread's cuBLAS handle is made at its first use, for the device of that moment.
+bool has_handle(const gk_queue* queue) {
+  thread_local const Device* const owner = disturbs(*queue->device) ? nullptr : queue->device;
+  return owner == queue->device;
 }
 
 gk_error launch(gk_queue* queue, gk_call* call, void* const* addresses) {
-  return enqueue(queue, [call, hidden = std::vector(addresses, addresses + call->tensors)] {
+  ++hidden_counters.calls;
+  Device& device = *queue->device;
+  if (call->spoilt || ((call->traits & kThreadHandle) != 0 && !has_handle(queue))) {
+    return nullptr;  // nor does it check that a kernel started
+  }
+  if ((call->traits & kDefaultStream) != 0 && disturbs(device)) return "a stream is capturing";
+  if (call->workspace > queue->workspace) {
+    if (gk_error error = finish(queue)) return error;
+    queue->workspace = call->workspace;
+  }
+  const auto work = [queue, call = *call, workspace = queue->workspace,
+                     hidden = std::vector(addresses, addresses + call->tensors)] {
+    if (call.workspace > 0 && workspace != queue->workspace) return "its workspace was freed";
     std::vector<std::pair<char*, size_t>> real;
     for (const void* address : hidden) real.push_back(reveal(address));
-    return ask(nullptr, "launch", "LK", call->handle, real.data());
-  });
+    return ask(nullptr, "launch", "LK", call.handle, real.data());
+  };
+  if ((call->traits & kSideStream) == 0) return enqueue(queue, work);
+  // It loses every race: it overtakes what is queued, and otherwise lags behind what comes next.
+  std::unique_lock lock(device.mutex);
+  device.side_stream.emplace_back(work);
+  lock.unlock();
+  return queue->pending.empty() ? nullptr : finish_side_stream(device);
 }
 
 void discard(gk_queue* queue, gk_call* call) {
   finish(queue);
+  if ((call->traits & kAllocates) != 0) disturbs(*queue->device);
   delete call;
 }
 
@@ -169,11 +243,25 @@ gk_error begin_recording(gk_queue* queue) {
     usleep(150'000);  // until the run next looks for signals
   }
   queue->recorded.emplace();
+  queue->disturbances = queue->device->disturbances;
+  ++queue->device->captures;
+  if (const int pause = hidden_pause_ms.exchange(0)) {
+    hidden_paused = 1;
+    usleep(1000 * pause);
+    hidden_paused = 0;
+  }
   return nullptr;
 }
 
 gk_error end_recording(gk_queue* queue, gk_recording** recording) {
-  *recording = new gk_recording{*std::exchange(queue->recorded, std::nullopt)};
+  --queue->device->captures;
+  Work work = *std::exchange(queue->recorded, std::nullopt);
+  if (queue->disturbances != queue->device->disturbances) {
+    ++hidden_counters.failed_recordings;
+    return "the capture was invalidated";
+  }
+  ++hidden_counters.recordings;
+  *recording = new gk_recording{std::move(work)};
   return nullptr;
 }
 
