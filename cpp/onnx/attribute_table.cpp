@@ -196,6 +196,7 @@ std::span<const AttributeRow> attribute_table() {
     {"ai.graphkiln.AffineSum", "extents reads reads_image sizes writes writes_image"},
     {"ai.graphkiln.Attention", "fill grouped left_window right_window scale softcap "
         "zero_for_nan zero_hidden_rows"},
+    {"ai.graphkiln.CacheUpdate", "axis window"},
     {"ai.onnx.ml.Binarizer", "threshold:f"},
     {"ai.onnx.ml.CastMap", "cast_to:s map_form:s max_map:i"},
     {"ai.onnx.ml.CategoryMapper", "cats_int64s:I cats_strings:S default_int64:i "

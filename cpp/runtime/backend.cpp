@@ -6,7 +6,9 @@
 namespace graphkiln {
 
 void lower_for(const Backend& backend, Graph& graph, bool optimize) {
-  const auto keeps = [&](const Node& node) { return backend.keeps_whole(node); };
+  const auto keeps = [&](const Node& node) {
+    return node.op->kernel != nullptr || backend.keeps_whole(node);
+  };
   if (decompose(graph, keeps) && optimize) simplify(graph);
   backend.lower(graph);
 }

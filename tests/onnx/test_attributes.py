@@ -42,6 +42,7 @@ WITHOUT_SCHEMAS = {
     "ai.graphkiln.Attention": (
         "fill grouped left_window right_window scale softcap zero_for_nan zero_hidden_rows"
     ),
+    "ai.graphkiln.CacheUpdate": "axis window",
 }
 # The tuner's choices, which change only a node's speed.
 HINTS = {"Conv": {"block_rows", "winograd_tile"}, "MatMul": {"block_rows"}}

@@ -185,8 +185,11 @@ def test_group_query_attention_with_positions_bias_and_sinks(step):
     agrees(*group_query(*STEPS[step], *rest), **GROUPS, do_rotary=1)
 
 
-def test_group_query_attention_reports_its_weights():
-    agrees(*group_query(*STEPS["later chunk"]), **GROUPS | {"outputs": 4}, qk_output=2)
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"local_window_size": 3, "softcap": 1.5}])
+def test_group_query_attention_reports_its_scores(stage, options):
+    inputs = group_query(*STEPS["later chunk"], None, None, None, normal(1, HEADS, 3, 7))
+    agrees(*inputs, **GROUPS | {"outputs": 4}, qk_output=stage, **options)
 
 
 SELF = "com.microsoft.Attention", normal(BATCH, 3, 10), *PROJECTION
@@ -205,7 +208,12 @@ SELF = "com.microsoft.Attention", normal(BATCH, 3, 10), *PROJECTION
         (SELF, {"num_heads": 0}, "num_heads"),
         (("com.microsoft.MultiHeadAttention", merged(3)), {"num_heads": HEADS}, "packed"),
         (group_query(1, 6, [7]), GROUPS | {"sliding_window_cache": 1}, "sliding_window_cache"),
-        (group_query(1, 6, [7], *[None] * 9, np.int32([1])), GROUPS, "query_seqlens"),
+        (group_query(1, 6, [7]), GROUPS | {"k_quant_type": "PER_TENSOR"}, "kv_cache_bit_width"),
+        (
+            group_query(1, 2, [7]),
+            GROUPS | {"sliding_window_cache": 1, "local_window_size": 3},
+            "cannot hold a window of 3",
+        ),
     ],
 )
 def test_errors_name_their_cause(inputs, options, message):

@@ -2,6 +2,7 @@
 
 #include <cfloat>
 
+#include "ops/attention/cache_update.h"
 #include "ops/attention/dot_product.h"
 #include "ops/core/op.h"
 #include "ops/quantized/qlinear.h"
@@ -54,10 +55,30 @@ heads::Result attend_padded(Builder& b, const Operands& x, Value* past, Value* p
                         .report = report});
 }
 
+// A cache with the new keys or values, the part of it that is filled, and how much was before.
+struct Extended {
+  Value *present, *filled, *past_length;
+};
+
+// A cache whose `past_length` is given has room for what is added.
+Extended extend(Builder& b, Value* past, Value* added, int64_t axis, Value* past_length) {
+  if (past_length == nullptr) {
+    Value* present = concat(b, {past, added}, axis);
+    return {present, present, length(b, past, axis)};
+  }
+  past_length = reshape(b, b.cast(past_length, DType::Int64), {1});
+  Value* total = compute(b, "Add", past_length, length(b, added, axis));
+  Value* present = caches::update(b, past, added, past_length, total, axis);
+  return {present, slice(b, present, axis, 0, total), past_length};
+}
+
 // Self-attention on projections that lie side by side. `past` stacks keys and values.
-void attend_projected(Builder& b, Value* projected, Value* padding, Value* past, Value* bias) {
+void attend_projected(Builder& b, Value* projected, Value* padding, Value* past, Value* bias,
+                      Value* past_length) {
   refuse_flag(b, "do_rotary");
-  refuse_flag(b, "past_present_share_buffer");
+  const bool shares = past != nullptr && b.attributes.flag("past_present_share_buffer");
+  require(!shares || past_length != nullptr,
+          "past_present_share_buffer needs the input past_sequence_length");
   const int64_t count = count_attribute(b, "num_heads");
   const Ints sizes = b.attributes.ints("qkv_hidden_sizes");
   Value* third = compute(b, "Div", length(b, projected, 2), 3);
@@ -65,23 +86,23 @@ void attend_projected(Builder& b, Value* projected, Value* padding, Value* past,
   const Values parts = b.op("Split", {projected, widths}, {{"axis", int64_t{2}}}, 3);
   Operands x{heads::split(b, parts[0], count), heads::split(b, parts[1], count),
              heads::split(b, parts[2], count)};
-  Value* present = nullptr;
+  Extended cache{};
   if (past != nullptr || b.node.outputs.size() > 1) {
-    present = concat(b, {unsqueeze(b, x.k, {0}), unsqueeze(b, x.v, {0})}, 0);
-    if (past != nullptr) present = concat(b, {past, present}, 3);
-    x.k = b.op("Squeeze", {slice(b, present, 0, 0, 1), b.ints({0})});
-    x.v = b.op("Squeeze", {slice(b, present, 0, 1, 2), b.ints({0})});
+    Value* added = concat(b, {unsqueeze(b, x.k, {0}), unsqueeze(b, x.v, {0})}, 0);
+    cache = past != nullptr ? extend(b, past, added, 3, shares ? past_length : nullptr)
+                            : Extended{added, added, nullptr};
+    x.k = b.op("Squeeze", {slice(b, cache.filled, 0, 0, 1), b.ints({0})});
+    x.v = b.op("Squeeze", {slice(b, cache.filled, 0, 1, 2), b.ints({0})});
   }
-  Value* past_length = past != nullptr ? length(b, past, 3) : nullptr;
-  b.replace({heads::merge(b, attend_padded(b, x, past_length, padding, bias).output), present});
+  Value* y = attend_padded(b, x, cache.past_length, padding, bias).output;
+  b.replace({heads::merge(b, y), cache.present});
 }
 
 void expand_attention(Builder& b) {
-  refuse_input(b, 6, "past_sequence_length");
   expect_rank(b.in(0), 3, "input");
   expect_rank(b.in(1), 2, "weights");
   Value* projected = plus(b, b.op("MatMul", {b.in(0), b.in(1)}), b.in(2));
-  attend_projected(b, projected, b.in(3), b.in(4), b.in(5));
+  attend_projected(b, projected, b.in(3), b.in(4), b.in(5), b.in(6));
 }
 
 void expand_quantized_attention(Builder& b) {
@@ -89,7 +110,7 @@ void expand_quantized_attention(Builder& b) {
   expect_rank(b.in(1), 2, "weights");
   Value* product = scaled_product(b, {b.in(0), b.in(3), b.in(6)}, {b.in(1), b.in(4), b.in(7)});
   Value* projected = plus(b, b.cast(product, b.in(2)->fact.dtype), b.in(2));
-  attend_projected(b, projected, b.in(5), b.in(8), nullptr);
+  attend_projected(b, projected, b.in(5), b.in(8), nullptr, nullptr);
 }
 
 // The query, key and value of MultiHeadAttention, with their bias added and their heads split.
@@ -110,19 +131,19 @@ Operands multi_head_operands(Builder& b) {
 }
 
 void expand_multi_head_attention(Builder& b) {
-  refuse_input(b, 8, "past_sequence_length");
   refuse_input(b, 9, "cache_indirection");
   Operands x = multi_head_operands(b);
-  Value* past = nullptr;
+  Extended keys{x.k, x.k, nullptr};
+  Extended values{x.v, x.v, nullptr};
   require((b.in(6) == nullptr) == (b.in(7) == nullptr), "past_key and past_value go together");
   if (b.in(6) != nullptr) {
-    past = length(b, b.in(6), 2);
-    x.k = concat(b, {b.in(6), x.k}, 2);
-    x.v = concat(b, {b.in(7), x.v}, 2);
+    keys = extend(b, b.in(6), x.k, 2, b.in(8));
+    values = extend(b, b.in(7), x.v, 2, b.in(8));
   }
   const Stage report = b.node.outputs.size() > 3 ? Stage::Biased : Stage::None;
-  const auto [y, scores] = attend_padded(b, x, past, b.in(4), b.in(5), report);
-  b.replace({heads::merge(b, y), x.k, x.v, scores});
+  const auto [y, scores] = attend_padded(b, {x.q, keys.filled, values.filled}, keys.past_length,
+                                         b.in(4), b.in(5), report);
+  b.replace({heads::merge(b, y), keys.present, values.present, scores});
 }
 
 void expand_rotary_embedding(Builder& b) {

@@ -138,46 +138,6 @@ void infer_scatter_nd(Inference& rule) {
 
 void scatter_nd(Call& call) { scatter(call, tuple_rows(call.in(0).shape, call.in(1), 0)); }
 
-bool is_circular(const Attributes& attributes) {
-  return choice<bool>(attributes, "mode", {"linear", "circular"});
-}
-
-void infer_tensor_scatter(Inference& rule) {
-  infer_same_shape(rule);
-  rule.expect_same_types(0, 1);
-  if (rule.has(2)) rule.expect(2, Integers);
-  is_circular(rule.attributes);
-  const size_t axis = rule.axis(-2);
-  require(axis > 0, "its axis cannot be the batch");
-  Dims shape = rule.shape(0);
-  shape[axis] = min(shape[axis], rule.shape(1, shape.size())[axis]);
-  expect_shape(rule, 1, shape);
-  expect_shape(rule, 2, {shape[0]});
-  for (size_t i = 0; i < shape.size(); ++i)
-    shape[i] = i == axis ? rule.shape(0)[i] : unify(shape[i], rule.shape(1)[i], "sizes");
-  rule.set_shape(std::move(shape));
-}
-
-void tensor_scatter(Call& call) {
-  const Shape& shape = call.in(0).shape;
-  const size_t axis = call.axis(-2);
-  const auto [outer, capacity, inner] = AxisSplit(shape, axis);
-  const int64_t steps = call.in(1).shape[axis];
-  const bool circular = is_circular(call.attributes);
-  const Ints starts = call.has(2) ? call.in(2).to_ints() : Ints(shape[0]);
-  IndexedRows rows{{}, inner};
-  for (int64_t i = 0; i < outer; ++i) {
-    check_cancelled_before(outer * steps);
-    const int64_t start = starts[i / (outer / shape[0])];
-    require(circular || (start >= 0 && start <= capacity - steps), "cannot write ", steps,
-            " steps at ", start, " in a cache of ", capacity);
-    for (int64_t t = 0; t < steps; ++t)
-      rows.numbers.push_back(i * capacity + wrapped(start % capacity + t, capacity));
-  }
-  copy(call.in(0), call.out());
-  put_rows(call.out(), rows, call.in(1));
-}
-
 void infer_max_unpool(Inference& rule) {
   rule.expect(1, Integers);
   const std::span<const Dim> input = image_shape(rule);
@@ -210,10 +170,6 @@ const Operators registered{
      .kernel = scatter_elements},
     {.name = "Scatter", .inputs = {3}, .expand = expand_scatter},
     {.name = "ScatterND", .inputs = {3}, .infer = infer_scatter_nd, .kernel = scatter_nd},
-    {.name = "TensorScatter",
-     .inputs = {2, 3},
-     .infer = infer_tensor_scatter,
-     .kernel = tensor_scatter},
     {.name = "MaxUnpool",
      .inputs = {2, 3},
      .types = Floats,

@@ -151,7 +151,7 @@ bool Binder::bind_node(bool first) {
   bool empty = settled;
   for (size_t i = 0; i < facts.size(); ++i) {
     State& output = states_[entry_->outputs[i]];
-    output.capacity.clear();
+    output.capacity = {};
     output.bound = facts[i];
     output.fact = &output.bound;
     output.pending = !concrete(facts[i]);
@@ -164,7 +164,7 @@ bool Binder::bind_node(bool first) {
     for (size_t i = 0; i < facts.size(); ++i) output(i);
   } else if (node().op->view != nullptr) {
     bind_views(rule);
-  } else if (!settled || !(backend_.bind(*this) || bind_concat())) {
+  } else if (!settled || !(backend_.bind(*this) || bind_concat() || bind_cache_update())) {
     bind_portable();
   }
   return true;
@@ -181,6 +181,7 @@ void Binder::bind_views(Inference& rule) {
       node().op->view(rule, i, layout);
     }
     set_output(i, source.with(std::move(layout)));
+    if (entry_->in_place) keep_capacity(source, state(entry_->outputs[i]).view);
   }
 }
 

@@ -94,9 +94,9 @@ class Binder {
     Fact bound;
     View view;
     std::vector<View> copies;  // in other layouts
-    Shape capacity;            // as in `Slot`
-    int guard = -1;            // if it comes from before the segment
-    bool pending = false;      // its shape is not known until its step has run
+    Capacity capacity;
+    int guard = -1;        // if it comes from before the segment
+    bool pending = false;  // its shape is not known until its step has run
   };
 
   // What binding one node, or exporting one value, added to the segment.
@@ -132,7 +132,9 @@ class Binder {
   void bind_portable();
   View place_in_concat(size_t index, const Ints& order, bool spaced);
   View extended_state(size_t axis);
+  void keep_capacity(const View& whole, const View& window);
   bool bind_concat();
+  bool bind_cache_update();
   Segment::Export export_value(int slot);
   void export_live_values();
 

@@ -20,7 +20,7 @@ PlanCache::PlanCache(const Schedule& schedule, const Backend& backend, size_t ma
     : schedule_(schedule),
       backend_(backend),
       margin_(margin),
-      grows_(std::ranges::any_of(schedule.entries, &Schedule::Entry::appends)) {}
+      grows_(std::ranges::any_of(schedule.entries, &Schedule::Entry::in_place)) {}
 
 // Whether these shapes have been missed twice of late, and so deserve a segment of their own.
 bool PlanCache::recurs(Entry& entry, std::span<const Slot> slots) const {

@@ -122,7 +122,7 @@ bool Rebinder::are_twins(size_t a, size_t b) {
   const auto same_step = [](const Step& s, const Step& t) {
     return s.kernel == t.kernel && s.operands.size() == t.operands.size();
   };
-  return x.node->op == y.node->op && x.appends == y.appends &&
+  return x.node->op == y.node->op && x.in_place == y.in_place &&
          x.node->prepared == y.node->prepared && x.node->attributes == y.node->attributes &&
          std::ranges::equal(inputs(tasks_[a]), inputs(tasks_[b]), {}, form, form) &&
          std::ranges::equal(outputs(tasks_[a]), outputs(tasks_[b]), {}, form, form) &&

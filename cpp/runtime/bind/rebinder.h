@@ -21,7 +21,7 @@ class Rebinder {
   struct Form {
     Fact fact;
     View view;
-    Shape capacity;
+    Capacity capacity;
   };
   using FormPtr = std::shared_ptr<const Form>;
   struct Item {

@@ -15,7 +15,7 @@ bool same_elements(const View& a, const View& b) {
 }
 
 Layout Slot::layout() const {
-  return {tensor.shape, dense_strides(capacity.empty() ? tensor.shape : capacity)};
+  return {tensor.shape, dense_strides(capacity.empty() ? tensor.shape : capacity.shape)};
 }
 
 Tensor Slot::copy() const { return capacity.empty() ? tensor.clone() : tensor.gathered(layout()); }

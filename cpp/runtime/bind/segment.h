@@ -10,6 +10,8 @@
 
 namespace graphkiln {
 
+class UndoLog;
+
 // A strided window on a buffer. `start` takes the place of the layout's offset, which stays zero.
 struct View : Layout {
   DType dtype = DType::Undefined;
@@ -28,12 +30,20 @@ struct View : Layout {
 // Whether both have the same elements at the same positions.
 bool same_elements(const View& a, const View& b);
 
+// The memory of state that grows in place.
+struct Capacity {
+  Shape shape;          // larger than the state's, and so it sets the strides
+  int64_t dropped = 0;  // the positions at its start that a window has left behind
+
+  bool empty() const { return shape.empty(); }
+  bool operator==(const Capacity&) const = default;
+};
+
 // A value that lives between segments.
 struct Slot {
   Tensor tensor;
   bool known = false;  // it follows from shapes alone
-  // For state that grows in place: the larger shape of its memory, which sets its strides.
-  Shape capacity;
+  Capacity capacity;
 
   Layout layout() const;
   // A dense copy.
@@ -49,6 +59,7 @@ struct Frame {
   const Call::RunBody* run_body;
   // What keeps an operand's memory alive. Null for memory that the caller has lent.
   FunctionRef<std::shared_ptr<void>(size_t operand)> owner;
+  UndoLog* undo;  // for steps that overwrite state
 
   template <class T = float>
   T* at(size_t operand) const {
@@ -116,7 +127,7 @@ struct Segment {
     int slot;
     DType dtype;
     Shape shape;
-    Shape capacity;
+    Capacity capacity;
     Tensor contents;  // only if they decided a shape
 
     bool admits(const Slot& value) const;
@@ -124,7 +135,7 @@ struct Segment {
   struct Export {
     int slot;
     View view;
-    Shape capacity;
+    Capacity capacity;
     bool known;
   };
 

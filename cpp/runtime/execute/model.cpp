@@ -7,7 +7,9 @@
 
 #include "base/tensor/copy.h"
 #include "base/tensor/sequence.h"
+#include "ops/attention/cache_update.h"
 #include "runtime/memory/memory_check.h"
+#include "runtime/memory/undo_log.h"
 
 namespace graphkiln {
 namespace {
@@ -93,28 +95,60 @@ Program::Setting setting_for(std::shared_ptr<const Backend> backend) {
   return {std::move(backend), std::make_shared<ArenaPool>(), margin};
 }
 
-bool overlap(const Tensor& a, const Tensor& b) {
-  return is_plain(a.dtype) && is_plain(b.dtype) && std::less()(a.at(0), b.at(b.count())) &&
-         std::less()(b.at(0), a.at(a.count()));
+// The memory of a tensor that others may share.
+struct Extent {
+  explicit Extent(const Tensor& tensor) {
+    if (!tensor || !is_plain(tensor.dtype)) return;
+    begin = reinterpret_cast<uintptr_t>(tensor.data);
+    end = begin + tensor.bytes();
+  }
+  bool operator()(const Extent& other) const { return begin < other.end && other.begin < end; }
+
+  uintptr_t begin = 0, end = 0;
+};
+
+std::vector<Extent> extents_of(const std::vector<Slot>& slots) {
+  std::vector<Extent> extents;
+  for (const Slot& slot : slots) extents.emplace_back(slot.tensor);
+  return extents;
 }
 
 // The destinations that a run may write while it still reads its inputs.
 std::vector<Tensor> safe_destinations(const Signature& signature, const std::vector<Slot>& inputs,
                                       std::span<const Tensor> destinations) {
+  if (destinations.empty()) return {};
+  const std::vector<Extent> read = extents_of(inputs);
+  std::vector<Extent> written;
   std::vector<Tensor> safe(destinations.size());
   for (size_t i = 0; i < destinations.size(); ++i) {
-    if (!destinations[i]) continue;
-    for (size_t other = 0; other < i; ++other) {
-      if (!destinations[other] || !overlap(destinations[i], destinations[other])) continue;
-      raise(Fault::Input, cat("the arrays for outputs ", quote(signature.outputs[other].name),
-                              " and ", quote(signature.outputs[i].name), " overlap"));
+    const Extent overlaps(destinations[i]);
+    if (const auto other = std::ranges::find_if(written, overlaps); other != written.end()) {
+      raise(Fault::Input,
+            cat("the arrays for outputs ", quote(signature.outputs[other - written.begin()].name),
+                " and ", quote(signature.outputs[i].name), " overlap"));
     }
-    const auto meets = [&](const Slot& in) {
-      return in.tensor && overlap(in.tensor, destinations[i]);
-    };
-    if (std::ranges::none_of(inputs, meets)) safe[i] = destinations[i];
+    written.push_back(overlaps);
+    if (std::ranges::none_of(read, overlaps)) safe[i] = destinations[i];
   }
   return safe;
+}
+
+// A cache whose past is also the destination of its present is state, for one run.
+void add_shared_caches(const Graph& graph, const std::vector<Slot>& inputs,
+                       std::span<const Tensor> destinations, RequestedOutputs& requested) {
+  if (destinations.empty()) return;
+  const std::vector<Extent> read = extents_of(inputs);
+  for (size_t output = 0; output < destinations.size(); ++output) {
+    const Tensor& present = destinations[output];
+    const Node* node = graph.outputs()[output]->producer;
+    if (!present || node == nullptr || !caches::is_update(*node)) continue;
+    const auto input = std::ranges::find(graph.inputs, node->inputs[0]) - graph.inputs.begin();
+    if (input == std::ssize(inputs)) continue;
+    const Tensor& past = inputs[input].tensor;
+    if (past.data == present.data && past.dtype == present.dtype && past.shape == present.shape &&
+        std::ranges::count_if(read, Extent(past)) == 1)
+      requested.state.emplace_back(output, input);
+  }
 }
 
 // Takes out the results that are in their destinations already.
@@ -163,8 +197,9 @@ std::shared_ptr<const Program> Model::program_for(const RequestedOutputs& reques
 }
 
 std::vector<Slot> Model::execute(const Program& program, std::vector<Slot>& inputs,
-                                 const RunOptions& options,
+                                 RunOptions options, UndoLog& undo,
                                  std::span<const Tensor> destinations) const {
+  options.undo = &undo;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].tensor) inputs[i].tensor = signature_.defaults[i];
     check_input(signature_.inputs[i], inputs[i].tensor);
@@ -178,14 +213,18 @@ std::vector<Slot> Model::execute(const Program& program, std::vector<Slot>& inpu
 }
 
 std::vector<Tensor> Model::run(std::vector<Tensor> inputs, const RunOptions& options,
-                               const RequestedOutputs& requested,
+                               RequestedOutputs requested,
                                std::span<const Tensor> destinations) const {
   const Scope scope{*this};
   std::vector<Slot> slots(signature_.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) slots.at(i).tensor = std::move(inputs[i]);
+  add_shared_caches(*graph_, slots, destinations, requested);
+  UndoLog undo;
   const auto variant = requested == RequestedOutputs{} ? nullptr : program_for(requested);
-  std::vector<Slot> results = execute(variant ? *variant : program_, slots, options, destinations);
+  std::vector<Slot> results =
+      execute(variant ? *variant : program_, slots, options, undo, destinations);
   if (options.plan != nullptr) return {};
+  results.resize(signature_.outputs.size());
   check_destinations(signature_, results, destinations);
   // Results may be views of inputs that a destination overlaps, so they are detached first.
   std::vector<Tensor> outputs = handed_over(std::move(results));
@@ -194,6 +233,7 @@ std::vector<Tensor> Model::run(std::vector<Tensor> inputs, const RunOptions& opt
     const Tensor result = std::exchange(outputs[i], {});
     copy_elements(result.dtype, result.data, destinations[i].data, result.count());
   }
+  undo.commit();
   return outputs;
 }
 

@@ -22,7 +22,7 @@ class Model {
   // One tensor per input of the signature; an absent one takes its default. An output is absent
   // from the results if it is not requested, or if it has a destination to be written to.
   std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {},
-                          const RequestedOutputs& requested = {},
+                          RequestedOutputs requested = {},
                           std::span<const Tensor> destinations = {}) const;
   // Gives back to the system what it keeps between runs, but for its weights.
   void trim() const;
@@ -38,8 +38,8 @@ class Model {
   };
 
   std::shared_ptr<const Program> program_for(const RequestedOutputs& requested) const;
-  std::vector<Slot> execute(const Program& program, std::vector<Slot>& inputs,
-                            const RunOptions& options, std::span<const Tensor> destinations) const;
+  std::vector<Slot> execute(const Program& program, std::vector<Slot>& inputs, RunOptions options,
+                            UndoLog& undo, std::span<const Tensor> destinations) const;
 
   Signature signature_;
   int threads_;

@@ -140,7 +140,8 @@ void Program::execute(const Segment& segment, Run& run) const {
                         step.workspace_bytes,
                         run.slots.data(),
                         &run_body,
-                        owner};
+                        owner,
+                        options.undo};
       try {
         if (segment.margin > 0) prepare_buffers(segment, now, bases);
         options.profile != nullptr ? run_timed(step, frame, *options.profile) : (*step.run)(frame);

@@ -23,7 +23,8 @@ struct RunOptions {
   double* binding_seconds = nullptr;           // receives the time spent binding shapes
   // Receives each segment once. The run then stops when no shape is left to find, without results.
   std::vector<SegmentReport>* plan = nullptr;
-  int depth = 0;  // how many bodies lie around the program
+  UndoLog* undo = nullptr;  // needed for a program with state
+  int depth = 0;            // how many bodies lie around the program
 };
 
 // A lowered graph, ready to run on any shapes from any number of threads.

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "ops/attention/cache_update.h"
+#include "runtime/memory/undo_log.h"
+
 namespace graphkiln {
 namespace {
 
@@ -11,7 +14,12 @@ int64_t positions_seen(const Schedule::State& state, const std::vector<Slot>& re
   if (!state.cache) return 0;
   const auto size = [&](size_t result) { return results[result].tensor.shape[state.cache->axis]; };
   if (state.probes.empty()) return size(state.output);
+  if (state.probes.size() == 1) return results[state.probes[0]].tensor.to_int();
   return size(state.probes[1]) + (before ? *before - size(state.probes[0]) : 0);
+}
+
+bool is_fixed(const ValueInfo& info, size_t axis) {
+  return info.shape && (*info.shape)[axis].size >= 0;
 }
 
 }  // namespace
@@ -57,7 +65,8 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
     if (!tensor) tensor = model_.signature().defaults[i];
     if (tensor) slots[i] = {slots[i].copy()};
   }
-  std::vector<Slot> results = model_.execute(*program_, slots, options, {});
+  UndoLog undo;
+  std::vector<Slot> results = model_.execute(*program_, slots, options, undo, {});
   std::vector<Slot> next(state_.size());
   Ints lengths = lengths_;
   for (size_t i = 0; i < lengths.size(); ++i) {
@@ -70,6 +79,7 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
   for (const Schedule::State& state : schedule.state) results[state.output] = {};
   results.resize(model_.signature().outputs.size());
   std::vector<Tensor> outputs = handed_over(std::move(results));
+  undo.commit();
   state_ = std::move(next);
   lengths_ = std::move(lengths);
   return outputs;
@@ -96,7 +106,8 @@ void Session::check_truncation(size_t index, int64_t length) const {
   };
   if (!state.cache) refuse(" is not a cache with an entry per position");
   const size_t axis = state.cache->axis;
-  if (state.cache->update->type == "TensorScatter" || (info.shape && (*info.shape)[axis].size >= 0))
+  const std::string& update = state.cache->update->type;
+  if (update == "TensorScatter" || (update != caches::kUpdate && is_fixed(info, axis)))
     refuse(" has a fixed size");
   if (lengths_[index] > state_[state.input].tensor.shape[axis])
     refuse(" is a window that has dropped its oldest positions");
@@ -119,7 +130,12 @@ void Session::truncate(int64_t length) {
     const Slot& old = state_[state.input];
     // Later runs write where the forgotten positions were, so the memory must be its own.
     Slot& slot = next[state.input] = old.tensor.owner.use_count() == 1 ? old : Slot{old.copy()};
-    if (slot.capacity.empty()) slot.capacity = slot.tensor.shape;
+    // An update is told where to write, so a cache whose length matters may keep it.
+    const Node& update = *state.cache->update;
+    if (is_fixed(model_.signature().inputs[state.input], state.cache->axis) ||
+        (update.type == caches::kUpdate && update.input(caches::Ends) != nullptr))
+      continue;
+    if (slot.capacity.empty()) slot.capacity = {slot.tensor.shape};
     slot.tensor.shape[state.cache->axis] = length;
   }
   state_ = std::move(next);

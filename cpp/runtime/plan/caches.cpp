@@ -2,8 +2,13 @@
 
 #include <algorithm>
 
+#include "ops/attention/cache_update.h"
+
 namespace graphkiln {
 namespace {
+
+// A convolution's state is copied faster than its moving window would be bound anew.
+constexpr int64_t kLeastWindow = 64;
 
 // The only axis in an input that lists them.
 std::optional<int64_t> only_axis(const Node& node, size_t input) {
@@ -14,7 +19,7 @@ std::optional<int64_t> only_axis(const Node& node, size_t input) {
 
 std::optional<int64_t> axis_of(const Node& node) {
   if (node.type == "Concat") return node.attributes.get<int64_t>("axis");
-  if (node.type == "TensorScatter") return node.attributes.integer("axis", -2);
+  if (caches::is_update(node)) return node.attributes.integer("axis", -2);
   if (node.type == "Pad") return only_axis(node, 3);
   if (node.type != "Slice" || (node.input(4) != nullptr && only_axis(node, 4) != 1))
     return std::nullopt;
@@ -48,6 +53,7 @@ std::optional<Cache> find_cache(const Value* past, const Value* present) {
     const Node* node = value != nullptr ? value->producer : nullptr;
     if (node == nullptr) return std::nullopt;
     if (node->type == "If" && !axis) return find_in_branches(past, value);
+    if (value != node->output()) return std::nullopt;
     if (node->type == "Cast" || node->type == "Identity") {
       cache.is_direct = false;
       continue;
@@ -60,7 +66,8 @@ std::optional<Cache> find_cache(const Value* past, const Value* present) {
       cache.windows.push_back(node);
     } else if (cache.update == nullptr && node->type != "Pad") {
       cache.update = node;
-    } else if (node->type == "Pad" && cache.update != nullptr && cache.update->type != "Concat") {
+    } else if (node->type == "Pad" && cache.update != nullptr &&
+               cache.update->type == "TensorScatter") {
       // It makes room for a TensorScatter.
       cache.update = node;
       cache.is_direct = false;
@@ -72,6 +79,23 @@ std::optional<Cache> find_cache(const Value* past, const Value* present) {
     return std::nullopt;
   cache.axis = *axis;
   return cache;
+}
+
+bool grows_in_place(const Cache& cache, const Value& past) {
+  if (!cache.is_direct) return false;
+  if (cache.update->type == "Concat") {
+    const Dim& length = (*past.fact.shape)[cache.axis];
+    return cache.windows.empty() || !length.is_constant() || length.value() >= kLeastWindow;
+  }
+  // An update may overwrite positions, which nothing else must then read.
+  const auto reads = [](const Node* user) { return user->type != "Shape"; };
+  return past.exposures == 0 && std::ranges::count_if(past.users, reads) == 1;
+}
+
+Values probes_of(const Cache& cache) {
+  const Node& update = *cache.update;
+  if (update.type == caches::kUpdate) return {update.inputs[caches::Total]};
+  return cache.windows.empty() ? Values{} : Values{update.inputs[0], update.output()};
 }
 
 }  // namespace graphkiln

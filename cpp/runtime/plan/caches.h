@@ -17,4 +17,11 @@ struct Cache {
 // Nothing unless `present` is `past` with more positions.
 std::optional<Cache> find_cache(const Value* past, const Value* present);
 
+// Whether a run may add to the memory of `past`.
+bool grows_in_place(const Cache& cache, const Value& past);
+
+// Where the cache's own length does not tell how many positions it has seen, values that do: a
+// window before and after its Concat, or an update's total.
+Values probes_of(const Cache& cache);
+
 }  // namespace graphkiln

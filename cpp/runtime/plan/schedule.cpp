@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/attention/cache_update.h"
 #include "ops/core/custom_ops.h"
 #include "runtime/plan/order.h"
 
@@ -39,19 +40,20 @@ Schedule::Schedule(const Graph& graph, const RequestedOutputs& requested) {
     std::ranges::fill(wanted, nullptr);
     for (const size_t index : *requested.outputs) wanted.at(index) = graph.outputs()[index];
   }
-  std::unordered_set<const Node*> appending;
+  std::unordered_set<const Node*> in_place;
   for (const auto& [output, input] : requested.state) {
     wanted.at(output) = graph.outputs()[output];
     State& held =
         state.emplace_back(output, input, find_cache(graph.inputs.at(input), wanted[output]));
     if (!held.cache) continue;
-    const Node& update = *held.cache->update;
-    if (held.cache->windows.empty()) {
-      if (held.cache->is_direct && update.type == "Concat") appending.insert(&update);
-      continue;
+    for (Value* probe : probes_of(*held.cache)) {
+      if (wanted.size() == graph.outputs().size() || wanted.back() != probe)
+        wanted.push_back(probe);
+      held.probes.push_back(wanted.size() - 1);
     }
-    held.probes = {wanted.size(), wanted.size() + 1};
-    wanted.insert(wanted.end(), {update.inputs[0], update.output()});
+    if (!grows_in_place(*held.cache, *graph.inputs[input])) continue;
+    in_place.insert(held.cache->update);
+    in_place.insert(held.cache->windows.begin(), held.cache->windows.end());
   }
 
   std::vector<int> slots(graph.value_count(), -1);
@@ -72,14 +74,16 @@ Schedule::Schedule(const Graph& graph, const RequestedOutputs& requested) {
     return numbers;
   };
   inputs = use(graph.inputs);
-  for (const auto& [output, input] : requested.state) {
-    const Value& past = *graph.inputs[input];
-    if (past.uses() == 1 && past.exposures == 0 && is_custom(*past.users[0]->op))
-      consumed.insert(inputs[input]);
+  for (const State& held : state) {
+    const Value& past = *graph.inputs[held.input];
+    const Node* update = held.cache ? held.cache->update : nullptr;
+    if ((past.uses() == 1 && past.exposures == 0 && is_custom(*past.users[0]->op)) ||
+        (in_place.contains(update) && caches::is_update(*update)))
+      consumed.insert(inputs[held.input]);
   }
   for (const Node* node : running_order(graph, wanted)) {
-    Entry entry{node, use(node->inputs), use(node->outputs), appending.contains(node)};
-    if (node->type == "Concat" && !entry.appends) find_parts(entry, parts);
+    Entry entry{node, use(node->inputs), use(node->outputs), in_place.contains(node)};
+    if (node->type == "Concat" && !entry.in_place) find_parts(entry, parts);
     entries.push_back(std::move(entry));
   }
   outputs = use(wanted);

@@ -22,7 +22,7 @@ struct Schedule {
   struct Entry {
     const Node* node;
     std::vector<int> inputs, outputs;  // -1 for an input that is left out
-    bool appends = false;              // a Concat whose result is its first input in the next run
+    bool in_place = false;             // it extends a cache that is state, or takes a window on one
   };
   // Where a value lies in the result of a Concat that reads it.
   struct Part {
@@ -35,9 +35,7 @@ struct Schedule {
   struct State {
     size_t output, input;
     std::optional<Cache> cache;
-    // Where a cache's own length does not tell how many positions it has seen, the places among
-    // `outputs` of values that do: a window before and after its Concat.
-    std::vector<size_t> probes;
+    std::vector<size_t> probes;  // the places among `outputs` of the cache's `probes_of`
   };
 
   explicit Schedule(const Graph& graph, const RequestedOutputs& requested = {});
@@ -48,7 +46,8 @@ struct Schedule {
   std::vector<int> inputs, outputs;  // -1 for an output that is not requested; probes come last
   std::vector<State> state;
   std::unordered_map<int, Part> parts;
-  // State that only a user's operator reads, which may overwrite it. The session must own it alone.
+  // State that its only reader may overwrite: a user's operator, or a cache's update. Nothing else
+  // may share its memory.
   std::unordered_set<int> consumed;
 };
 

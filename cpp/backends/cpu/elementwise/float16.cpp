@@ -6,6 +6,8 @@
 #include <unordered_map>
 
 #include "backends/cpu/registry.h"
+#include "ops/attention/cache_update.h"
+#include "ops/attention/dot_product.h"
 #include "ops/core/custom_ops.h"
 #include "ops/core/inference.h"
 
@@ -51,7 +53,9 @@ bool is_stepped(const Node& node) {
   const auto holds = [](int types) {
     return [=](const Value* value) { return value != nullptr && is(value->fact.dtype, types); };
   };
-  if (reads_only_shape(node) || std::ranges::none_of(node.inputs, holds(Floats))) return false;
+  if (reads_only_shape(node) || caches::is_update(node) ||
+      std::ranges::none_of(node.inputs, holds(Floats)))
+    return false;
   // Attention's guard against rows that see no key, which the fused kernel keeps.
   const Node* source = node.inputs[0] != nullptr ? node.inputs[0]->producer : nullptr;
   if (node.type == "IsNaN" && source != nullptr && source->type == "Softmax") return false;
@@ -95,21 +99,52 @@ bool leaves_float32(const Value* value) {
          is_float(value->producer->inputs[0]);
 }
 
-// A cache stays in its type, so that a session can extend it in place.
-bool extends_cache(const Node& node) {
-  if (node.type != "Concat" && node.type != "TensorScatter") return false;
-  const Value* past = node.inputs[0];
-  if (past->producer != nullptr && past->producer->type == "Slice")
-    past = past->producer->inputs[0];
-  const auto is_present = [](const Node* user) {
-    return user->type == "Slice" && user->output()->exposures > 0;
+Value* before(Value* value, std::string_view type) {
+  return value->producer != nullptr && value->producer->type == type ? value->producer->inputs[0]
+                                                                     : value;
+}
+
+// As it is, or after a window and a Cast.
+bool leaves_graph(const Value* value, int most_nodes = 2) {
+  const auto passes_on = [&](const Node* user) {
+    return most_nodes > 0 && (user->type == "Slice" || user->type == "Cast") &&
+           leaves_graph(user->output(), most_nodes - 1);
   };
-  return past->producer == nullptr && !past->constant() &&
-         (node.output()->exposures > 0 || std::ranges::any_of(node.output()->users, is_present));
+  return value->exposures > 0 || std::ranges::any_of(value->users, passes_on);
+}
+
+// The input of the graph that the node adds positions to, or null. A cache stays in the type of
+// that input, so that a session can extend it in place.
+Value* cache_of(const Node& node) {
+  if (node.type != "Concat" && !caches::is_update(node)) return nullptr;
+  Value* past = before(before(node.inputs[0], "Slice"), "Cast");
+  return past->producer == nullptr && !past->constant() && leaves_graph(node.output()) ? past
+                                                                                       : nullptr;
+}
+
+// Turns Concat(Cast(past), Cast(new)) into Cast(Concat(past, new)), if those are widening.
+bool narrow_caches(Graph& graph) {
+  return rewrite(graph, [&](Node& node) {
+    const Value* past = node.type == "Concat" ? cache_of(node) : nullptr;
+    if (!is_16_bit(past) || !is_float(node.output())) return false;
+    Values parts;
+    for (Value* input : node.inputs) parts.push_back(before(input, "Cast"));
+    const DType dtype = past->fact.dtype;
+    if (std::ranges::any_of(parts, [&](const Value* part) { return part->fact.dtype != dtype; }))
+      return false;
+    Builder b(graph, node);
+    Value* present = b.op("Concat", std::move(parts), node.attributes);
+    for (const Node* user : std::vector(node.output()->users)) {
+      if (user->type == "Cast" && user->output()->fact.dtype == dtype)
+        graph.replace_uses(user->output(), present);
+    }
+    b.replace(b.cast(present, DType::Float32));
+    return true;
+  });
 }
 
 bool should_widen(const Node& node) {
-  if (extends_cache(node)) return false;
+  if (const Value* past = cache_of(node)) return is_float(past) && is_16_bit(node.inputs[0]);
   const auto is_tensor = [](const Value* value) {
     return value == nullptr || (is(value->fact.dtype, Tensors) && !value->fact.optional);
   };
@@ -128,6 +163,12 @@ class Widener {
 
   bool run() {
     bool changed = false;
+    for (const Node& node : graph_.nodes) {
+      Value* past = cache_of(node);
+      if (past == nullptr || !is_float(past)) continue;
+      const Value* rounded = before(node.inputs[0], "Slice");
+      if (is_16_bit(rounded) && !sensitive_[rounded->number]) wide_[rounded] = past;
+    }
     for (auto next = graph_.nodes.begin(); next != graph_.nodes.end();) {
       Node& node = *next++;
       for (Graph* body : node.bodies()) {
@@ -145,6 +186,12 @@ class Widener {
         widen(node, next != graph_.nodes.end() ? &*next : nullptr);
       } else if (node.type == "Cast" && is_float(node.output()) && wide_.contains(node.inputs[0])) {
         graph_.replace_uses(node.output(), wide_[node.inputs[0]]);
+      } else if (node.type == heads::kAttention) {
+        // It reads keys and values in either type, so they need not be converted for it.
+        for (const size_t i : {heads::Key, heads::Val}) {
+          if (leaves_float32(node.inputs[i]) && wide_.contains(node.inputs[i]))
+            graph_.set_input(node, i, wide_[node.inputs[i]]);
+        }
       }
     }
     graph_.sweep();
@@ -186,6 +233,9 @@ class Widener {
 
 }  // namespace
 
-bool widen_float16(Graph& graph) { return Widener(graph, false).run(); }
+bool widen_float16(Graph& graph) {
+  const bool narrowed = narrow_caches(graph);
+  return Widener(graph, false).run() || narrowed;
+}
 
 }  // namespace graphkiln::cpu
