@@ -5,13 +5,15 @@
 // Rows of floats quantized to 8 bits in blocks, as the left operand of a product.
 namespace graphkiln::cpu {
 
-// Each code stands for `code * scale`, and none is -128. The scale is NaN unless all were finite.
+// Each half has a scale of its own, so that an outlier coarsens fewer neighbours.
 struct ByteBlock {
-  static constexpr int64_t kSize = 32;
+  static constexpr int64_t kSize = 32, kHalf = kSize / 2;
 
-  int8_t codes[kSize];  // NOLINT(modernize-avoid-c-arrays): std::array's functions are shared
-  float scale;
-  float sum;  // of the codes, which the zero points of weights are multiplied by
+  // NOLINTBEGIN(modernize-avoid-c-arrays): vector code calls no function of std::array
+  int8_t codes[kSize];  // from -127 to 127
+  float scales[2];
+  // NOLINTEND(modernize-avoid-c-arrays)
+  float sum;  // of what the codes stand for; NaN unless all the floats were finite
 };
 
 struct ByteBlockRoutines {

@@ -1,5 +1,5 @@
-// Rows of `ByteBlock`s times block-quantized weights. The sum over a block of the row is an exact
-// integer, and these are scaled and added up in order, so a row's result is the same in any tile.
+// Rows of `ByteBlock`s times block-quantized weights. The sum over half a block of the row is an
+// exact integer. These are scaled and added up in order, so a row's result is the same in any tile.
 
 #include "backends/cpu/microkernels/gemm/dots.h"
 #include "backends/cpu/microkernels/gemm/nbits_panels.h"
@@ -7,17 +7,25 @@
 namespace graphkiln::cpu::GRAPHKILN_ISA {
 namespace {
 
-constexpr int kWords = ByteBlock::kSize / 4;
-constexpr int kBandRows = 16 * kTileRows;
+// An operand of `asm` that keeps the compiler from moving arithmetic past it.
+#ifdef __x86_64__
+#define GRAPHKILN_PINNED "+v"
+#else
+#define GRAPHKILN_PINNED "+w"
+#endif
 
-// A `Dot` here takes the weights' codes as its unsigned operand. Its `total` ends a block.
+constexpr int kWords = ByteBlock::kSize / 4;
+// Each half of a block has its own sums, so half as many rows fill the registers.
+constexpr int kRows = kTileRows / 2, kBandRows = 32 * kRows;
+
+// A `Dot` here takes the weights' codes as its unsigned operand. Its `total` ends half a block.
 template <class Base>
 struct Whole : Base {
   GRAPHKILN_INLINE static IntVec total(WordVec sum) { return IntVec(sum); }
 };
 
 #ifdef __AVX2__
-// For codes of four bits. Half a block's products fit 16 bits: 16 * 15 * 127 is 30,480.
+// For codes of four bits. Their sums fit 16 bits: 8 * 15 * 127 is 15,240.
 struct Short {
   static constexpr int kParts = 1, kShift = 0;
   GRAPHKILN_INLINE static void add(WordVec& sum, WordVec codes, WordVec x, int) {
@@ -95,7 +103,7 @@ struct Unpacked {
 template <class Dot, int Rows>
 GRAPHKILN_INLINE void add_block(const ByteBlock* const (&x)[Rows], int64_t block,
                                 const auto& weights, Vec (*totals)[kTileVectors]) {
-  WordVec sums[Rows][kTileVectors] = {};
+  WordVec sums[Rows][kTileVectors][2] = {};
   GRAPHKILN_UNROLL
   for (int word = 0; word < kWords; ++word) {
     WordVec codes[kTileVectors];
@@ -106,28 +114,26 @@ GRAPHKILN_INLINE void add_block(const ByteBlock* const (&x)[Rows], int64_t block
       const WordVec bytes = WordVec{} + load_as<uint32_t>(x[r][block].codes + 4 * word);
       GRAPHKILN_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
+        WordVec& sum = sums[r][v][2 * word / kWords];
         GRAPHKILN_UNROLL
-        for (int part = 0; part < Dot::kParts; ++part) Dot::add(sums[r][v], codes[v], bytes, part);
-#ifdef __x86_64__
-        asm volatile("" : "+v"(sums[r][v]));  // or the additions are put off, and spill
-#endif
+        for (int part = 0; part < Dot::kParts; ++part) Dot::add(sum, codes[v], bytes, part);
+        asm volatile("" : GRAPHKILN_PINNED(sum));  // or the additions are put off, and spill
       }
     }
   }
-  Vec scales[kTileVectors];
-  Vec zeros[kTileVectors];
-  GRAPHKILN_UNROLL
-  for (int v = 0; v < kTileVectors; ++v) {
-    scales[v] = weights.scale(v);
-    zeros[v] = weights.zero(v) - Dot::kShift;
-  }
   GRAPHKILN_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    const float scale = x[r][block].scale;
-    const float sum = x[r][block].sum;
+    const float first_scale = x[r][block].scales[0];
+    const float second_scale = x[r][block].scales[1];
+    const float row_sum = x[r][block].sum;
     GRAPHKILN_UNROLL
-    for (int v = 0; v < kTileVectors; ++v)
-      totals[r][v] += (to_floats(Dot::total(sums[r][v])) - zeros[v] * sum) * (scales[v] * scale);
+    for (int v = 0; v < kTileVectors; ++v) {
+      Vec sum = (weights.zero(v) - Dot::kShift) * row_sum;
+      asm("" : GRAPHKILN_PINNED(sum));  // so that all tiles fuse the same products
+      sum = to_floats(Dot::total(sums[r][v][0])) * first_scale - sum;
+      sum += to_floats(Dot::total(sums[r][v][1])) * second_scale;
+      totals[r][v] += sum * weights.scale(v);
+    }
   }
 }
 
@@ -179,8 +185,8 @@ template <int Bits, class Dot>
     for (int64_t first = 0; first < blocks; first += kSliceBlocks) {
       const int64_t count = least(kSliceBlocks, blocks - first);
       for (int64_t i = 0; i < count; ++i, weights.advance()) slice[i].set(weights);
-      for (int64_t r = 0; r < rows; r += kTileRows)
-        multiply_tile<Dot, kTileRows>(tiles.a + top + r, rows - r, first, slice, count, totals + r);
+      for (int64_t r = 0; r < rows; r += kRows)
+        multiply_tile<Dot, kRows>(tiles.a + top + r, rows - r, first, slice, count, totals + r);
     }
     for (int64_t r = 0; r < rows; ++r) store_row(tiles, totals[r], top + r, tiles.column);
   }
@@ -193,7 +199,7 @@ constexpr MicroKernel kernel(const char* name, bool (*has_features)() = nullptr)
           .priority = has_features != nullptr ? 1 : 0,
           .isa = kIsa,
           .has_features = has_features,
-          .rows = kTileRows,
+          .rows = kRows,
           .columns = kTileColumns,
           .lanes = kTileColumns,
           .weight_bits = Bits,
