@@ -270,6 +270,7 @@ std::span<const AttributeRow> attribute_table() {
         "state_window:i update_rule:s"},
     {"com.microsoft.MRotaryEmbedding", "interleaved:i is_packed_batching:i mrope_layout:i "
         "mrope_section:I num_heads:i rotary_embedding_dim:i scale:f"},
+    {"com.microsoft.MatMulBnb4", "K:i N:i block_size:i quant_type:i training_mode:i transB:i"},
     {"com.microsoft.MatMulNBits", "K:i N:i accuracy_level:i bits:i block_size:i "
         "weight_prepacked:i"},
     {"com.microsoft.MoE", "activation_alpha:f activation_beta:f activation_type:s k:i "

@@ -54,8 +54,8 @@ def steps(bits, level=4):
 def whole_steps(*shape):
     """Rows that lose nothing in 8 bits, with another scale in each block."""
     x = np.maximum(codes(np.int8, *shape), -127)
-    x[..., ::32] = 127
-    return np.float32(x * 2.0 ** -(np.arange(shape[-1]) // 32 % 3 + 6))
+    x[..., ::16] = 127
+    return np.float32(x * 2.0 ** -(np.arange(shape[-1]) // 16 % 3 + 6))
 
 
 def run(model, x, **options):
@@ -72,12 +72,14 @@ def run(model, x, **options):
 def test_products(depth, columns, block, bits, zeros, rows, level):
     x = whole_steps(*rows, depth) if level == 4 else normal(*rows, depth)
     model, feeds, expected = product(x, columns, block, bits, zeros, level, narrow=columns > 50)
-    check(model, feeds, [expected], runs=steps(bits, level))
+    check(model, feeds, [expected], runs=steps(bits, 0 if zeros == "real" else level))
 
 
-@pytest.mark.parametrize(("level", "block"), [(1, 32), (2, 32), (3, 32), (4, 16)])
-def test_other_levels_and_short_blocks_stay_float32(level, block):
-    model, feeds, expected = product(normal(2, 80), 20, block, level=level)
+@pytest.mark.parametrize(
+    ("level", "block", "bits"), [(1, 32, 4), (2, 32, 4), (3, 32, 4), (4, 16, 4), (4, 256, 2)]
+)
+def test_other_levels_and_some_blocks_stay_float32(level, block, bits):
+    model, feeds, expected = product(normal(2, 80), 20, block, bits, level=level)
     check(model, feeds, [expected], runs="matmul-nbits:q4")
 
 
@@ -91,25 +93,25 @@ def test_no_sum_saturates(value, bits, fill, rows):
     check(model, feeds, [expected], runs=steps(bits))
 
 
+@pytest.mark.parametrize("zeros", [None, "packed"])
 @pytest.mark.parametrize("block", [32, 128])
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("power", [1, 3])
-def test_the_error_is_below_that_of_onnx_runtime(power, bits, block):
-    x = normal(96, 1024) ** power  # cubes have outliers, as real activations do
-    model, feeds, exact = product(x, 64, block, bits)
+def test_the_error_is_below_that_of_onnx_runtime(power, bits, block, zeros):
+    x = normal(64, 512) ** power  # cubes have outliers, as real activations do
+    model, feeds, exact = product(x, 64, block, bits, zeros)
     assert_close(run(model, x, optimize=False), exact)
     ours, theirs = (np.linalg.norm(y - exact) for y in (run(model, x), *reference(model, feeds)))
-    # On a processor for which it has no such kernel, ONNX Runtime stays in float32.
     if theirs < 1e-5 * np.linalg.norm(exact):
-        pytest.skip("ONNX Runtime does not round its rows here")
-    assert ours < theirs
+        pytest.skip("ONNX Runtime has no such integer kernel for this processor")
+    assert ours < 0.95 * theirs
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_row_depends_on_no_other_row_nor_on_the_threads(bits):
     x = normal(103, 1000)
     x[1, 40], x[2, 999], x[3, 0], x[4] = np.nan, np.inf, -np.inf, 1e30
-    model, *_ = product(x[5:], 300, bits=bits, zeros="real")
+    model, *_ = product(x[5:], 300, bits=bits, zeros="packed")
     together = run(model, x, threads=1)
     assert not np.isfinite(together[1:4]).any()
     assert np.isfinite(together[4:]).all()
@@ -139,6 +141,33 @@ def test_shared_weights_are_packed_once():
     model = parse(text, w=codes(np.uint8, 64, 2, 16), s=normal(128), t=normal(128, seed=1))
     check(model, {"x": normal(2, 64)}, runs="matmul-nbits:q4 " * 3)
     assert len(weights(graphkiln.load(model)._core.graph())) == 2
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_groups_in_any_order(bits, shuffled):
+    groups = np.arange(88, dtype=np.int32) // 32
+    groups = np.random.default_rng(0).permutation(groups) if shuffled else groups
+    x, packed, scales = normal(5, 88), codes(np.uint8, 20, 3, 4 * bits), normal(20, 3)
+    zeros = codes(np.uint8, 20, math.ceil(3 * bits / 8))
+    steps = 1.0 * unpacked(packed, bits).reshape(20, -1)[:, :88] - unpacked(zeros, bits)[:, groups]
+    options = {"K": 88, "N": 20, "bits": bits, "block_size": 32, "accuracy_level": 4}
+    model, feeds = single(NBITS, x, packed, scales, zeros, groups, constant=[1, 2, 3, 4], **options)
+    expected = np.float32(x @ (steps * scales[:, groups]).T)
+    check(model, feeds, [expected], runs="portable " * shuffled + f"matmul-nbits:q{max(bits, 4)}")
+
+
+@pytest.mark.parametrize("rows", [1, 3, 50])
+@pytest.mark.parametrize("kind", [0, 1])
+def test_bnb4(kind, rows):
+    def build(dtype):
+        x, scales = (dtype(np.float16(y)) for y in (normal(rows, 192), normal(450)))
+        options = {"K": 192, "N": 150, "block_size": 64, "quant_type": kind, "constant": [1, 2]}
+        return single("com.microsoft.MatMulBnb4", x, codes(np.uint8, 14400), scales, **options)
+
+    (expected,) = reference(*build(np.float32))
+    check(*build(np.float32), [expected], runs="matmul-nbits:codebook")
+    check(*build(np.float16), [np.float16(expected)], 1e-3, runs="cast matmul-nbits:codebook cast")
 
 
 def tied(bits=4, dtype=np.float32, zeros=False, level=0, lookup_scales="s"):

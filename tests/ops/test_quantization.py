@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx.reference
 import pytest
-from harness import check, codes, normal, single
+from harness import check, codes, normal, reference, single
 
 import graphkiln
 
@@ -186,7 +186,28 @@ def test_matmul_nbits_with_real_zero_points_and_flat_scales():
     check(*model)
 
 
-GATHER = "com.microsoft.GatherBlockQuantized"
+GATHER, BNB4 = "com.microsoft.GatherBlockQuantized", "com.microsoft.MatMulBnb4"
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+def test_matmul_nbits_with_uneven_groups(zeros):
+    groups = np.int32(codes(np.uint8, 40) % 3)
+    operands = normal(3, 40), codes(np.uint8, 5, 3, 8), scales(5, 3)
+    operands += normal(5, 3) + 8 if zeros else None, groups, normal(5)
+    options = {"K": 40, "N": 5, "block_size": 16, "constant": [1, 2, 4, 5]}
+    check(*single("com.microsoft.MatMulNBits", *operands, **options))
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+def test_matmul_bnb4_with_blocks_across_columns(kind):
+    def build(x, **more):
+        options = {"K": 21, "N": 5, "block_size": 16, "quant_type": kind, "constant": [1, 2]}
+        return single(BNB4, x, codes(np.uint8, 53), scales(7), **options, **more)
+
+    check(*build(normal(2, 3, 21)))
+    # ONNX Runtime reads past its weights if they are not transposed.
+    (weights,) = reference(*build(np.eye(21, dtype=np.float32)))
+    check(*build(normal(3, 5), transB=0), [normal(3, 5) @ weights.T])
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -248,7 +269,11 @@ PACKED = X, codes(np.uint8, 2, 1, 8), scales(2, 1)
         (GATHER, (U, [0], scales(2, 1)), {"gather_axis": 1}, "first axis"),
         (GATHER, (X, [0], scales(2, 1)), {}, "type float32"),
         ("com.microsoft.MatMulNBits", (X, U, scales(2, 1)), NBITS, "weights have shape"),
-        ("com.microsoft.MatMulNBits", (*PACKED, None, np.zeros(6, np.int32)), NBITS, "g_idx"),
+        ("com.microsoft.MatMulNBits", (*PACKED, None, np.ones(6, np.int32)), NBITS, "block 1 of"),
+        ("com.microsoft.MatMulNBits", (*PACKED, None, np.zeros(5, np.int32)), NBITS, "g_idx has"),
+        (BNB4, (X, U[0], scales(1)), NBITS | {"quant_type": 2}, "quant_type"),
+        (BNB4, (X, U, scales(1)), NBITS | {"quant_type": 0}, "weights have shape"),
+        (BNB4, (X, U[0], scales(2)), NBITS | {"quant_type": 0}, "scales have shape"),
     ],
 )
 def test_bad_operands_are_errors(op, inputs, options, message):

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "base/tensor/tensor.h"
 
 namespace graphkiln {
@@ -12,5 +14,8 @@ void unpack_codes(const uint8_t* bytes, int64_t bits, std::span<float> to);
 
 // MatMulNBits's zero points in float32, by column and block. Absent ones stay absent.
 Tensor unpack_zero_points(const Tensor& zeros, int64_t columns, int64_t blocks, int64_t bits);
+
+// What MatMulBnb4's codes stand for, before they are scaled.
+const std::array<float, 16>& bnb4_codebook(int64_t quant_type);
 
 }  // namespace graphkiln

@@ -33,6 +33,7 @@ constexpr auto kCostly = std::to_array<std::string_view>({"Add",
                                                           "RMSNormalization",
                                                           "RNN",
                                                           "Softmax",
+                                                          "com.microsoft.MatMulBnb4",
                                                           "com.microsoft.MatMulNBits"});
 // What these do depends on the type of their input.
 constexpr auto kTypeBound =

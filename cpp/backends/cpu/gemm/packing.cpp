@@ -35,7 +35,8 @@ int64_t matrices_in(const Layout& layout) {
 
 bool has_codes(Operands operands) {
   return operands == Operands::F32xQ4 || operands == Operands::F32xQ8 ||
-         operands == Operands::I8xQ4 || operands == Operands::I8xQ8;
+         operands == Operands::I8xQ4 || operands == Operands::I8xQ8 ||
+         operands == Operands::F32xCodebook;
 }
 
 }  // namespace
@@ -146,15 +147,19 @@ void Packing::parameters(Parameters p) {
   p("real_zeros", real_zeros);
   p("symmetric", symmetric);
   p("narrow_scales", narrow_scales);
+  if (operands == Operands::F32xCodebook) p("quant_type", codebook);
 }
 
 Panels Packing::panels() const {
-  return panels_for(operands, {.depth = shape[0],
-                               .columns = shape[1],
-                               .block = block,
-                               .has_zeros = real_zeros,
-                               .symmetric = symmetric,
-                               .narrow_scales = narrow_scales});
+  return panels_for(
+      operands,
+      {.depth = shape[0],
+       .columns = shape[1],
+       .block = block,
+       .has_zeros = real_zeros,
+       .symmetric = symmetric,
+       .narrow_scales = narrow_scales,
+       .codebook = operands == Operands::F32xCodebook ? bnb4_codebook(codebook).data() : nullptr});
 }
 
 void Packing::check(std::initializer_list<Operands> allowed) const {

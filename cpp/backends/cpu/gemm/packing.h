@@ -31,6 +31,7 @@ struct Packing {
   // For codes, as in `Panels`.
   int64_t block = 0;
   bool real_zeros = false, symmetric = false, narrow_scales = false;
+  int64_t codebook = 0;  // MatMulBnb4's `quant_type`
 
   void parameters(Parameters p);
   // Those of a shape that is depth by columns.

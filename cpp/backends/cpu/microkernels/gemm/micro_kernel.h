@@ -19,6 +19,7 @@ enum class Operands : uint8_t {
   U8xI8Depthwise,  // column c reads only byte c of each piece
   I8xQ4,           // rows of `ByteBlock`s, times the panels of F32xQ4
   I8xQ8,
+  F32xCodebook,  // symmetric codes of four bits, each of which picks one of 16 floats
 };
 
 struct MicroKernel;
@@ -31,6 +32,7 @@ struct Panels {
   bool has_zeros = false;      // zero points: of bytes, other than zero; of codes, other than whole
   bool symmetric = false;      // codes: every zero is the middle of their range, and is not stored
   bool narrow_scales = false;  // codes: the scales are stored as float16
+  const float* codebook = nullptr;
   int64_t stride = 0;  // if it is not packed, but row-major floats with rows of whole vectors
   const MicroKernel* kernel = nullptr;
   int64_t panel_bytes = 0, bytes = 0;  // of a full panel, and of all

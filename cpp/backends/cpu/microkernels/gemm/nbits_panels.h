@@ -16,7 +16,7 @@ constexpr int64_t kRowBytes = kTileColumns * 4;
 
 template <int Bits>
 struct CodeLayout {
-  static constexpr int kPerWord = 32 / Bits, kMiddle = 1 << (Bits - 1);
+  static constexpr int kBits = Bits, kPerWord = 32 / Bits, kMiddle = 1 << (Bits - 1);
 
   bool narrow_scales, symmetric, real_zeros;
   int64_t zeros, words, block_bytes;  // where those start in a block, and where it ends
