@@ -134,6 +134,13 @@ def test_saving_and_exporting(tmp_path):
         assert_close(reference(loaded.to_onnx(), feeds), expected)
 
 
+@pytest.mark.parametrize(("outputs", "opset"), [(2, 27), (3, 29)])
+def test_an_export_takes_the_oldest_opset_with_its_outputs(outputs, opset):
+    options = {"q_num_heads": 2, "kv_num_heads": 2, "outputs": outputs, "opset": 29}
+    model, _ = single("LinearAttention", *operands((2, 2, 2)), **options)
+    assert graphkiln.load(model).to_onnx().opset_import[0].version == opset
+
+
 @pytest.mark.parametrize(
     ("message", "options", "changes"),
     [

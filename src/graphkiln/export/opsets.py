@@ -62,6 +62,7 @@ def _can_state(node: Node, schema: OpSchema) -> bool:
     if (
         schema.deprecated
         or len(node.inputs) - node.attributes.get("captures", 0) > schema.max_input
+        or len(node.outputs) > schema.max_output
     ):
         return False
     return stated_attributes(node).keys() <= schema.attributes.keys()
