@@ -10,10 +10,13 @@ import io
 import itertools
 import json
 import logging
+import os
 import re
 import sys
 import tempfile
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnx
@@ -55,6 +58,18 @@ GATED_DELTA = {
         "mrope_interleaved": True,
     },
 }
+# Its rotary tables change during the steps.
+LONG_ROPE = {
+    "original_max_position_embeddings": 32,
+    "partial_rotary_factor": 0.5,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "type": "longrope",
+        "rope_theta": 10000.0,
+        "short_factor": [1.0] * 8,
+        "long_factor": [3.0] * 8,
+    },
+}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 # The class in transformers, and what its configuration adds to the above.
 FAMILIES = {
@@ -65,6 +80,7 @@ FAMILIES = {
     ),
     "phi2": ("PhiForCausalLM", {"num_key_value_heads": 4}),
     "phi3": ("Phi3ForCausalLM", {"original_max_position_embeddings": 512}),
+    "phi4": ("Phi3ForCausalLM", LONG_ROPE),
     "gpt-oss": (
         "GptOssForCausalLM",
         SLIDING | {"head_dim": 32, "num_local_experts": 8, "num_experts_per_tok": 2},
