@@ -56,7 +56,10 @@ def test_dynamic_quantization(shape, shift):
 @pytest.mark.parametrize("zeros", ["none", "one", "columns"])
 @pytest.mark.parametrize(
     ("a", "columns"),
-    [((1, 1), 1), ((9,), 5), ((5, 3), 17), ((2, 3, 7, 12), 33), ((13, 801), 150), ((301, 64), 70)],
+    [
+        *[((1, 1), 1), ((9,), 5), ((1, 203), 710), ((5, 3), 17)],
+        *[((2, 3, 7, 12), 33), ((13, 801), 150), ((301, 64), 70)],
+    ],
 )
 def test_integer_matmul(a, columns, zeros, left, right):
     x, w = codes(left, *a), codes(right, a[-1], columns, seed=1)

@@ -97,3 +97,14 @@ def test_a_load_never_holds_all_the_weights_in_float32(tmp_path):
     )
     limit = sum(w.nbytes for w in layers.values()) * 1.25
     graphkiln.load(tmp_path / "m.onnx", memory_limit=limit)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_one_row_has_the_bits_that_it_has_among_many(dtype):
+    w, x = np.float32(normal(1100, 710).astype(dtype)), normal(50, 1100)
+    text = "g (float[?, 1100] x) => (y) { p = MatMul(x, w)  s = Add(p, bias)  y = Relu(s) }"
+    model = parse(text, w=w, bias=normal(710))
+    together = graphkiln.load(model, threads=1).run({"x": x})["y"]
+    for threads in (1, 2, 5):
+        alone = graphkiln.load(model, threads=threads).run({"x": x[7:8]})["y"]
+        np.testing.assert_array_equal(alone, together[7:8])

@@ -66,8 +66,8 @@ void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* pan
 
 // Takes the zero points off some rows' sums, applies the post-ops, and stores them. The kernel has
 // taken `shift` off each byte of the rows.
-[[gnu::flatten]] inline void store_band(const Tiles& given, const Band& band, int64_t top,
-                                        int64_t rows, int32_t shift) {
+[[gnu::flatten]] inline void store_band(const Tiles& given, const int32_t (*band)[kTileColumns],
+                                        int64_t top, int64_t rows, int32_t shift) {
   const Tiles tiles = given;
   const PostOps& post = tiles.post_ops;
   const auto for_sums = [&](auto* result, auto write) {
@@ -204,6 +204,44 @@ void multiply_int8(const Tiles& tiles) {
   }
 }
 
+// One row is bound by memory, so it can afford a `Dot` that never saturates.
+template <class Dot, int Count = Streams::kMost>
+void multiply_int8_row(const Tiles& tiles, Streams streams) {
+  if constexpr (requires { typename Dot::Safe; }) {
+    multiply_int8_row<typename Dot::Safe>(tiles, streams);
+  } else {
+    if constexpr (Count > 1) {
+      if (streams.count < Count) return multiply_int8_row<Dot, Count - 1>(tiles, streams);
+    }
+    constexpr int64_t kRowBytes = kTileColumns * kWordBytes;
+    const int64_t gap = streams.apart * tiles.panels->panel_bytes;
+    const auto* a = static_cast<const uint8_t*>(tiles.a[0]);
+    const char* b = tiles.b + 2 * kRowBytes;
+    WordVec sums[Count][kTileVectors] = {};
+    for (int64_t k = 0; k < tiles.depth; k += kWordBytes, b += kRowBytes) {
+      const WordVec x = WordVec{} + load_as<uint32_t>(a + k);
+      GRAPHKILN_UNROLL
+      for (int s = 0; s < Count; ++s) {
+        GRAPHKILN_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) {
+          const auto weights = load_as<WordVec>(b + s * gap + v * sizeof(WordVec));
+          GRAPHKILN_UNROLL
+          for (int part = 0; part < Dot::kParts; ++part) Dot::add(sums[s][v], x, weights, part);
+        }
+      }
+    }
+    alignas(Vec) Band band;
+    Tiles panel = tiles;
+    GRAPHKILN_UNROLL
+    for (int s = 0; s < Count; ++s) {
+      GRAPHKILN_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) store_as(band[s] + v * kLanes, sums[s][v]);
+    }
+    for (int s = 0; s < Count; ++s, panel.b += gap, panel.column += streams.apart * kTileColumns)
+      store_band(panel, band + s, 0, 1, Dot::kShift);
+  }
+}
+
 template <class Dot>
 void sum_rows(const Panels& p, const void* const* a, int64_t rows, int32_t* to) {
   const int64_t piece = p.depth / p.taps;
@@ -241,6 +279,7 @@ constexpr MicroKernel int8_kernel(const char* name, int priority = 0,
           .panel_bytes = int8_panel_bytes,
           .pack = pack_int8<false>,
           .multiply = multiply_int8<Dot>,
+          .multiply_row = multiply_int8_row<Dot>,
           .sum_rows = sum_rows<Dot>};
 }
 
