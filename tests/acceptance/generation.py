@@ -7,12 +7,14 @@ their tokens must be among PyTorch's likeliest after the same text.
 import argparse
 import sys
 
+import tokenizers
 import torch
 import transformers
 from language import LANGUAGE
 from suite import CACHE, SMOLLM2, obtain
 
 import graphkiln
+from graphkiln.generation.sources import locate
 
 QUESTIONS, COUNT = ("How is a teapot made?", "And how is it glazed?"), 64
 LIKELIEST, LEAST_SHARE = 5, 0.9
@@ -23,12 +25,16 @@ OWN_EXPORT = CACHE / "smollm2-optimum"
 def ranks(peer, tokenizer, source):
     """For each turn, the answer and where each of its tokens stands in PyTorch's order."""
     chat = graphkiln.Chat(source, max_tokens=COUNT, temperature=0)
+    # Not the hub's: transformers 5 saves one that splits the text around digits in another way.
+    encoder = tokenizers.Tokenizer.from_file(str(locate(source).companions["tokenizer.json"]))
     for question in QUESTIONS:
         answer = chat.ask(question)
         text = "".join(answer)
-        prompt = tokenizer.apply_chat_template(chat.messages[:-1], add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template(
+            chat.messages[:-1], add_generation_prompt=True, tokenize=False
+        )
         with torch.no_grad():
-            ids = torch.tensor([prompt["input_ids"] + answer.tokens[:-1]])
+            ids = torch.tensor([encoder.encode(prompt).ids + answer.tokens[:-1]])
             logits = peer(ids).logits[0, -len(answer.tokens) :]
         chosen = logits.gather(1, torch.tensor(answer.tokens)[:, None])
         yield text, (logits > chosen).sum(1)
