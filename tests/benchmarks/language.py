@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import math
 import subprocess
 import sys
 
@@ -14,10 +15,11 @@ import samples
 from huggingface_hub.constants import HF_HUB_CACHE
 from suite import SMOLLM2, Entry, make, obtain
 
-from graphkiln.benchmark.harness import check, recording_failure, working
+from graphkiln.benchmark.harness import check, recording_failure
 from graphkiln.benchmark.process import Process
 from graphkiln.benchmark.results import Comparison, Result
 from graphkiln.benchmark.worker import ENGINES
+from graphkiln.cli.terminal import note
 
 # Each peer's module.
 PEERS = {"onnxruntime-genai": "onnxruntime_genai", "llama.cpp": "llama_cpp"}
@@ -100,33 +102,51 @@ def missing_peers():
     return [peer for peer, module in PEERS.items() if not importlib.util.find_spec(module)]
 
 
+def fastest_settings(title, results, settings):
+    """One result for each engine."""
+    kept = {}
+    for result, setting in zip(results, settings, strict=True):
+        if setting and not result.failure:
+            note(f"{title}: {result.engine} {setting} takes {result.median() * 1e3:.1f} ms")
+        rivals = kept.get(result.engine, result), result
+        kept[result.engine] = min(rivals, key=lambda r: math.inf if r.failure else r.median())
+    return [*kept.values()]
+
+
 def compare(name, rivals, method, rounds, show):
     """Yields a title and a comparison for each prompt, and for a token after each."""
     model, inputs = obtain(name, LANGUAGE)
     text, (kind, gguf_cosine) = np.load(inputs), GGUF[name]
-    engines = [Result(engine) for engine in ("graphkiln", *rivals)]
+    engines, settings, processes = [], [], []
+    for engine in "graphkiln", *rivals:
+        for setting in language_worker.ENGINES.get(engine, [""]):
+            engines.append(Result(engine))
+            settings.append(setting)
     methods = {"llama.cpp": dataclasses.replace(method, min_cosine=gguf_cosine)}
-    processes = {}
 
     def turn(results, request, count, expected):
-        for result in working(results):
+        for result, process in zip(results, processes, strict=True):
+            if result.failure:
+                continue
             with recording_failure(result):
-                seconds, logits = processes[result.engine].ask(request, count)
+                seconds, logits = process.ask(request, count)
                 if not result.samples:
                     check(result, [logits], [expected], methods.get(result.engine, method))
                 result.samples["seconds"].append(seconds)
 
     with contextlib.ExitStack() as stack:
-        for result in engines:
+        for result, setting in zip(engines, settings, strict=True):
             if result.engine in missing_peers():
                 result.failure = "it is not installed"
+                processes.append(None)
                 continue
             if result.engine == "llama.cpp":
                 make(model.with_suffix(".gguf"), functools.partial(write_gguf, kind))
             process = stack.enter_context(Process(result.engine, language_worker.__file__))
-            processes[result.engine] = process
+            processes.append(process)
             with recording_failure(result):
-                process.ask("start", process.engine, model.parent, method.threads, text["ids"])
+                given = model.parent, method.threads, text["ids"]
+                process.ask("start", process.engine, setting, *given)
         for length in PROMPTS:
             prompts, tokens = (
                 [Result(result.engine, failure=result.failure) for result in engines]
@@ -140,6 +160,10 @@ def compare(name, rivals, method, rounds, show):
                     token.failure = token.failure or prompt.failure
                 for _ in range(TURNS):
                     turn(tokens, "tokens", TOKENS, after_token)
-            for title, results in ("prompt of", prompts), ("token after", tokens):
-                reference = "onnxruntime with its optimizer off"
-                yield f"{name}, {title} {length}", Comparison(method.threads, reference, results)
+            for measure, results in ("prompt of", prompts), ("token after", tokens):
+                title, reference = (
+                    f"{name}, {measure} {length}",
+                    "onnxruntime with its optimizer off",
+                )
+                best = fastest_settings(title, results, settings)
+                yield title, Comparison(method.threads, reference, best)

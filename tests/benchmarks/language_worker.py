@@ -4,6 +4,7 @@ Each engine has `reset`, which empties the cache, and `read`, which takes more t
 has seen and returns the last one's logits.
 """
 
+import functools
 import json
 import logging
 import statistics
@@ -37,7 +38,7 @@ class OnnxRuntimeGenAI:
         config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
         self.model = genai.Model(config)
         settings = genai.GeneratorParams(self.model)
-        settings.set_search_options(max_length=capacity)
+        settings.set_search_options(max_length=capacity, chunk_size=512)
         self.generator = genai.Generator(self.model, settings)
 
     def reset(self):
@@ -51,7 +52,7 @@ class OnnxRuntimeGenAI:
 class LlamaCpp:
     """Through the C interface, which has llama.cpp's own defaults and needs no tokenizer."""
 
-    def __init__(self, folder, threads, capacity):
+    def __init__(self, folder, threads, capacity, flash_attention):
         import llama_cpp as llama
 
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
@@ -61,6 +62,11 @@ class LlamaCpp:
         settings = llama.llama_context_default_params()
         settings.n_ctx = settings.n_batch = capacity
         settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = (
+            llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if flash_attention
+            else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
         self.llama, self.context = llama, llama.llama_init_from_model(model, settings)
         self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
@@ -75,12 +81,20 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (self.vocabulary,))
 
 
-ENGINES = {"graphkiln": Graphkiln, "onnxruntime-genai": OnnxRuntimeGenAI, "llama.cpp": LlamaCpp}
+# Each engine's settings. Flash attention speeds up llama.cpp's prompts, and can slow its decoding.
+ENGINES = {
+    "graphkiln": {"": Graphkiln},
+    "onnxruntime-genai": {"": OnnxRuntimeGenAI},
+    "llama.cpp": {
+        "with flash attention": functools.partial(LlamaCpp, flash_attention=True),
+        "without flash attention": functools.partial(LlamaCpp, flash_attention=False),
+    },
+}
 
 
 class Server:
-    def start(self, engine, folder, threads, ids):
-        self.engine, self.ids = ENGINES[engine](folder, threads, len(ids)), ids
+    def start(self, engine, setting, folder, threads, ids):
+        self.engine, self.ids = ENGINES[engine][setting](folder, threads, len(ids)), ids
 
     def _read(self, count):
         began = time.perf_counter()

@@ -12,8 +12,8 @@ from graphkiln.errors import Error, ModelError, UnsupportedError
 from graphkiln.loading import load
 from graphkiln.rewriting import Graph, Pass
 
-# A prompt is read in pieces of this many tokens, which bounds a run's memory.
-PIECE = 512
+# A prompt is read in pieces of this many tokens, which bounds a run's memory. Smaller are slower.
+PIECE = 2048
 
 # What decoders take besides their cache, from the new tokens and the number of earlier ones.
 _FEEDS: dict[str, Callable[[Sequence[int], int], Any]] = {
