@@ -22,7 +22,7 @@ from language_models import (
 
 import graphkiln
 from graphkiln import InputError, ModelError
-from graphkiln.generation import decoder
+from graphkiln.generation import decoder, sampling
 from graphkiln.generation.sampling import Sampler
 from graphkiln.generation.tokenizer import Tokenizer
 from graphkiln.session import Session
@@ -193,7 +193,8 @@ def test_spaces_between_words_survive_a_decoder_that_strips_the_first(tmp_path):
         {"temperature": 1e-300},
     ],
 )
-def test_samples_follow_the_distribution(settings):
+def test_samples_follow_the_distribution(settings, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK", 5)
     logits = normal(12)
     logits[3] = -np.inf
     order = np.argsort(-logits)[: settings.get("top_k") or None]

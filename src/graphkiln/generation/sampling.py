@@ -12,6 +12,7 @@ from graphkiln.errors import InputError, ModelError
 
 # As in transformers.
 _DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
+_BLOCK = 512
 # Each setting's type and range, and those in words.
 _RANGES: dict[str, tuple[type, float, float, str]] = {
     "max_tokens": (Integral, 1, math.inf, "a whole number from 1 up"),
@@ -62,20 +63,30 @@ class Sampler:
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((logits - top) / np.float32(self._temperature))
         if self._top_p < 1:
-            kept = _nucleus(weights, self._top_p)
-            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-        sums = weights.cumsum(dtype=np.float64)
-        place = sums.searchsorted(self._random.random() * sums[-1], "right")
+            weights *= weights >= _least_in_nucleus(weights, self._top_p)
+        place = _quantile(weights, self._random.random())
         return int(place if tokens is None else tokens[place])
 
 
-def _nucleus(weights: NDArray[np.float32], share: float) -> NDArray[np.intp]:
-    """The places of the fewest weights that make up `share` of all, and of any that tie."""
+def _least_in_nucleus(weights: NDArray[np.float32], share: float) -> float:
+    """The smallest of the fewest weights that make up `share` of all. The largest is 1."""
     total = float(weights.sum())
     # All the weights below this come to less than may be left out, so they need no sorting.
     floor = min((1 - share) * total / len(weights), 1)
-    places = np.flatnonzero(weights >= floor)
-    candidates = weights[places]
-    falling = np.sort(candidates)[::-1]
-    last = falling.cumsum(dtype=np.float64)[:-1].searchsorted(share * total)
-    return places.compress(candidates >= falling[last])
+    falling = np.sort(weights.compress(weights >= floor))[::-1]
+    return float(falling[_quantile(falling, share * total / float(falling.sum()))])
+
+
+def _quantile(weights: NDArray[np.float32], share: float) -> int:
+    """Where the running sum passes `share` of all. It finds the block first, as sums vectorize."""
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    block, share = _passing(blocks, share)
+    return block * _BLOCK + _passing(weights[block * _BLOCK :][:_BLOCK], share)[0]
+
+
+def _passing(weights: NDArray[np.float32], share: float) -> tuple[int, float]:
+    """The same place, whose weight is never zero, and how far into that weight the sum passes."""
+    sums = weights.cumsum(dtype=np.float64)
+    target = min(share, 1 - 1e-12) * sums[-1]
+    place = int(sums.searchsorted(target, "right"))
+    return place, max(1 - (sums[place] - target) / weights[place], 0)
