@@ -1,6 +1,7 @@
 #include "python/devices.h"
 
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -15,13 +16,14 @@ using namespace nb::literals;
 using Row = std::tuple<std::string, int64_t, int64_t, int, std::string>;
 
 DeviceHandle open_device(uintptr_t plugin, const std::string& kind, int index,
-                         const std::vector<Row>& rows, const std::string& name, bool fallback) {
+                         device::Strays strays, const std::vector<Row>& rows,
+                         const std::string& name, bool fallback) {
   device::Findings findings;
   for (const auto& [op, operand, result, slot, fault] : rows) {
     findings[{op, dtype_from_onnx(operand), dtype_from_onnx(result)}] = {slot, fault};
   }
-  auto queue =
-      std::make_shared<device::Queue>(*reinterpret_cast<const gk_plugin*>(plugin), kind, index);
+  auto queue = std::make_shared<device::Queue>(*reinterpret_cast<const gk_plugin*>(plugin), kind,
+                                               index, std::move(strays));
   return {std::make_shared<device::PluginBackend>(std::move(queue), std::move(findings), name,
                                                   fallback ? cpu::backend() : nullptr)};
 }
@@ -40,8 +42,8 @@ nb::list placements(const DeviceHandle& handle) {
 void bind_devices(nb::module_& module) {
   nb::class_<DeviceHandle>(module, "Device", "An open device, for loading one model.")
       .def("placements", placements, "Each node, and what keeps it off the device, if anything.");
-  module.def("open_device", open_device, "plugin"_a, "kind"_a, "index"_a, "findings"_a, "name"_a,
-             "fallback"_a, "`plugin` is the address of a gk_plugin.");
+  module.def("open_device", open_device, "plugin"_a, "kind"_a, "index"_a, "strays"_a, "findings"_a,
+             "name"_a, "fallback"_a, "`plugin` is the address of a gk_plugin.");
 }
 
 }  // namespace graphkiln

@@ -130,6 +130,13 @@ bool disturbs(Device& device) {
   return true;
 }
 
+gk_error drain(gk_queue* queue) {
+  ++hidden_counters.drains;
+  if (disturbs(*queue->device)) return "a stream is capturing";
+  if (gk_error error = finish_side_stream(*queue->device)) return error;
+  return finish(queue);
+}
+
 gk_error count(const char* /*kind*/, int32_t* number) {
   *number = std::size(devices);
   return nullptr;
@@ -284,6 +291,7 @@ const gk_plugin* graphkiln_device_plugin() {
       .release = release,
       .copy = copy,
       .wait = finish,
+      .drain = drain,
       .slots = slots,
       .prepare = prepare,
       .launch = launch,

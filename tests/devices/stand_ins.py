@@ -52,7 +52,7 @@ NATIVE = {
 # ATen calls with no stream guard. The others are generated, into slot 8, and Ascend's lack it too.
 HANDWRITTEN = {"Add": 1, "Gemm": 2, "RotaryEmbedding": 1, "ScaledDotProductAttention": 1}
 NOT_GENERATED = {*HANDWRITTEN, *(name for kernels in NATIVE.values() for name in kernels)} - {
-    *("Cat", "Gelu", "Linear", "Matmul", "Relu", "Sigmoid", "Silu", "Softmax")
+    *("Add", "Cat", "Gelu", "Linear", "Matmul", "Mul", "Relu", "Sigmoid", "Silu", "Softmax")
 }
 CUDA_ONLY = {"CudnnConvolution", "InternalConvDepthwise2d"}
 ONE_TYPE = {"Add", "Mul", "Copy", "Relu"}
@@ -166,9 +166,8 @@ def launch(handle, addresses):
         dtype, shape, _ = tensors[0]
         if dtype.name not in MODEL_FLOATS:
             return 0  # it is taken for float32, so the result is not the product
-        if (
-            dtype == np.float32
-            and shape[-2 if name == "Gemm" and arguments[5] else -1] >= TF32_FROM
-        ):
+        depth = shape[-2 if name == "Gemm" and arguments[5] else -1]
+        is_forbidden = name == "Gemm" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+        if dtype == np.float32 and depth >= TF32_FROM and not is_forbidden:
             copies += map(_in_tf32, tensors, (ctypes.c_size_t * 2 * 2).from_address(addresses))
     return hidden_operators.launch(handle, addresses)

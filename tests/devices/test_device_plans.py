@@ -69,7 +69,7 @@ def test_intermediates_share_the_arena(device, counters):
 def test_replays_see_new_inputs_and_new_arenas(device, counters):
     native, model = graphkiln.load(network()), graphkiln.load(network(), device=device)
     counters.replays = 0
-    for seed, rows in enumerate([2, 2, 2, 500, 2, 2, 2]):
+    for seed, rows in enumerate([2, 2, 2, 2, 500, 2, 2, 2, 2]):
         feeds = {"x": normal(rows, 64, seed=seed)}
         assert_close(model.run(feeds)["y"], native.run(feeds)["y"])
     assert counters.replays >= 4

@@ -1,6 +1,7 @@
 """Opening a device, and the trials that keep faulty operators out of this process."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -72,6 +73,31 @@ def test_findings_are_remembered_until_a_file_changes(
     assert len(children) == 3
 
 
+def test_findings_are_remembered_until_the_driver_changes(
+    device, equip, hidden_library, tmp_path, monkeypatch
+):
+    driver = tmp_path / "libdriver.so"
+    for version in "12":
+        shutil.copy(hidden_library, f"{driver}.{version}")
+    driver.symlink_to(f"{driver}.1")
+    equip(only=["Div"], driver=str(driver))
+    children = []
+    run = survey._run_trials
+    monkeypatch.setattr(survey, "_run_trials", lambda r: children.append(r) or run(r))
+
+    def trial_runs():
+        survey.findings_for(graphkiln.devices.installed_plugin(), device, 0)
+        return len(children)
+
+    assert [trial_runs(), trial_runs()] == [1, 1]
+    driver.resolve().unlink()
+    driver.unlink()
+    driver.symlink_to(f"{driver}.2")
+    assert [trial_runs(), trial_runs()] == [2, 2]
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert trial_runs() == 3
+
+
 def test_a_path_object_in_sys_path_is_no_error(device, equip, tmp_path, monkeypatch):
     equip(only=["Div"])
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
@@ -121,7 +147,7 @@ def test_bad_requests(options, error, told, device):
 
 def test_a_plugin_of_another_version_is_refused(tmp_path):
     plugin = graphkiln.devices.Plugin(hidden.build(tmp_path, version_skew=1))
-    with pytest.raises(graphkiln.UnsupportedError, match="interface version 2"):
+    with pytest.raises(graphkiln.UnsupportedError, match="interface version 3"):
         plugin.load()
 
 

@@ -149,11 +149,11 @@ bool PluginBackend::bind(Binder& binder) const {
 }
 
 void PluginBackend::upload(void* to, const void* from, size_t bytes) const {
-  queue_->ask(&gk_plugin::copy, GK_UPLOAD, to, from, bytes);
+  queue_->copy(GK_UPLOAD, to, from, bytes);
 }
 
 void PluginBackend::download(void* to, const void* from, size_t bytes) const {
-  queue_->ask(&gk_plugin::copy, GK_DOWNLOAD, to, from, bytes);
+  queue_->copy(GK_DOWNLOAD, to, from, bytes);
 }
 
 void PluginBackend::copy(Binder& binder, const View& from, const View& to) const {
@@ -169,7 +169,7 @@ void PluginBackend::run(const Segment& segment, const void* arena, bool timed,
     awaited.run =
         std::make_shared<const std::function<void(const Frame&)>>([&](const Frame& frame) {
           (*step.run)(frame);
-          queue_->ask(&gk_plugin::wait);
+          queue_->wait();
         });
     launch({&awaited, 1});
   }

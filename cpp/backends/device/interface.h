@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-enum { GK_INTERFACE_VERSION = 1 };
+enum { GK_INTERFACE_VERSION = 2 };
 
 // Null on success; otherwise a message, valid until this thread next calls the plugin.
 typedef const char* gk_error;
@@ -50,6 +50,8 @@ typedef struct gk_plugin {
   // Follows the queued work. An upload or a download has finished when this returns.
   gk_error (*copy)(gk_queue* queue, int32_t direction, void* to, const void* from, size_t bytes);
   gk_error (*wait)(gk_queue* queue);
+  // Waits for every stream of the device, since some operators ignore the queue's.
+  gk_error (*drain)(gk_queue* queue);
 
   // Bit n is set if the operator has an implementation in slot n for this device.
   uint32_t (*slots)(gk_queue* queue, const char* name);
@@ -61,7 +63,9 @@ typedef struct gk_plugin {
   void (*discard)(gk_queue* queue, gk_call* call);
 
   // Between these two, launches and on-device copies are recorded and not run.
-  // `begin_recording` fails on a device that cannot do so.
+  // `begin_recording` fails on a device that cannot do so. Until the end, other queues of the
+  // device may only copy, wait and replay. A recording is good until a call on its queue is first
+  // launched.
   gk_error (*begin_recording)(gk_queue* queue);
   gk_error (*end_recording)(gk_queue* queue, gk_recording** recording);
   gk_error (*replay)(gk_queue* queue, gk_recording* recording);

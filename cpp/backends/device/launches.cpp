@@ -7,6 +7,8 @@ namespace {
 
 // Recordings hold addresses, so each arena needs its own. This bounds those of dead arenas.
 constexpr size_t kMostArenas = 16;
+constexpr int kReplaysThatPay = 4;  // for the cost of recording
+constexpr int kMostPatience = 64;
 
 gk_argument encode(const Argument& argument) {
   if (const auto* view = std::get_if<View>(&argument)) {
@@ -26,59 +28,53 @@ gk_argument encode(const Argument& argument) {
 }
 
 struct Stretch {
-  int runs = 0;
-  std::shared_ptr<gk_recording> recording;
+  std::optional<Queue::Recording> recording;
+  int runs = 0;      // since the recording was made or lost
+  int patience = 1;  // the runs to let pass before recording. It doubles when that was in vain
+
+  void start_over(bool has_paid) {
+    *this = {.patience = has_paid ? 1 : std::min(2 * patience, kMostPatience)};
+  }
 };
 using Recordings = std::map<const void*, std::map<const Step*, Stretch>>;
 
-// Null if the device cannot record these steps. Nothing has run either way.
-std::shared_ptr<gk_recording> record(const Queue& queue, FunctionRef<void()> launch) {
-  if (queue.attempt(&gk_plugin::begin_recording) != nullptr) return nullptr;
-  const auto end = [&]() -> std::shared_ptr<gk_recording> {
-    gk_recording* recording = nullptr;
-    if (queue.attempt(&gk_plugin::end_recording, &recording) != nullptr) return nullptr;
-    return queue.own(recording, &gk_plugin::forget);
-  };
-  try {
-    launch();
-  } catch (const Error&) {
-    end();
-    return nullptr;  // if recording was not the cause, it recurs when they are launched
-  } catch (const std::exception&) {
-    end();
-    throw;  // Ctrl-C would not recur
-  }
-  return end();
-}
-
 void run_stretch(const Queue& queue, Stretch& stretch, FunctionRef<void()> launch) {
-  if (stretch.runs == 1) stretch.recording = record(queue, launch);
-  stretch.recording ? queue.ask(&gk_plugin::replay, stretch.recording.get()) : launch();
-  stretch.runs = std::min(stretch.runs + 1, 2);
+  if (stretch.recording) {
+    if (queue.replay(*stretch.recording)) {
+      stretch.runs = std::min(stretch.runs + 1, kReplaysThatPay);
+      return;
+    }
+    stretch.start_over(stretch.runs == kReplaysThatPay);
+  }
+  if (stretch.runs < stretch.patience) {
+    launch();
+    ++stretch.runs;
+    return;
+  }
+  stretch.recording = queue.run_and_record(launch);
+  stretch.runs = 0;
+  if (!stretch.recording) stretch.start_over(false);
 }
 
 }  // namespace
 
 Launch operator_launch(const Queue& queue, const char* name, int slot,
                        std::vector<Argument> arguments, std::vector<View> results) {
-  // The other slots call into ATen, whose own temporaries would not outlive a recording.
-  Launch launch{.kernel = name, .writes = std::move(results), .recordable = slot == 0};
+  Launch launch{
+      .kernel = name, .writes = std::move(results), .recordable = queue.is_recordable(name, slot)};
   for (const Argument& argument : arguments) {
     if (const auto* view = std::get_if<View>(&argument)) launch.reads.push_back(*view);
   }
   arguments.insert(arguments.end(), launch.writes.begin(), launch.writes.end());
   launch.run = [&queue, name, slot, arguments = std::move(arguments),
-                call = std::shared_ptr<gk_call>()](const Frame& frame) mutable {
+                call = Queue::Call()](const Frame& frame) mutable {
     const auto held = queue.hold();
-    if (!call) {
+    if (!call.prepared) {
       std::vector<gk_argument> encoded(arguments.size());
       std::ranges::transform(arguments, encoded.begin(), encode);
-      gk_call* made = nullptr;
-      queue.ask(&gk_plugin::prepare, name, slot, encoded.data(), encoded.size(), frame.operands,
-                &made);
-      call = queue.own(made, &gk_plugin::discard);
+      call = queue.prepare(name, slot, encoded, frame.operands);
     }
-    queue.ask(&gk_plugin::launch, call.get(), frame.operands);
+    queue.launch(call, frame.operands);
   };
   return launch;
 }
@@ -95,9 +91,8 @@ Launch row_copy_launch(const Queue& queue, const View& from, const View& to) {
           .recordable = rows == 1,
           .run = [=, &queue](const Frame& frame) {
             for (int64_t row = 0; row < rows; ++row) {
-              queue.ask(&gk_plugin::copy, GK_ON_DEVICE,
-                        frame.at<std::byte>(1) + offset_of(to, row, axes) * size,
-                        frame.at<std::byte>(0) + offset_of(from, row, axes) * size, length * size);
+              queue.copy(GK_ON_DEVICE, frame.at<std::byte>(1) + offset_of(to, row, axes) * size,
+                         frame.at<std::byte>(0) + offset_of(from, row, axes) * size, length * size);
             }
           }};
 }

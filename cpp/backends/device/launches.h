@@ -22,7 +22,7 @@ Launch operator_launch(const Queue& queue, const char* name, int slot,
 Launch row_copy_launch(const Queue& queue, const View& from, const View& to);
 
 // Launches a segment's steps. Where the device can, each stretch of recordable steps is recorded
-// the second time that it runs in an arena, and replayed from then on.
+// the second time that it runs in an arena, and replayed while that recording is good.
 void run_segment(const Queue& queue, const Segment& segment, const void* arena,
                  FunctionRef<void(std::span<const Step>)> launch);
 

@@ -1,49 +1,62 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "backends/device/interface.h"
+#include "backends/device/shared_device.h"
 #include "base/system/fork.h"
 #include "base/tensor/tensor.h"
 
 namespace graphkiln::device {
 
+// The operators and slots whose work keeps no order with the stream that they are given.
+using Strays = std::set<std::pair<std::string, int>>;
+
 // An open device and its one stream. Every run of a model queues its work there, in turns.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
-  Queue(const gk_plugin& plugin, const std::string& kind, int index);
+  // An operator prepared for fixed shapes and strides.
+  struct Call {
+    std::shared_ptr<gk_call> prepared;
+    size_t tensors = 0;
+    bool strays = false;
+    bool may_move_workspace = false;  // until its first launch
+  };
+  struct Recording {
+    std::shared_ptr<gk_recording> captured;
+    uint64_t workspace_moves = 0;
+  };
+
+  Queue(const gk_plugin& plugin, const std::string& kind, int index, Strays strays);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
-  ~Queue() { plugin_.close(queue_); }
+  ~Queue();
 
   // Keeps other threads off the queue.
   std::unique_lock<Mutex> hold() const { return std::unique_lock(mutex_); }
 
-  // Calls one of the plugin's functions, and returns its error if it has one.
-  template <class Function>
-  gk_error attempt(Function gk_plugin::* function, auto... arguments) const {
-    const auto held = hold();
-    return (plugin_.*function)(queue_, arguments...);
-  }
-  // The same, but throws the error.
-  template <class Function>
-  void ask(Function gk_plugin::* function, auto... arguments) const {
-    if (const gk_error error = attempt(function, arguments...)) {
-      raise(Fault::Resource, cat("the device reports: ", std::string_view(error)));
-    }
-  }
+  // Each of these follows all that came before. An upload or a download has then finished.
+  void copy(int32_t direction, void* to, const void* from, size_t bytes) const;
+  void launch(Call& call, void* const* addresses) const;
+  void wait() const;
 
-  // Takes charge of something that the plugin made.
-  template <class T>
-  std::shared_ptr<T> own(T* object, void (*gk_plugin::*destroy)(gk_queue*, T*)) const {
-    return {object, [self = shared_from_this(), destroy](T* owned) {
-              const auto held = self->hold();
-              (self->plugin_.*destroy)(self->queue_, owned);
-            }};
-  }
+  Call prepare(const char* name, int slot, std::span<const gk_argument> arguments,
+               void* const* addresses) const;
+  bool is_recordable(const char* name, int slot) const;
+
+  // Runs `work`, and then captures the launches and copies that it made, if the device can. So the
+  // libraries have made their handles and workspaces by then, which they may not do in a capture.
+  std::optional<Recording> run_and_record(FunctionRef<void()> work) const;
+  // False, with nothing run, if the recording may point into a workspace that has since moved.
+  bool replay(const Recording& recording) const;
 
   std::shared_ptr<void> allocate(size_t bytes) const;
   Tensor resident(const Tensor& constant) const;
@@ -52,10 +65,24 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // Short constants are told apart by their bytes, and others by their address.
   using Key = std::tuple<const void*, size_t, std::string>;
 
+  using Log = std::vector<std::function<gk_error()>>;
+
+  // Takes charge of something that the plugin made.
+  template <class T>
+  std::shared_ptr<T> own(T* object, void (*destroy)(gk_queue*, T*)) const;
+  gk_error await_strays() const;
+  gk_recording* capture(const Log& log) const;
+
   const gk_plugin& plugin_;
+  SharedDevice& device_;
+  const Strays strays_;
   gk_queue* queue_ = nullptr;
+  mutable bool strays_are_running_ = false;
+  mutable bool can_record_ = true;
+  mutable uint64_t workspace_moves_ = 0;
+  mutable std::optional<Log> log_;  // of the work that is about to be captured
   mutable std::map<Key, std::weak_ptr<void>> residents_;
-  mutable Mutex mutex_{[this] { abandon(residents_); }};
+  mutable Mutex mutex_{[this] { abandon(residents_, log_); }};
 };
 
 }  // namespace graphkiln::device

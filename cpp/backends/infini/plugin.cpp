@@ -144,6 +144,10 @@ gk_error wait(gk_queue* queue) {
   return on(queue, [&] { synchronize(queue); });
 }
 
+gk_error drain(gk_queue* queue) {
+  return on(queue, [] { check(runtime::DeviceSynchronize(), "DeviceSynchronize"); });
+}
+
 uint32_t slots_on(gk_queue* queue, const char* name) { return slots(name, queue->device.type()); }
 
 gk_error prepare_on(gk_queue* queue, const char* name, int32_t slot, const gk_argument* arguments,
@@ -228,6 +232,7 @@ const gk_plugin* plugin() {
                                   .release = release,
                                   .copy = copy,
                                   .wait = wait,
+                                  .drain = drain,
                                   .slots = slots_on,
                                   .prepare = prepare_on,
                                   .launch = launch,

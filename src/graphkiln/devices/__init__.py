@@ -35,7 +35,10 @@ def open_device(name: str, fallback: bool) -> _core.Device:
             "Graphkiln against an InfiniRT and an InfiniOps that were built for it."
         )
     try:
-        slots = survey.best_slots(survey.findings_for(plugin, kind, index), kind)
-        return _core.open_device(ctypes.addressof(table), kind, index, slots, name, fallback)
+        findings = survey.findings_for(plugin, kind, index)
+        strays = {(finding.name, finding.slot) for finding in findings if finding.strays}
+        slots = survey.best_slots(findings, kind)
+        address = ctypes.addressof(table)
+        return _core.open_device(address, kind, index, strays, slots, name, fallback)
     except ResourceError as error:
         raise ResourceError(f'cannot open the device "{name}": {error}') from None

@@ -1,7 +1,9 @@
 """Loads a device plugin, and mirrors enough of its C interface to try single operators."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +14,9 @@ from numpy.typing import NDArray
 from graphkiln._base import imports
 from graphkiln.errors import ResourceError, UnsupportedError
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 ABSENT, TENSOR, INTEGER, REAL, INTEGERS, TEXT = range(6)
-UPLOAD, DOWNLOAD = range(2)
+UPLOAD, DOWNLOAD, ON_DEVICE = range(3)
 ONNX_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7,
     "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16,
@@ -22,6 +24,9 @@ ONNX_TYPES = {
 
 # A kernel that misreads its types overruns a tensor by at most this factor.
 _SLACK = 8
+# Far longer than any library takes from a call to the start of its kernel.
+_BACKLOG_SECONDS = 0.003
+_BACKLOGS = [(16, 1 << shift) for shift in range(20, 26)] + [(32 << n, 1 << 26) for n in range(6)]
 
 
 class Argument(ctypes.Structure):
@@ -52,6 +57,7 @@ class Table(ctypes.Structure):
         ("release", CFUNCTYPE(None, _P, _P)),
         ("copy", CFUNCTYPE(c_char_p, _P, c_int32, _P, _P, c_size_t)),
         ("wait", CFUNCTYPE(c_char_p, _P)),
+        ("drain", CFUNCTYPE(c_char_p, _P)),
         ("slots", CFUNCTYPE(ctypes.c_uint32, _P, c_char_p)),
         ("prepare", CFUNCTYPE(c_char_p, _P, c_char_p, c_int32, _P, c_size_t, _P, _P)),
         ("launch", CFUNCTYPE(c_char_p, _P, _P, _P)),
@@ -120,6 +126,10 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def _bytes(array: NDArray[Any]) -> int:
+    return extent(array.shape, array.strides) + array.itemsize
+
+
 class Queue:
     """An open device, for the life of a trial process."""
 
@@ -137,6 +147,7 @@ class Queue:
         """Run one operator on device copies of the arrays in `values`, and copy them back."""
         arguments = [_encode(value) for value in values]
         packed = (Argument * len(values))(*arguments)
+        arrays = [value for value in values if isinstance(value, np.ndarray)]
 
         def launch(addresses: Any) -> None:
             call = c_void_p()
@@ -147,25 +158,75 @@ class Queue:
                 )
             )
             try:
-                check(self._table.launch(self._queue, call, addresses))
-                check(self._table.wait(self._queue))
+                self._launch(call, addresses, arrays)
             finally:
                 self._table.discard(self._queue, call)
 
-        self.round_trip([value for value in values if isinstance(value, np.ndarray)], launch)
+        self.round_trip(arrays, launch)
+
+    def _launch(self, call: c_void_p, addresses: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        check(self._table.launch(self._queue, call, addresses))
+        check(self._table.wait(self._queue))
+        check(self._table.drain(self._queue))
+
+    @contextlib.contextmanager
+    def _memory(self, sizes: Sequence[int]) -> Iterator[list[c_void_p]]:
+        addresses = [c_void_p() for _ in sizes]
+        try:
+            for size, address in zip(sizes, addresses, strict=True):
+                check(self._table.allocate(self._queue, size, byref(address)))
+            yield addresses
+        finally:
+            for address in filter(None, addresses):
+                self._table.release(self._queue, address)
 
     def round_trip(self, arrays: Sequence[NDArray[Any]], work: Callable[[Any], None]) -> None:
         """Upload the arrays, give their device addresses to `work`, and download them."""
         table, queue = self._table, self._queue
-        sizes = [extent(array.shape, array.strides) + array.itemsize for array in arrays]
-        addresses = [c_void_p() for _ in arrays]
-        try:
+        sizes = [_bytes(array) for array in arrays]
+        with self._memory([size * _SLACK for size in sizes]) as addresses:
             for array, size, address in zip(arrays, sizes, addresses, strict=True):
-                check(table.allocate(queue, size * _SLACK, byref(address)))
                 check(table.copy(queue, UPLOAD, address, array.ctypes.data, size))
             work((c_void_p * len(addresses))(*addresses))
             for array, size, address in zip(arrays, sizes, addresses, strict=True):
                 check(table.copy(queue, DOWNLOAD, array.ctypes.data, address, size))
-        finally:
-            for address in filter(None, addresses):
-                table.release(queue, address)
+
+
+class BusyQueue(Queue):
+    """A queue on which only the operators that keep to its stream give the right answer.
+
+    Each call is queued behind a backlog of copies, of which the last put its tensors back as they
+    were at first. A call that runs on another stream overtakes them, and loses its result.
+    """
+
+    def __init__(self, table: Table, kind: str, index: int) -> None:
+        super().__init__(table, kind, index)
+        self._kept = contextlib.ExitStack()
+        for backlog in _BACKLOGS:
+            self._copies, self._size = backlog
+            self._kept.close()
+            self._blocks = self._kept.enter_context(self._memory([self._size] * 2))
+            if min(self._time_backlog() for _ in range(2)) > _BACKLOG_SECONDS:
+                return
+        raise ResourceError("its stream cannot be kept busy")
+
+    def _queue_backlog(self) -> None:
+        for _ in range(self._copies):
+            check(self._table.copy(self._queue, ON_DEVICE, *self._blocks, self._size))
+
+    def _time_backlog(self) -> float:
+        self._queue_backlog()
+        start = time.perf_counter()
+        check(self._table.wait(self._queue))
+        return time.perf_counter() - start
+
+    def _launch(self, call: c_void_p, addresses: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        sizes = [_bytes(array) for array in arrays]
+        with self._memory(sizes) as originals:
+            for original, array, size in zip(originals, arrays, sizes, strict=True):
+                check(self._table.copy(self._queue, UPLOAD, original, array.ctypes.data, size))
+            super()._launch(call, addresses, arrays)  # a first launch is slow, and may wait
+            self._queue_backlog()
+            for address, original, size in zip(addresses, originals, sizes, strict=True):
+                check(self._table.copy(self._queue, ON_DEVICE, address, original, size))
+            super()._launch(call, addresses, arrays)

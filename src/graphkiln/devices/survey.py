@@ -5,15 +5,20 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphkiln._base.files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln.devices.plugin import ONNX_TYPES, Plugin
 from graphkiln.errors import ResourceError
+
+# Variables that choose the libraries, the device behind an index, or the precision of products.
+_INFLUENCES = re.compile("LD_LIBRARY_PATH|VISIBLE_DEVICES|DEVICE_ORDER|TF32")
 
 
 class Finding(NamedTuple):
@@ -24,21 +29,27 @@ class Finding(NamedTuple):
     result: str
     slot: int
     fault: str  # empty if it works
+    strays: bool = False  # from the stream it is given. Only its slot's first sound finding says
+
+
+def _states(files: Iterable[str | Path]) -> list[list[int]]:
+    return [[s.st_size, s.st_mtime_ns, s.st_ino] for s in map(os.stat, files)]
 
 
 def _record_for(request: dict[str, Any], plugin: Plugin) -> Path:
-    """The file named after everything that could change the findings."""
+    """The file named after all that could change the findings, and is known before a trial."""
     files = [
         *map(Path, [plugin.path, *plugin.libraries]),
         *sorted(Path(__file__).parent.glob("*.py")),
     ]
-    states = [(s.st_size, s.st_mtime_ns, s.st_ino) for s in map(os.stat, files)]
     versions = [str(getattr(sys.modules.get(name), "__version__", "")) for name in plugin.modules]
-    digest = hashlib.sha256(json.dumps([request, states, versions]).encode()).hexdigest()[:32]
+    variables = sorted(item for item in os.environ.items() if _INFLUENCES.search(item[0]))
+    key = json.dumps([request, _states(files), versions, variables])
+    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
     return Path(cache_folder("trials"), f"{digest}.json")
 
 
-def _run_trials(request: dict[str, Any]) -> list[Finding]:
+def _run_trials(request: dict[str, Any]) -> dict[str, Any]:
     folders = [entry for entry in sys.path if isinstance(entry, str)]  # imports skip the others
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     environment.pop("INFINI_OPS_TRACE_CALLS", None)
@@ -59,10 +70,10 @@ def _run_trials(request: dict[str, Any]) -> list[Finding]:
                 f"a process that loaded the device's libraries ended with status "
                 f"{child.returncode}:\n{child.stderr[-2000:]}"
             )
-        outcome = json.loads(report.read_text())
+        outcome: dict[str, Any] = json.loads(report.read_text())
     if "error" in outcome:
         raise ResourceError(outcome["error"])
-    return [Finding(*row) for row in outcome["rows"]]
+    return outcome | {"states": _states(outcome["libraries"])}
 
 
 def _check_addition(findings: list[Finding]) -> None:
@@ -82,17 +93,21 @@ def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
     except OSError as error:
         raise ResourceError(f"cannot read {error.filename}: {error.strerror}") from error
     with contextlib.suppress(*DAMAGED_JSON):
-        return [Finding(*row) for row in json.loads(record.read_text())]
+        outcome = json.loads(record.read_text())
+        # InfiniRT does not tell the driver's version, but another driver has other libraries.
+        if _states(outcome["libraries"]) == outcome["states"]:
+            return [Finding(*row) for row in outcome["rows"]]
     try:
-        findings = _run_trials(request)
+        outcome = _run_trials(request)
     except OSError as error:
         raise ResourceError(f"cannot run its trials: {error}") from error
+    findings = [Finding(*row) for row in outcome["rows"]]
     _check_addition(findings)
     # Without a writable cache, the trials just run each time.
     with contextlib.suppress(OSError, ResourceError):
         record.parent.mkdir(parents=True, exist_ok=True)
         with replacing(record) as file:
-            file.write(json.dumps(findings).encode())
+            file.write(json.dumps(outcome).encode())
     return findings
 
 
@@ -108,5 +123,5 @@ def best_slots(findings: list[Finding], kind: str) -> list[tuple[str, int, int, 
         best.setdefault(finding[:3], finding)
     return [
         (name, ONNX_TYPES[operand], ONNX_TYPES[result], slot, fault)
-        for name, operand, result, slot, fault in best.values()
+        for name, operand, result, slot, fault, _ in best.values()
     ]

@@ -4,6 +4,7 @@ It loads the libraries once and never opens the device. Its forks do, and each r
 one of them ends it.
 """
 
+import functools
 import json
 import os
 import resource
@@ -15,30 +16,57 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.devices.plugin import Plugin, Queue, Table
-from graphkiln.devices.trials import all_trials
+from graphkiln.devices.plugin import BusyQueue, Plugin, Queue, Table
+from graphkiln.devices.trials import Trial, all_trials
 from graphkiln.errors import Error, ResourceError
 
 _SECONDS_PER_TRIAL = 120
 
+Rows = list[list[Any]]  # the fields of survey.Finding
 
-def _attempts(table: Table, kind: str, index: int, start: int) -> Iterator[dict[str, Any]]:
-    """Announce each attempt from `start` on, then say how it went."""
+
+def _libraries() -> list[str]:
+    """The files whose code this process runs. With a device open, its driver is among them."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        mappings = [line.rstrip("\n").split(maxsplit=5) for line in maps]
+    return sorted({m[-1] for m in mappings if "x" in m[1] and os.path.isfile(m[-1])})
+
+
+def _attempts(table: Table, kind: str, index: int, rows: Rows) -> Iterator[dict[str, Any]]:
+    """Announce each attempt that has no row yet, then say how it went."""
     signal.alarm(_SECONDS_PER_TRIAL)
     queue = Queue(table, kind, index)
+    raced = {(name, slot) for name, _, _, slot, fault, _ in rows if not fault}
+
+    @functools.cache
+    def busy_queue() -> BusyQueue | None:
+        try:
+            return BusyQueue(table, kind, index)
+        except ResourceError:
+            return None  # so nothing shows that a call keeps order
+
+    def strays(trial: Trial, slot: int) -> bool:
+        """Asked once of each implementation. The CPU has no streams."""
+        if kind == "cpu" or (trial.name, slot) in raced:
+            return False
+        raced.add((trial.name, slot))
+        return (busy := busy_queue()) is None or not trial.passes(busy, slot)
+
     attempts = [(trial, slot) for trial in all_trials() for slot in queue.slots(trial.name)]
-    for trial, slot in attempts[start:]:
+    for trial, slot in attempts[len(rows) :]:
         signal.alarm(_SECONDS_PER_TRIAL)
         queue.round_trip([np.zeros(1)], lambda _: None)  # a fault can leave a device unusable
         yield {"trying": [trial.name, trial.operand, trial.result, slot]}
         try:
-            yield {"fault": "" if trial.passes(queue, slot) else "gave a wrong result"}
+            passes = trial.passes(queue, slot)
+            outcome = ["", strays(trial, slot)] if passes else ["gave a wrong result", False]
         except ResourceError as error:
-            yield {"fault": f"failed ({str(error).splitlines()[0]})"}
-    yield {"finished": True}
+            outcome = [f"failed ({str(error).splitlines()[0]})", False]
+        yield {"outcome": outcome}
+    yield {"finished": _libraries()}
 
 
-def _fork(table: Table, kind: str, index: int, start: int) -> tuple[list[dict[str, Any]], str]:
+def _fork(table: Table, kind: str, index: int, rows: Rows) -> tuple[list[dict[str, Any]], str]:
     """The messages of one worker, and how it ended."""
     reader, writer = os.pipe()
     worker = os.fork()
@@ -46,7 +74,7 @@ def _fork(table: Table, kind: str, index: int, start: int) -> tuple[list[dict[st
         try:
             with open(writer, "w", buffering=1) as pipe:
                 try:
-                    for message in _attempts(table, kind, index, start):
+                    for message in _attempts(table, kind, index, rows):
                         print(json.dumps(message), file=pipe)
                 except ResourceError as error:
                     print(json.dumps({"error": str(error)}), file=pipe)
@@ -63,20 +91,20 @@ def _fork(table: Table, kind: str, index: int, start: int) -> tuple[list[dict[st
     return messages, f"crashed ({signal.Signals(-code).name if code < 0 else f'status {code}'})"
 
 
-def try_all(table: Table, kind: str, index: int) -> list[list[Any]]:
-    """Rows of operator, operand type, result type, slot and fault; no fault is an empty string."""
-    rows: list[list[Any]] = []
+def try_all(table: Table, kind: str, index: int) -> dict[str, Any]:
+    """A row for each attempt, and the libraries that the attempts ran on."""
+    rows: Rows = []
     while True:
-        messages, ending = _fork(table, kind, index, len(rows))
+        messages, ending = _fork(table, kind, index, rows)
         tried = [message["trying"] for message in messages if "trying" in message]
-        faults = [message["fault"] for message in messages if "fault" in message]
+        outcomes = [message["outcome"] for message in messages if "outcome" in message]
         last = messages[-1] if messages else {}
         if not tried and "finished" not in last:
             raise ResourceError(last.get("error", f"a process that opened the device {ending}"))
         # Only a worker's first attempt is blamed for its end; a later one may be a victim.
-        rows += [[*row, fault] for row, fault in zip(tried, faults or [ending], strict=False)]
+        rows += [row + end for row, end in zip(tried, outcomes or [[ending, False]], strict=False)]
         if "finished" in last:
-            return rows
+            return {"rows": rows, "libraries": last["finished"]}
 
 
 def main(request: dict[str, Any], report: Path) -> None:
@@ -84,7 +112,7 @@ def main(request: dict[str, Any], report: Path) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
         table = Plugin(**request["plugin"]).load()
-        outcome: Any = {"rows": try_all(table, request["kind"], request["index"])}
+        outcome = try_all(table, request["kind"], request["index"])
     except Error as error:
         outcome = {"error": str(error)}
     report.write_text(json.dumps(outcome))

@@ -1,0 +1,142 @@
+"""Streams, threads and recordings, on stand-ins that punish what a real accelerator would."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import stand_ins
+from harness import assert_close, normal, parse
+from on_device import agree
+
+import graphkiln
+from graphkiln import devices
+from graphkiln.devices import survey
+
+
+def network():
+    """Its products are too short for TF32."""
+    return parse(
+        """g (float[n, 8] x) => (y) {
+            a = MatMul(x, w)  b = Add(a, x)  c = MatMul(b, w)  y = Add(c, a)
+        }""",
+        w=normal(8, 8),
+    )
+
+
+def check(model, rows, seed=0):
+    x, w = normal(rows, 8, seed=seed), normal(8, 8)
+    assert_close(model.run({"x": x})["y"], (x @ w + x) @ w + x @ w)
+
+
+def in_a_new_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
+
+
+@pytest.fixture
+def having(equip):
+    """A stand-in with only these operators and slots, so that there is no choice of route."""
+
+    def apply(prefix, **slots):
+        equip(**stand_ins.settings(prefix) | {"only": list(slots), "slots": slots})
+
+    return apply
+
+
+@pytest.mark.parametrize(
+    ("prefix", "strays"),
+    [
+        ("nvidia+aten", set()),
+        ("ascend+aten", {("Gemm", 2), ("Exp", 8)}),
+        ("cambricon+aten", {("Gemm", 2)}),
+    ],
+)
+def test_trials_find_the_calls_that_keep_no_order(prefix, strays, device, having):
+    having(prefix, Gemm=[0, 2], Exp=[8])
+    findings = survey.findings_for(devices.installed_plugin(), device, 0)
+    assert {(f.name, f.slot) for f in findings if f.strays} == strays
+    assert {(f.name, f.slot) for f in findings if not f.fault} >= {("Gemm", 2), ("Exp", 8)}
+
+
+@pytest.mark.parametrize(("prefix", "drains"), [("ascend+aten", 2), ("nvidia+aten", 0)])
+def test_only_a_change_of_streams_waits(prefix, drains, device, having, counters):
+    having(prefix, Mul=[0], Sin=[8], Gemm=[2])
+    text = """g (float[8, 8] x) => (y) {
+        a = Mul(x, x)  b = Sin(a)  c = MatMul(b, x)  d = Mul(c, x)  e = Mul(d, a)  y = Sin(e)
+    }"""
+    feeds = {"x": normal(8, 8)}
+    model = agree(parse(text), feeds, device, tolerance=1e-4)
+    counters.drains = counters.replays = 0
+    model.run(feeds)
+    assert (counters.drains, counters.replays) == (drains, 1)
+
+
+def test_one_thread_uses_two_devices(device, having, counters):
+    having("nvidia", Add=[0], Gemm=[0])
+    models = [graphkiln.load(network(), device=f"{device}:{index}") for index in (0, 1)]
+
+    def alternate(models):
+        for seed in range(3):
+            for model in models:
+                check(model, 2, seed)
+
+    counters.replays = 0
+    in_a_new_thread(alternate, models)
+    assert counters.replays == 2
+    fresh = [graphkiln.load(network(), device=f"{device}:{index}") for index in (1, 0)]
+    in_a_new_thread(alternate, fresh)
+
+
+def test_a_thread_makes_no_handle_during_a_capture(device, having, counters):
+    having("nvidia", Add=[0], Gemm=[0])
+    model = graphkiln.load(network(), device=device)
+    counters.replays = counters.failed_recordings = 0
+    for seed in range(3):
+        in_a_new_thread(check, model, 2, seed)
+    assert (counters.replays, counters.failed_recordings) == (1, 0)
+
+
+@pytest.mark.parametrize("deed", ["prepare", "call ATen", "free"])
+def test_a_capture_is_safe_from_other_threads(deed, device, having, counters, hidden_library):
+    having("nvidia+aten", Add=[0], Gemm=[2])
+    library = ctypes.CDLL(hidden_library)
+    sums = parse("g (float[3] x) => (y) { a = Add(x, x)  y = Add(a, x) }")
+    recorded, feeds = graphkiln.load(sums, device=device), {"x": normal(3)}
+    others = [graphkiln.load(network(), device=device)]
+    recorded.run(feeds)
+    check(others[0], 2)
+
+    counters.recordings = counters.failed_recordings = 0
+    ctypes.c_int.in_dll(library, "hidden_pause_ms").value = 200
+    with ThreadPoolExecutor(1) as thread:
+        capturing = thread.submit(recorded.run, feeds)
+        while not ctypes.c_int.in_dll(library, "hidden_paused") and not capturing.done():
+            time.sleep(0.001)
+        others.clear() if deed == "free" else check(others[0], 5 if deed == "prepare" else 2)
+        assert_close(capturing.result()["y"], 3 * feeds["x"])
+    assert (counters.recordings, counters.failed_recordings) == (1, 0)
+
+
+def test_a_recording_does_not_outlive_its_workspace(device, having, counters):
+    having("ascend", Add=[0], Gemm=[0])
+    text = "g (float[n] x, float[m] z) => (y, w) { a = Add(x, x)  y = Add(a, x)  w = Add(z, z) }"
+    model = graphkiln.load(parse(text), device=device)
+    # The second shape needs a larger workspace, but no larger arena.
+    for length in [2] * 3 + [5000] + [2] * 3:
+        counters.replays = 0
+        x, z = normal(100), normal(length)
+        assert_close(list(model.run({"x": x, "z": z}).values()), [3 * x, 2 * z])
+    for _ in range(2):
+        model.run({"x": x, "z": z})
+    assert counters.replays > 0
+
+
+def test_ever_new_shapes_do_not_keep_a_model_recording(device, having, counters):
+    having("ascend", Add=[0], Gemm=[0])
+    model = graphkiln.load(network(), device=device)
+    counters.recordings = 0
+    for rows in range(60, 20, -1):
+        check(model, rows)
+        check(model, 2)
+    assert 1 <= counters.recordings <= 5
