@@ -144,7 +144,7 @@ gk_error count(const char* /*kind*/, int32_t* number) {
 
 gk_error open_queue(const char* kind, int32_t index, gk_queue** queue) {
   if (index >= std::ssize(devices)) return "there is no such device";
-  if (gk_error error = ask(nullptr, "open_device", "s", kind)) return error;
+  if (gk_error error = ask(nullptr, "open_device", "si", kind, index)) return error;
   *queue = new gk_queue{.device = &devices[index]};
   return nullptr;
 }
@@ -281,9 +281,9 @@ gk_error replay(gk_queue* queue, gk_recording* recording) {
 }  // namespace
 
 const gk_plugin* graphkiln_device_plugin() {
-  static const gk_plugin table = {
+  static gk_plugin table = {
       .version = GK_INTERFACE_VERSION + VERSION_SKEW,
-      .kinds = "hidden",
+      .kinds = nullptr,
       .count = count,
       .open = open_queue,
       .close = [](gk_queue* queue) { delete queue; },
@@ -300,5 +300,7 @@ const gk_plugin* graphkiln_device_plugin() {
       .end_recording = end_recording,
       .replay = replay,
       .forget = [](gk_queue* /*queue*/, gk_recording* recording) { delete recording; }};
+  const char* kinds = getenv("HIDDEN_KINDS");
+  table.kinds = kinds != nullptr ? kinds : "hidden";
   return &table;
 }

@@ -62,6 +62,7 @@ IN_TF32 = {("nvidia", "Gemm"), ("ascend", "Matmul"), ("ascend", "Linear")}
 TF32_FROM = 16  # cuBLAS may keep shorter sums off the tensor cores
 SECONDS_PER_NAIVE_PRODUCT = 5e-9  # NVIDIA's Convolution is a loop in one thread per output
 
+opened = []
 calls = {}  # by handle: the operator, its slot and its arguments
 
 
@@ -95,7 +96,8 @@ def _tensors(arguments):
     return [argument for argument in arguments if isinstance(argument, tuple)]
 
 
-def open_device(kind):
+def open_device(kind, index):
+    opened.append(f"{kind}:{index}")
     if driver := setting("driver", None):
         ctypes.CDLL(driver)
     return hidden_operators.open_device(kind)

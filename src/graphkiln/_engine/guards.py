@@ -11,6 +11,7 @@ from graphkiln._engine.executable import Executable
 from graphkiln.errors import InputError
 
 lockstep: Callable[[Executable], AbstractContextManager[None]] | None = None
+rank_on_host = 0  # chooses among the devices of a kind
 # Tells the job of a time limit, which must also end its waits for other ranks.
 on_time_limit: ContextVar[Callable[[float], None] | None] = ContextVar("limit", default=None)
 

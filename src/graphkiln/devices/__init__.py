@@ -5,8 +5,9 @@ import re
 
 from graphkiln import _core
 from graphkiln._base.imports import importing
+from graphkiln._engine import guards
 from graphkiln.devices import survey
-from graphkiln.devices.plugin import Plugin
+from graphkiln.devices.plugin import Plugin, Table, check
 from graphkiln.errors import InputError, ResourceError, UnsupportedError
 from graphkiln.toolchain.installation import checked_plugin
 
@@ -19,12 +20,21 @@ def installed_plugin() -> Plugin:
         return Plugin(*checked_plugin())
 
 
+def _default_index(table: Table, kind: str) -> int:
+    """The ranks on a host take its devices in turn, and share them if there are too few."""
+    if guards.rank_on_host == 0:
+        return 0
+    count = ctypes.c_int32()
+    check(table.count(kind.encode(), ctypes.byref(count)))
+    return guards.rank_on_host % count.value
+
+
 def open_device(name: str, fallback: bool) -> _core.Device:
     """A device for one model, with the operators that its trials found to work."""
     parts = _NAME.fullmatch(name) if isinstance(name, str) else None
     if parts is None:
         raise InputError(f'a device is named like "cpu", "infini:cpu" or "nvidia:1", not {name!r}')
-    kind, index = parts["kind"], int(parts["index"] or 0)
+    kind = parts["kind"]
     plugin = installed_plugin()
     table = plugin.load()
     kinds = table.kinds.decode().split()
@@ -35,6 +45,7 @@ def open_device(name: str, fallback: bool) -> _core.Device:
             "Graphkiln against an InfiniRT and an InfiniOps that were built for it."
         )
     try:
+        index = int(parts["index"]) if parts["index"] else _default_index(table, kind)
         findings = survey.findings_for(plugin, kind, index)
         strays = {(finding.name, finding.slot) for finding in findings if finding.strays}
         slots = survey.best_slots(findings, kind)

@@ -53,7 +53,10 @@ class Job:
         self.relay = Relay(self.objects)
         self.rank: int = self.comm.rank
         self.size: int = self.comm.size
-        self.cores = self._share_of_cores()
+        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self.cores = _share_of_cores(host)
+        guards.rank_on_host = host.rank
+        host.Free()
         self._lock = threading.RLock()
         self._shared: BaseException | None = None  # the last error that all ranks know of
         self._votes = RollCall(MPI)
@@ -142,13 +145,6 @@ class Job:
             self._interruption = type(interruption).__name__
             raise
 
-    def _share_of_cores(self) -> int:
-        host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
-        mine = os.sched_getaffinity(0)
-        rivals = sum(not mine.isdisjoint(theirs) for theirs in host.allgather(mine))
-        host.Free()
-        return max(1, _core.available_cores() // rivals)
-
     def _end_on_uncaught(self, kind: type[BaseException], *details: Any) -> None:
         self._report_uncaught(kind, *details)
         if not self.mpi.Is_finalized():
@@ -165,6 +161,12 @@ class Job:
         self.relay.close()
         farewells += [self.comm.Irecv(bytearray(), rank, FAREWELL) for rank in others]
         self.mpi.Request.Waitall(farewells)
+
+
+def _share_of_cores(host: Any) -> int:
+    mine = os.sched_getaffinity(0)
+    rivals = sum(not mine.isdisjoint(theirs) for theirs in host.allgather(mine))
+    return max(1, _core.available_cores() // rivals)
 
 
 def _explain(answers: list[_Answer]) -> Error:

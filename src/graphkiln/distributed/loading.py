@@ -25,7 +25,8 @@ def load(
 
     `source` is anything that `graphkiln.load` takes, or the folder of a shard set. `strategy` is
     "tensor" or "pipeline", and defaults to the shard set's own, or else to "tensor". `threads`
-    defaults to this rank's share of its host's cores.
+    defaults to this rank's share of its host's cores. A `device` with no index is the one at this
+    rank's place on its host.
     """
     job = join()
     with job.together("load"):
