@@ -17,17 +17,27 @@ __all__ = [
     "Runtime",
     "Tensor",
     "cpu_runtime",
+    "intelcpu_runtime",
     "runtime",
     "tensor_dtype",
 ]
 
+intelcpu_runtime = cpu_runtime
 tensor_dtype = Tensor.dtype
 
 
 def __getattr__(name: str) -> Any:
-    # Scripts test for these two to learn whether the build has the Infini backend.
+    # Scripts test for these names to learn which devices the build has.
     if name in ("InfiniRuntime", "default_infini_device") and runtimes.infini_devices():
         return getattr(runtimes, name)
+    if name in runtimes.VENDORS:
+        kind, runtime_class = runtimes.VENDORS[name]
+        if kind in runtimes.infini_devices():
+            return runtime_class
+        raise AttributeError(
+            f"module {__name__!r} has {name} only when Graphkiln is built against an InfiniRT "
+            f"with the device {kind!r}. cpu_runtime() is in every build"
+        )
     for enumeration in (OpTypeId, ActType):
         if name in enumeration.__members__:
             return enumeration[name]

@@ -56,6 +56,8 @@ class OnnxStub:
     def run_with_graph(self) -> None:
         self.handler.run_with_graph()
 
+    run_with_cudagraph = run_with_graph
+
     def get_perf_time(self) -> float:
         return self.handler.get_perf_time()
 

@@ -162,7 +162,7 @@ class Network:
         self.has_run = True
 
     # The engine records and replays device graphs by itself.
-    run_with_graph = run
+    run_with_graph = run_with_cudagraph = run
 
     def tune(self) -> None:
         """Times the CPU kernels' choices at the current shapes, keeps the best, and runs."""

@@ -46,6 +46,43 @@ class InfiniRuntime(Runtime):
         super().__init__(f"infini:{device}:{index}")
 
 
+class CudaRuntime(InfiniRuntime):
+    def __init__(self, device: int = 0, cuda_graph_cache_capacity: int = 16) -> None:
+        super().__init__("nvidia", device, cuda_graph_cache_capacity)
+
+    cuda_graph_cache_size = Runtime.graph_cache_size
+    cuda_graph_capture_count = Runtime.graph_capture_count
+    clear_cuda_graph_cache = Runtime.clear_graph_cache
+
+
+class BangRuntime(InfiniRuntime):
+    def __init__(self, device: int = 0) -> None:
+        super().__init__("cambricon", device)
+
+
+class ASCENDRuntime(InfiniRuntime):
+    def __init__(self, device: int = 0) -> None:
+        super().__init__("ascend", device)
+
+
+class KUNLUNRuntime(InfiniRuntime):
+    def __init__(self, device: int = 0) -> None:
+        super().__init__("kunlun", device)
+
+
+# The names that InfiniTensor has only in a build for that kind of device.
+VENDORS: dict[str, tuple[str, type[InfiniRuntime]]] = {
+    name: (kind, runtime)
+    for kind, runtime, factory in [
+        ("nvidia", CudaRuntime, "cuda_runtime"),
+        ("cambricon", BangRuntime, "bang_runtime"),
+        ("ascend", ASCENDRuntime, "ascend_runtime"),
+        ("kunlun", KUNLUNRuntime, "kunlun_runtime"),
+    ]
+    for name in (runtime.__name__, factory)
+}
+
+
 @functools.cache
 def infini_devices() -> list[str]:
     from graphkiln.devices import installed_plugin
