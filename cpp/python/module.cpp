@@ -53,16 +53,20 @@ std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.
 
 Model* compile(const GraphHandle& graph, int threads, bool tuned, const DeviceHandle* device,
                const std::vector<std::string>& disabled, bool lower, const nb::dict& planners,
-               bool mmap) {
+               bool mmap, Precision precision, const nb::dict& layer_precisions) {
   auto backend = device != nullptr ? device->backend
                  : tuned           ? cpu::backend()
                                    : std::make_shared<const Backend>();
   backend = with_own_kernels(std::move(backend), planners);
+  OptimizerOptions options({disabled.begin(), disabled.end()});
+  options.precision = precision;
+  for (const auto [origin, own] : layer_precisions)
+    options.layer_precisions.emplace(view_of(nb::cast<nb::bytes>(origin)),
+                                     nb::cast<Precision>(own));
   Imported taken = graph.take();
   const Interruptible unlocked;
   if (threads <= 0) threads = available_cores();
   const ThreadTeam team(threads);
-  const OptimizerOptions options({disabled.begin(), disabled.end()});
   if (!mmap) own_weights(*taken.graph, taken.signature.defaults);
   if (lower) lower_for(*backend, *taken.graph, tuned);
   return new Model(std::move(taken), backend, threads);
@@ -159,9 +163,14 @@ NB_MODULE(_core, module) {
       .def("operator_types", operator_types, "The nodes that remain after optimization, in order.");
   bind_runs(module, model);
 
+  nb::enum_<Precision>(module, "Precision")
+      .value("AS_FILE", Precision::AsFile)
+      .value("BITS_32", Precision::Bits32)
+      .value("BITS_16", Precision::Bits16)
+      .value("BITS_8", Precision::Bits8);
   module.def("compile", compile, "graph"_a, "threads"_a, "tuned"_a, "device"_a.none(), "disabled"_a,
-             "lower"_a, "planners"_a, "mmap"_a = false,
-             "Makes a model of a graph, which it uses up.");
+             "lower"_a, "planners"_a, "mmap"_a = false, "precision"_a = Precision::AsFile,
+             "layer_precisions"_a = nb::dict(), "Makes a model of a graph, which it uses up.");
   module.def(
       "read_tensor",
       [](const nb::bytes& data) {

@@ -14,7 +14,7 @@ from graphkiln import _core
 from graphkiln._base.files import checked_path
 from graphkiln._base.imports import importing
 from graphkiln._engine.compiler import Compiler
-from graphkiln._engine.options import LoadOptions
+from graphkiln._engine.options import NARROW, LoadOptions, check_precision
 from graphkiln.errors import InputError, ModelError
 from graphkiln.model import Model
 from graphkiln.rewriting import Pass, Rule, builtin_names
@@ -40,6 +40,7 @@ def load(
     disable: Iterable[str] = (),
     check_weights: bool = True,
     mmap: bool = False,
+    precision: str | None = None,
 ) -> Model:
     """Loads an ONNX model, or a .kiln file from `Model.save`.
 
@@ -49,6 +50,9 @@ def load(
 
     `device` is "cpu", "infini:cpu", or an InfiniRT device such as "nvidia" or "ascend:1". A node
     that the device cannot run is an error, unless `fallback` is "cpu"; see `Model.placement`.
+
+    `precision` is the narrowest arithmetic that products may use: "16-bit" and "8-bit" trade
+    accuracy for speed, and "32-bit" never goes below float32. None computes as the file asks.
 
     `memory_limit` is in bytes. A load or run that would allocate more raises `ResourceError`.
 
@@ -64,9 +68,12 @@ def load(
     ):
         raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     check_options(threads, fallback)
+    check_precision(precision)
+    if precision in NARROW and not optimize and device == "cpu":
+        raise InputError(f'precision "{precision}" needs the optimizer, which is switched off')
     options = LoadOptions.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
-    options = options._replace(memory_limit=memory_limit, mmap=bool(mmap))
+    options = options._replace(memory_limit=memory_limit, mmap=bool(mmap), precision=precision)
     with (
         _core.MemoryLimit(int(memory_limit or 0)),
         opened_source(
@@ -139,10 +146,12 @@ def from_graph(
     optimize: bool = True,
     fallback: str | None = None,
     disable: Iterable[str] = (),
+    precision: str | None = None,
 ) -> Model:
     """Like `load`, for a graph built or edited in Python. The graph stays the caller's."""
     options = LoadOptions.checked(threads or 0, optimize, (), (), disable)
-    return Model(Compiler(options, graph.copy().copy), device, _open_device(device, fallback))
+    compiler = Compiler(options._replace(precision=precision), graph.copy().copy)
+    return Model(compiler, device, _open_device(device, fallback))
 
 
 def _open_device(device: str, fallback: str | None) -> _core.Device | None:

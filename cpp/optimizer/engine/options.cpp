@@ -17,6 +17,12 @@ Names& rule_names() {
   return names;
 }
 
+Precision precision_of(const Node& node) {
+  if (current == nullptr) return Precision::AsFile;
+  const auto found = current->layer_precisions.find(node.origin);
+  return found == current->layer_precisions.end() ? current->precision : found->second;
+}
+
 bool is_enabled(std::string_view name) {
   return current == nullptr || !current->disabled.contains(name);
 }

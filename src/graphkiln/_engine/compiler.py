@@ -8,7 +8,7 @@ from graphkiln._base.graphs import all_nodes
 from graphkiln._base.imports import importing
 from graphkiln._base.names import name_of
 from graphkiln._engine import kiln
-from graphkiln._engine.options import CUSTOM_KERNELS, LoadOptions
+from graphkiln._engine.options import CUSTOM_KERNELS, PRECISIONS, LoadOptions
 from graphkiln.errors import InputError
 
 
@@ -42,6 +42,11 @@ class Compiler(NamedTuple):
         file = kiln.KilnFile(source)
         graph = file.graph()
         as_compiled = options.optimize and not (options.rules or options.passes or options.disabled)
+        precision, layers = file.precisions()
+        if options.precision is None:
+            options = options._replace(precision=precision, layer_precisions=layers)
+        elif options.precision != precision or layers:
+            as_compiled = False
         plan = file.plan() if as_compiled and not options.overrides_built_ins else None
         disabled = tuple(dict.fromkeys((*options.disabled, *file.disabled())))
         return Compiler(
@@ -115,4 +120,9 @@ class Compiler(NamedTuple):
             not plan,
             options.planners,
             options.mmap,
+            PRECISIONS[options.precision] if options.precision else _core.Precision.AS_FILE,
+            {
+                origin.encode(errors="surrogateescape"): PRECISIONS[name]
+                for origin, name in options.layer_precisions
+            },
         )

@@ -5,6 +5,7 @@ import zlib
 from typing import NamedTuple
 
 from graphkiln import _core
+from graphkiln._engine.options import PRECISIONS
 from graphkiln.errors import ModelError, UnsupportedError
 
 MAGIC = b"\x89KILN\r\n\x1a"
@@ -83,6 +84,19 @@ class KilnFile:
     def disabled(self) -> list[str]:
         """The rules that were switched off when it was compiled."""
         return self.section("disabled").decode(errors="replace").splitlines()
+
+    def precisions(self) -> tuple[str | None, tuple[tuple[str, str], ...]]:
+        """The precision that it was compiled for, and the layers that have one of their own."""
+        if "widths" not in self._sections:
+            return None, ()
+        precision, *lines = self.section("widths").decode(errors="replace").split("\n")
+        layers = {origin: name for name, _, origin in (line.partition(" ") for line in lines)}
+        if unknown := {precision, *layers.values()} - PRECISIONS.keys():
+            raise UnsupportedError(
+                f"the .kiln file asks for a precision of {min(unknown)[:40]!a}, "
+                "which this release does not have"
+            )
+        return precision, tuple(layers.items())
 
     def _check_total(self, extents: list[Extent]) -> None:
         if sum(extent.length for extent in extents) > self._source.size:

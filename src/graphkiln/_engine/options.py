@@ -21,6 +21,19 @@ class CustomKernels(NamedTuple):
 
 CUSTOM_KERNELS: dict[str, CustomKernels] = {}
 
+PRECISIONS = {
+    "32-bit": _core.Precision.BITS_32,
+    "16-bit": _core.Precision.BITS_16,
+    "8-bit": _core.Precision.BITS_8,
+}
+NARROW = ("16-bit", "8-bit")
+
+
+def check_precision(precision: str | None) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+        choices = ", ".join(f'"{name}"' for name in PRECISIONS)
+        raise InputError(f"precision must be {choices} or None, not {precision!r}")
+
 
 def _check_rule(rule: Rule) -> None:
     """Refuses a pattern that could never match, since nothing else would tell."""
@@ -51,6 +64,8 @@ class LoadOptions(NamedTuple):
     kernels: tuple[tuple[str, CustomKernels], ...] = ()
     memory_limit: int | None = None
     mmap: bool = False
+    precision: str | None = None
+    layer_precisions: tuple[tuple[str, str], ...] = ()  # the exceptions, by the node's origin
 
     @staticmethod
     def checked(

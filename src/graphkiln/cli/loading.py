@@ -6,6 +6,7 @@ from typing import Any
 
 from graphkiln import Model, load
 from graphkiln._engine import hub
+from graphkiln._engine.options import PRECISIONS
 from graphkiln.cli.terminal import note, progress
 
 STRATEGIES = ("tensor", "pipeline")
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP
         help="run the graph as imported, on the portable kernels",
     )
     add_disable_argument(parser)
+    add_precision_argument(parser)
 
 
 def add_model_argument(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
@@ -48,6 +50,14 @@ def add_disable_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_precision_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=list(PRECISIONS),
+        help="the narrowest arithmetic that products may use (default: as the file asks)",
+    )
+
+
 def model_path(arguments: argparse.Namespace) -> Path:
     source: str = arguments.model
     return hub.download(source) if source.startswith("hf://") else Path(source)
@@ -55,7 +65,7 @@ def model_path(arguments: argparse.Namespace) -> Path:
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments that are for `graphkiln.load`."""
-    names = ("device", "threads", "optimize", "fallback", "disable")
+    names = ("device", "threads", "optimize", "fallback", "disable", "precision")
     return {name: getattr(arguments, name) for name in names}
 
 

@@ -67,6 +67,9 @@ def save(path: str | os.PathLike[str], compiler: Compiler, lowered: Graph | None
         graph = Writer(compiler.simplified(), draft.store).write(compiler.description())
         draft.add_section("graph", graph.SerializeToString())
         draft.add_section("disabled", "\n".join(compiler.options.disabled).encode())
+        if precision := compiler.options.precision:
+            layers = (f"{name} {origin}" for origin, name in compiler.options.layer_precisions)
+            draft.add_section("widths", "\n".join([precision, *layers]).encode())
         if compiler.tuning:
             draft.add_section("tuning", compiler.tuning)
         draft.finish()
