@@ -11,6 +11,7 @@ from harness import assert_close, normal
 from language_models import (
     END,
     OTHER_END,
+    PLACES,
     START,
     continuation,
     logits_after,
@@ -107,6 +108,22 @@ def test_a_chat_goes_on_after_ctrl_c(state, has_run, tmp_path, monkeypatch):
         patch.setattr(Session, "run", interrupted)
         next(answer)
     assert "".join(chat.ask("so")) == continuation(prompt_of("hello", start, "so"), 9)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_all_is_read_again_when_the_position_tables_change(optimize, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder, "PIECE", 3)
+    reader = decoder.Decoder(publish(tmp_path, model(switch=8)) / "model.onnx", optimize=optimize)
+
+    def expect(logits, length):
+        assert_close(logits, logits_after([*range(length)], -PLACES if length > 8 else PLACES))
+
+    for length, cached in (7, 0), (8, 7), (9, 0), (14, 9), (11, 10), (5, 0), (20, 0):
+        assert reader.rewind(range(length)) == cached
+        expect(reader.read(range(cached, length)), length)
+    reader.reset()
+    for token in range(11):
+        expect(reader.read([token]), token + 1)
 
 
 def test_only_the_last_logits_are_computed(tmp_path):

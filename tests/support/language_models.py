@@ -37,9 +37,9 @@ def tokenizer():
     return made
 
 
-def logits_after(tokens):
+def logits_after(tokens, places=PLACES):
     """What `model()` computes: letters that depend on every token and position so far."""
-    total = (EMBEDDINGS[tokens] * PLACES[: len(tokens)]).sum(0)
+    total = (EMBEDDINGS[tokens] * places[: len(tokens)]).sum(0)
     return np.sin(total) @ HEAD + LETTERS[0]
 
 
@@ -63,8 +63,12 @@ def model(
     integer="int64",
     length="n",
     successors=LETTERS,
+    switch=None,
 ):
-    """`state` is "cache" for keys that grow, "recurrent" for their sum, or None."""
+    """`state` is "cache" for keys that grow, "recurrent" for their sum, or None.
+
+    Beyond `switch` tokens, the table of positions is another, as with LongRoPE.
+    """
     declared = {
         "attention_mask": f"{integer}[1, total]",
         "position_ids": f"{integer}[1, {length}]",
@@ -76,9 +80,15 @@ def model(
     positions = next((n for n in inputs if "position" in n), "counted")
     past, present = '"past_key_values.0.key"', '"present.0.key"'
     arguments += [f"float[1, 1, {'seen' if state == 'cache' else 1}, {WIDTH}] {past}"] * bool(state)
-    body = f"""
+    body = "table = Identity(places)"
+    if switch:
+        body = f"""total = Size(attention_mask)  most = Constant<value_int = {switch}>()
+            long = Greater(total, most)  table = If(long) <
+                then_branch = t () => (float[?, ?] a) {{ a = Neg(places) }},
+                else_branch = f () => (float[?, ?] b) {{ b = Identity(places) }}>"""
+    body += f"""
         n = Shape<start = 1>(input_ids)  count = Squeeze(n)  counted = Range(zero, count, one)
-        e = Gather(embeddings, input_ids)  p = Gather(places, {positions})
+        e = Gather(embeddings, input_ids)  p = Gather(table, {positions})
         product = Mul(e, p)  key = Unsqueeze(product, second)"""
     if state == "cache":
         body += f" {present} = Concat<axis = 2>({past}, key)  keys = Squeeze({present}, second)"

@@ -37,12 +37,27 @@ def last_logits(graph: Graph) -> None:
         graph.set_outputs(outputs | {"logits": graph.add("Slice", logits, start, end, axis)})
 
 
+def _switching_lengths(graph: Graph) -> list[int]:
+    """Beyond such a length a model takes other rotary tables (LongRoPE), for earlier tokens too."""
+    tests = (node.inputs[0].producer for node in graph.nodes if node.type == "If")
+    bounds = (test.inputs[1].constant for test in tests if test and test.type == "Greater")
+    return [b.item() for b in bounds if b is not None and b.size == 1 and b.dtype.kind == "i"]
+
+
 class Decoder:
     """A causal language model, and the one sequence of tokens that it has read."""
 
     def __init__(self, path: Path, passes: Sequence[Pass] = (), **options: Any) -> None:
-        own = [last_logits] if options.get("optimize", True) else []
+        switches: set[int] = set()
+
+        def note_switches(graph: Graph) -> None:
+            switches.update(length for length in _switching_lengths(graph) if length > 1)
+
+        own = [last_logits, note_switches] if options.get("optimize", True) else []
         self.model = load(path, passes=[*several(passes), *own], **options)
+        if not own:
+            note_switches(self.model._compiler.imported())
+        self._switches = switches
         inputs = self.model.inputs
         if "input_ids" not in inputs or "logits" not in self.model.outputs:
             raise ModelError(
@@ -75,7 +90,8 @@ class Decoder:
         pairs = zip(self.tokens, tokens[:-1], strict=False)
         shared = next((i for i, (a, b) in enumerate(pairs) if a != b), None)
         length = min(len(self.tokens), len(tokens) - 1) if shared is None else shared
-        if length == 0 or (self._step is not None and len(tokens) - length > self._step):
+        is_stale = any(length <= switch < len(self.tokens) for switch in self._switches)
+        if length == 0 or is_stale or not self._can_grow(length, len(tokens)):
             self.reset()
         elif length < len(self.tokens) or not self._is_in_step:
             self._is_in_step = False
@@ -89,17 +105,25 @@ class Decoder:
 
     def read(self, new: Sequence[int]) -> NDArray[np.float32]:
         """Reads more tokens, and returns the logits of the one to follow."""
-        piece = self._piece
-        if self._step is not None:
-            if len(new) > self._step:
-                new = [*self.tokens, *new]
-                self.reset()
-            piece = len(new)
-        for start in range(0, len(new), piece):
-            logits = self._run(new[start : start + piece])
+        total = len(self.tokens) + len(new)
+        if not self._can_grow(len(self.tokens), total):
+            new = [*self.tokens, *new]
+            self.reset()
+        # The first piece must take the same branches as the last.
+        passed = [switch + 1 for switch in self._switches if len(self.tokens) <= switch < total]
+        first = max([self._piece, *passed]) if self._step is None else len(new)
+        logits = self._run(new[:first])
+        for start in range(first, len(new), self._piece):
+            logits = self._run(new[start : start + self._piece])
         if logits.ndim == 0 or logits.size == 0:
             raise ModelError(f"the model gives logits of shape {logits.shape}")
         return np.asarray(logits.reshape(-1, logits.shape[-1])[-1], np.float32)
+
+    def _can_grow(self, length: int, total: int) -> bool:
+        """Whether a cache of `length` tokens serves a sequence of `total`."""
+        if self._step is not None and total - length > self._step:
+            return False
+        return not any(length <= switch < total for switch in self._switches)
 
     def _run(self, new: Sequence[int]) -> NDArray[Any]:
         feeds = {}
