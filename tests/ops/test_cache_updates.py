@@ -15,6 +15,11 @@ TYPES = {"float": np.float32, "float16": np.float16, "int8": np.int8, "uint8": n
 both_ways = pytest.mark.parametrize("optimize", [False, True])
 
 
+@pytest.fixture(autouse=True)
+def guarded_buffers(monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CHECK_MEMORY", "1")
+
+
 def group_query(options="", rest="", inputs="", dtype="float", stored=None, **weights):
     """As the builder declares it. `rest` are the inputs after the tables of angles."""
     cache = f"{stored or dtype}[?, {SHARED}, {{}}_length, kv_cache_dim] {{}}"
@@ -257,6 +262,35 @@ def test_a_step_writes_only_its_own_positions(dtype, options):
         sizes = [size for _, kernel, _, _, size, *_ in profile if kernel == "append"]
         assert len(sizes) == 2
         assert max(sizes) < 3 * feeds["k"].nbytes
+
+
+def test_layers_share_their_positions_and_angles():
+    layers = "".join(
+        f"""qkv{i} = MatMul(x{i}, w)
+        x{i + 1}, keys{i}, values{i} = com.microsoft.GroupQueryAttention
+            <num_heads=2, kv_num_heads={SHARED}, do_rotary=1>
+            (qkv{i}, "", "", past_key, past_value, last, total, cos, sin)
+        """
+        for i in range(3)
+    )
+    pasts = ", ".join(f"float[?, {SHARED}, ?, ?] {name}" for name in CACHES)
+    model = parse(
+        f"g (float[?, ?, 32] x0, int32[?] last, int32 total, {pasts}) => (x3) {{ {layers} }}",
+        w=normal(32, 96) / 6,
+        cos=np.cos(normal(9, 8)),
+        sin=np.sin(normal(9, 8)),
+    )
+    feeds = {"x0": normal(1, 3, 32), "last": np.int32([2]), "total": np.array(3, np.int32)}
+    assert check(model, feeds | zeros(0)).count("Gather") == 2
+
+
+def test_a_saved_model_keeps_its_caches(tmp_path):
+    model = graphkiln.load(group_query(SLIDING))
+    model.save(tmp_path / "m.kiln")
+    sessions = model.session(), graphkiln.load(tmp_path / "m.kiln").session()
+    for feeds in steps([3, 1, 30, 1]):
+        assert_close(*(session.run(feeds)["y"] for session in sessions), 0)
+    assert sessions[1].length == 35
 
 
 WINDOW = "start, end, axis"

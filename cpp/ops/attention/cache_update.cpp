@@ -37,16 +37,14 @@ Dims shape_of_cache(Inference& rule, size_t axis) {
   added[axis] = rule.shape(Added, shape.size())[axis];
   expect_shape(rule, Added, added);
   for (size_t i = 0; i < shape.size(); ++i) {
-    if (i != axis) shape[i] = unify(shape[i], rule.shape(Added)[i], "sizes");
+    if (i != axis) shape[i] = unify(rule.shape(Added)[i], shape[i], "sizes");
   }
   return shape;
 }
 
 size_t check_operands(Inference& rule) {
   rule.expect_same_types(Past, Added);
-  for (size_t input = Starts; input < rule.input_count(); ++input) {
-    if (rule.has(input)) rule.expect(input, Integers);
-  }
+  if (rule.has(Starts)) rule.expect(Starts, Integers);
   is_circular(rule.node);
   const size_t axis = Update::axis_of(rule.node, rule.rank(Past));
   require(axis > 0, "its axis cannot be the batch");
@@ -75,6 +73,8 @@ void infer_update(Inference& rule) {
   const int64_t window = window_of(rule.node);
   require(rule.has(Ends) == (window > 0) && rule.output_count() == (window > 0 ? 3 : 1),
           "its inputs and outputs do not suit its window");
+  for (size_t input = Starts; input < rule.input_count(); ++input)
+    require(!rule.has(input) || rule.dtype(input) == DType::Int64, "its positions must be int64");
   rule.set_type(First, DType::Int64);
   const size_t axis = check_operands(rule);
   Dims shape = shape_of_cache(rule, axis);
@@ -99,12 +99,12 @@ void run_update(Call& call) {
   Layout place = present.layout();
   place.shape = past.shape;
   StridedCopy(past.dtype, past.layout(), place)(past.data, present.data);
+  const Ints starts = call.has(Starts) ? call.in(Starts).to_ints() : Ints{0};
   const Update update(call.node, past.dtype, past.shape[Update::axis_of(call.node, past.rank())],
-                      present.layout(), call.in(Added).layout());
-  Update::Operands operands{present.data, call.in(Added).data,
-                            call.has(Starts) ? call.in(Starts).to_ints() : Ints{0}};
+                      present.layout(), call.in(Added).layout(), starts.size() > 1);
+  Update::Operands operands{present.data, call.in(Added).data, starts.data()};
   if (update.slides()) {
-    operands.ends = call.in(Ends).to_ints();
+    operands.ends = call.in(Ends).as<int64_t>();
     operands.visible = call.out(Visible).data;
     operands.first = call.out(First).as<int64_t>();
   }
@@ -130,7 +130,7 @@ void decompose_window(Builder& b, Value* starts, Value* total, int64_t window) {
     return compute(b, "Mul", compute(b, "Div", rounded, stride), stride);
   };
   Value* old_first = first_held(starts);
-  Value* new_first = first_held(b.cast(b.in(Ends), DType::Int64));
+  Value* new_first = first_held(b.in(Ends));
   Value* both = compute(b, "Add", size, steps);
   Value* staged = b.op("TensorScatter", {pad_to(b, past, 2, both, 0), b.in(Added),
                                          compute(b, "Sub", starts, old_first)});
@@ -149,8 +149,8 @@ void decompose_window(Builder& b, Value* starts, Value* total, int64_t window) {
 
 void decompose(Builder& b) {
   Value* past = b.in(Past);
-  Value* total = b.cast(b.in(Total), DType::Int64);
-  Value* starts = b.op("Expand", {b.cast(b.in(Starts), DType::Int64), length(b, past, 0)});
+  Value* total = b.in(Total);
+  Value* starts = b.op("Expand", {b.in(Starts), length(b, past, 0)});
   if (const int64_t window = window_of(b.node)) return decompose_window(b, starts, total, window);
   const auto axis = static_cast<int64_t>(Update::axis_of(b.node, rank_of(past)));
   b.replace(b.op("TensorScatter", {pad_to(b, past, axis, total, 0), b.in(Added), starts},
@@ -225,7 +225,8 @@ size_t Update::axis_of(const Node& node, size_t rank) {
   return normalize_axis(node.attributes.integer("axis", -2), rank);
 }
 
-Update::Update(const Node& node, DType dtype, int64_t held, Layout cache, Layout added)
+Update::Update(const Node& node, DType dtype, int64_t held, Layout cache, Layout added,
+               bool starts_per_entry)
     : dtype_(dtype),
       cache_(std::move(cache)),
       added_(std::move(added)),
@@ -235,7 +236,9 @@ Update::Update(const Node& node, DType dtype, int64_t held, Layout cache, Layout
       steps_(added_.shape[axis_]),
       width_(AxisSplit(cache_.shape, axis_).inner),
       window_(window_of(node)),
-      circular_(is_circular(node)) {}
+      lanes_(AxisSplit(cache_.shape, axis_).outer),
+      circular_(is_circular(node)),
+      starts_per_entry_(starts_per_entry) {}
 
 // The oldest position that a window's cache holds after `total` have been added.
 int64_t Update::first_held(int64_t total) const {
@@ -251,7 +254,7 @@ void Update::write(const Lane& lane, int64_t start) const {
     lane.clear(lane.rows(held_, length_ - held_), length_ - held_);
   const int64_t ahead = std::min(steps_, length_ - start);
   lane.copy_added(0, ahead, lane.rows(start, ahead));
-  lane.copy_added(ahead, steps_ - ahead, lane.rows(0, steps_ - ahead));
+  if (ahead < steps_) lane.copy_added(ahead, steps_ - ahead, lane.rows(0, steps_ - ahead));
 }
 
 // Returns the position with which `Visible` starts.
@@ -277,13 +280,13 @@ int64_t Update::slide(const Lane& lane, int64_t start, int64_t end, std::byte* v
 }
 
 void Update::operator()(const Operands& operands, Overwrite overwrite) const {
-  const int64_t lanes = AxisSplit(cache_.shape, axis_).outer;
   if (slides()) std::fill_n(operands.first, cache_.shape[0], 0);
-  for (int64_t i = 0; i < lanes; ++i) {
-    check_cancelled_before(lanes * steps_);
+  for (int64_t i = 0; i < lanes_; ++i) {
+    check_cancelled_before(lanes_ * steps_);
     const Lane lane(*this, operands, i, overwrite);
-    const int64_t entry = i / (lanes / cache_.shape[0]);
-    const int64_t start = operands.starts[operands.starts.size() > 1 ? entry : 0];
+    const int64_t entry = i / (lanes_ / cache_.shape[0]);
+    const int64_t start =
+        operands.starts != nullptr ? operands.starts[starts_per_entry_ ? entry : 0] : 0;
     if (!slides()) {
       write(lane, start);
       continue;

@@ -31,7 +31,8 @@ class Update {
   struct Operands {
     void* cache;  // it starts with the past
     const void* added;
-    Ints starts, ends;
+    const int64_t* starts;  // null stands for zero
+    const int64_t* ends = nullptr;
     void* visible = nullptr;  // dense; needed only if `stages`
     int64_t* first = nullptr;
   };
@@ -41,7 +42,8 @@ class Update {
   static size_t axis_of(const Node& node, size_t rank);
 
   // `held` is the length of the past, and `cache` the layout of the result.
-  Update(const Node& node, DType dtype, int64_t held, Layout cache, Layout added);
+  Update(const Node& node, DType dtype, int64_t held, Layout cache, Layout added,
+         bool starts_per_entry);
 
   bool slides() const { return window_ > 0; }
   // Whether `Visible` is a tensor of its own, since one step may drop what it still has to read.
@@ -59,7 +61,8 @@ class Update {
   Layout cache_, added_;
   size_t axis_;
   int64_t held_, length_, steps_, width_, window_;
-  bool circular_;
+  int64_t lanes_;
+  bool circular_, starts_per_entry_;
 };
 
 }  // namespace graphkiln::caches

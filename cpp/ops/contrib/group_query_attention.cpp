@@ -1,5 +1,7 @@
 // The attention operator that onnxruntime-genai's model builder emits.
 
+#include <algorithm>
+
 #include "ops/attention/cache_update.h"
 #include "ops/attention/dot_product.h"
 #include "ops/core/op.h"
@@ -37,7 +39,7 @@ struct Operands {
 
 // Each batch entry has lengths of its own. `total` is at least the longest.
 struct Lengths {
-  Value *past, *present, *total;
+  Value *past, *present, *total, *queries;
 };
 
 // How a cache stores keys or values: as they are, or as multiples of a scale in 8 or 4 bits.
@@ -104,18 +106,32 @@ Operands split_operands(Builder& b) {
   return {parts[0], parts[1], parts[2]};
 }
 
+// A size of `x`, taken from an input of the graph if one has it. Then all layers compute their
+// lengths and angles from the same values, and so only once.
+Value* common_length(Builder& b, Value* x, int64_t axis) {
+  const Dim& size = Builder::shape(x)[axis];
+  for (Value* input : b.graph.inputs) {
+    if (size.is_constant() || !input->fact.shape) continue;
+    const Dims& shape = *input->fact.shape;
+    if (const auto found = std::ranges::find(shape, size); found != shape.end())
+      return length(b, input, found - shape.begin());
+  }
+  return length(b, x, axis);
+}
+
 Lengths lengths_of(Builder& b, Value* q) {
   const auto vector = [&](Input input, Size size) {
     require(b.in(input) != nullptr, "its input ", int{input}, " is missing");
     return reshape(b, b.cast(b.in(input), DType::Int64), {size});
   };
-  Value* batch = length(b, q, 0);
+  Value* batch = common_length(b, q, 0);
+  Value* queries = common_length(b, q, 2);
   Value* present = compute(b, "Add", vector(LastPositions, batch), 1);
   // A first prompt may be padded on the right, and so be longer than its length.
   Value* past = b.in(QueryLengths) != nullptr
                     ? compute(b, "Sub", present, vector(QueryLengths, batch))
-                    : compute(b, "Max", compute(b, "Sub", present, length(b, q, 2)), 0);
-  return {past, present, vector(TotalLength, 1)};
+                    : compute(b, "Max", compute(b, "Sub", present, queries), 0);
+  return {past, present, vector(TotalLength, 1), queries};
 }
 
 Value* normalized(Builder& b, Value* x, Input weight, std::string_view epsilon) {
@@ -125,14 +141,16 @@ Value* normalized(Builder& b, Value* x, Input weight, std::string_view epsilon) 
               {{"epsilon", b.attributes.real(epsilon, shared)}});
 }
 
-Value* positions_of(Builder& b, Value* q, const Lengths& lengths) {
+Value* positions_of(Builder& b, const Lengths& lengths) {
+  const auto from = [&](Value* first) {
+    return compute(b, "Add", unsqueeze(b, first, {1}), count_up(b, lengths.queries));
+  };
   Value* given = b.in(Positions);
-  if (given == nullptr) return heads::positions_from(b, q, lengths.past);
+  if (given == nullptr) return from(lengths.past);
   if (b.in(QueryLengths) != nullptr) return given;
   // In a first prompt only the first position is read, and the others follow from it.
   Value* first = slice(b, reshape(b, given, {-1}), 0, 0, 1);
-  return b.op("Where", {compute(b, "Equal", lengths.total, length(b, q, 2)),
-                        heads::positions_from(b, q, first), given});
+  return b.op("Where", {compute(b, "Equal", lengths.total, lengths.queries), from(first), given});
 }
 
 // A layer that shares the cache of another brings no keys of its own.
@@ -140,7 +158,7 @@ bool may_lack_keys(const Operands& x) { return Builder::shape(x.k)[2] != Builder
 
 void rotate(Builder& b, Operands& x, const Lengths& lengths) {
   const bool interleaved = b.attributes.flag("rotary_interleaved");
-  Value* positions = positions_of(b, x.q, lengths);
+  Value* positions = positions_of(b, lengths);
   Value* of_keys = may_lack_keys(x) ? slice(b, positions, 1, 0, length(b, x.k, 2)) : positions;
   x.q = heads::rotate_at(b, x.q, positions, b.in(Cos), b.in(Sin), interleaved);
   x.k = heads::rotate_at(b, x.k, of_keys, b.in(Cos), b.in(Sin), interleaved);

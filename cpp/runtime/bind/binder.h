@@ -132,6 +132,7 @@ class Binder {
   void bind_portable();
   View place_in_concat(size_t index, const Ints& order, bool spaced);
   View extended_state(size_t axis);
+  View unmoved_past(const View& extended, size_t axis);
   void keep_capacity(const View& whole, const View& window);
   bool bind_concat();
   bool bind_cache_update();

@@ -54,23 +54,40 @@ View Binder::place_in_concat(size_t index, const Ints& order, bool spaced) {
   return whole.with(std::move(part));
 }
 
-// The state with its new length, in the same memory if that has capacity.
+// The state with its new length, in the same memory if that has capacity. Either way it has a
+// buffer of its own, so that a `Rebinder` follows it when it moves.
 View Binder::extended_state(size_t axis) {
   const Shape shape = output_shape();
   const View past = input(0);
+  const Buffer& source = segment_.buffers[past.buffer];
+  const int slot = source.home == Buffer::Home::Slot ? source.slot : -1;
   Capacity capacity = state(entry_->inputs[0]).capacity;
-  const bool has_room = capacity.empty()
-                            ? shape == past.shape && schedule_.consumed.contains(entry_->inputs[0])
-                            : capacity.shape[axis] - capacity.dropped >= shape[axis];
-  const bool fits = has_room && segment_.buffers[past.buffer].home == Buffer::Home::Slot;
+  const bool fits =
+      slot >= 0 && (capacity.empty() ? shape == past.shape && schedule_.consumed.contains(slot)
+                                     : capacity.shape[axis] - capacity.dropped >= shape[axis]);
   if (!fits) {
     capacity = {shape};
     capacity.shape[axis] = checked_add(shape[axis], std::max(shape[axis] / 2, kLeastSpare));
   }
-  View result = fits ? past : temporary(past.dtype, capacity.shape);
+  View result = temporary(past.dtype, fits ? shape : capacity.shape);
+  Buffer& buffer = segment_.buffers[result.buffer];
+  buffer.home = fits ? Buffer::Home::Slot : Buffer::Home::Heap;
+  buffer.slot = slot;
+  buffer.value = entry_->outputs[0];
   result.shape = shape;
+  if (fits) {
+    result.strides = past.strides;
+    result.start = past.start;
+  }
   state(entry_->outputs[0]).capacity = std::move(capacity);
   return result;
+}
+
+// What is still to be copied of the past, to the result of `extended_state`.
+View Binder::unmoved_past(const View& extended, size_t axis) {
+  View past = input(0);
+  if (segment_.buffers[extended.buffer].home == Buffer::Home::Slot) past.shape[axis] = 0;
+  return past;
 }
 
 // A window on the latest positions of a cache goes on growing where the cache would.
@@ -90,7 +107,7 @@ void Binder::keep_capacity(const View& whole, const View& window) {
 bool Binder::bind_cache_update() {
   using namespace caches;
   if (!is_update(node()) || !backend_.concatenates_in_place() || !is_plain(out().dtype) ||
-      product(*out().shape) == 0)
+      product(*out().shape) == 0 || (has(Starts) && in(Starts).dtype != DType::Int64))
     return false;
   const View past = input(Past);
   View added = input(Added);
@@ -102,38 +119,33 @@ bool Binder::bind_cache_update() {
   const size_t axis = Update::axis_of(node(), past.rank());
   const View cache = extended_state(axis);
   set_output(Present, cache);
-  if (cache.buffer != past.buffer && past.count() > 0)
-    copy(past, cache.with({past.shape, cache.strides}));
+  const View moving = unmoved_past(cache, axis);
   if (!is_dense_after(added, axis)) added = dense_input(Added);
-  Update update(node(), cache.dtype, past.shape[axis], cache, added);
-
-  const auto positions = [&](Operand operand) {
-    return has(operand) ? dense_input(operand) : View{};
-  };
-  const View starts = positions(Starts);
-  const View ends = positions(Ends);
+  const View starts = has(Starts) ? dense_input(Starts) : View{};
+  const View ends = has(Ends) ? dense_input(Ends) : View{};
+  Update update(node(), cache.dtype, past.shape[axis], cache, added, starts && starts.count() > 1);
   // A profile counts the bytes of the positions that are written, and not of the whole cache.
   Launch launch{.kernel = "append",
-                .reads = {added, starts, ends},
+                .reads = {added, starts, ends, moving},
                 .writes = {cache.with({added.shape, cache.strides}), View{}, View{}}};
   if (update.slides()) {
     set_output(Visible, cache);
     if (update.stages()) launch.writes[Visible] = output(Visible);
     launch.writes[First] = output(First);
   }
-  const bool overwrites = cache.buffer == past.buffer;
-  launch.run = [update = std::move(update), starts, ends, overwrites](const Frame& frame) {
-    const auto ints = [&](const View& view, size_t operand) {
-      return Tensor{view.dtype, view.shape, frame.operands[operand]}.to_ints();
-    };
-    update({.cache = frame.operands[3],
+  std::optional<StridedCopy> move;
+  if (moving.count() > 0) move.emplace(cache.dtype, moving, Layout{moving.shape, cache.strides});
+  launch.run = [update = std::move(update), move = std::move(move)](const Frame& frame) {
+    if (move) (*move)(frame.operands[3], frame.operands[4]);
+    update({.cache = frame.operands[4],
             .added = frame.operands[0],
-            .starts = starts ? ints(starts, 1) : Ints{0},
-            .ends = ends ? ints(ends, 2) : Ints{},
-            .visible = frame.operands[4],
-            .first = frame.at<int64_t>(5)},
+            .starts = frame.at<int64_t>(1),
+            .ends = frame.at<int64_t>(2),
+            .visible = frame.operands[5],
+            .first = frame.at<int64_t>(6)},
            [&](std::byte* place, size_t bytes) {
-             if (overwrites) frame.undo->save(place, bytes);
+             // Memory that the cache has just moved to does not outlast a failed run.
+             if (!move) frame.undo->save(place, bytes);
            });
   };
   emit(std::move(launch));
@@ -166,10 +178,11 @@ bool Binder::bind_concat() {
   Launch launch{.kernel = entry_->in_place ? "append" : "concat"};
   std::vector<StridedCopy> copies;
   int64_t offset = 0;
-  for (const View& part : parts) {
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const View part = entry_->in_place && i == 0 ? unmoved_past(whole, axis) : parts[i];
     const View place = whole.with({part.shape, whole.strides, offset});
-    offset += part.shape[axis] * whole.strides[axis];
-    if (part.count() == 0 || same_elements(part, place)) continue;
+    offset += parts[i].shape[axis] * whole.strides[axis];
+    if (!entry_->in_place && (part.count() == 0 || same_elements(part, place))) continue;
     copies.emplace_back(part.dtype, part, place);
     launch.reads.push_back(part);
     launch.writes.push_back(place);

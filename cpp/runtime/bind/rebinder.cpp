@@ -234,6 +234,8 @@ void Rebinder::copy_twin(size_t from, size_t to) {
     const Buffer& source = buffers[binder_.buffers_of(from)[i]];
     Buffer& target = buffers[made[i]];
     target.count = source.count;
+    if ((source.slot < 0) != (target.slot < 0)) throw Binder::Diverged{};
+    if (source.slot >= 0) target.home = source.home;  // whether a cache stays where it is
     if (source.home == Buffer::Home::Constant) target.constant = source.constant;
   }
   resize_buffers(to);

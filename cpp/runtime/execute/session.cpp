@@ -73,10 +73,10 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
     const Schedule::State& state = schedule.state[i];
     const bool goes_on = state_[state.input].tensor && !is_fed[state.input];
     lengths[i] = positions_seen(state, results, goes_on ? std::optional(lengths[i]) : std::nullopt);
-    const Slot& result = results[state.output];
-    next[state.input] = {result.tensor.retained(), false, result.capacity};
+    Slot& slot = next[state.input] = std::exchange(results[state.output], {});
+    slot.known = false;
+    if (!slot.tensor.owner) slot.tensor = slot.tensor.clone();
   }
-  for (const Schedule::State& state : schedule.state) results[state.output] = {};
   results.resize(model_.signature().outputs.size());
   std::vector<Tensor> outputs = handed_over(std::move(results));
   undo.commit();

@@ -53,6 +53,6 @@ class Executable:
         values = in_order("input", feeds, self.inputs)
         for place, name, dtype, is_sequence in self._typed:
             value = values[place]
-            if type(value) is not np.ndarray or value.dtype is not dtype:
+            if value is not None and (type(value) is not np.ndarray or value.dtype is not dtype):
                 values[place] = conformed(name, value, dtype, is_sequence)
         return values
