@@ -20,6 +20,17 @@ constexpr int64_t kNewestMlOpset = 5;
 constexpr size_t kDeepestNesting = 128, kSpareNodes = 500'000, kNodesPerNode = 8;
 constexpr size_t kSpareBytes = 128 << 20, kBytesPerByte = 64, kBytesPerOperand = 64;
 
+// Whether a name from a .kiln file is fit for messages as it is. It may hold several quoted names.
+bool can_be_origin(std::string_view name) {
+  constexpr size_t longest = 2000, piece = 100;
+  if (name.size() > longest) return false;
+  for (size_t start = 0; start < name.size(); start += piece) {
+    const std::string_view part = name.substr(start, piece + 1);  // `quote` cuts longer ones
+    if (quote(part) != cat("\"", part, "\"")) return false;
+  }
+  return true;
+}
+
 // A fault of the whole model, which no enclosing body may put off until it runs.
 struct Refusal {
   std::string message;
@@ -231,8 +242,7 @@ class Importer {
     const Caller& caller = scope.caller;
     std::string origin =
         caller.origin.empty() ? describe(proto) : cat(describe(proto), " in ", caller.origin);
-    if (dialect_ != Dialect::Standard && quote(proto.name) == cat("\"", proto.name, "\""))
-      origin = proto.name;
+    if (dialect_ != Dialect::Standard && can_be_origin(proto.name)) origin = proto.name;
     try {
       Site site{proto, scope,  arguments_of(proto, caller),
                 {},    origin, version_of(proto.domain, &caller)};

@@ -16,7 +16,7 @@ from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.loading import load
 from graphkiln.model import Model
 
-_LOAD_OPTIONS = ("threads", "optimize")
+_LOAD_OPTIONS = ("threads", "optimize", "precision")
 
 
 class PreparedModel(base.BackendRep):

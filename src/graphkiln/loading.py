@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import functools
+import io
 import os
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -14,7 +15,7 @@ from graphkiln import _core
 from graphkiln._base.files import checked_path
 from graphkiln._base.imports import importing
 from graphkiln._engine.compiler import Compiler
-from graphkiln._engine.options import NARROW, LoadOptions, check_precision
+from graphkiln._engine.options import LoadOptions, check_precision
 from graphkiln.errors import InputError, ModelError
 from graphkiln.model import Model
 from graphkiln.rewriting import Pass, Rule, builtin_names
@@ -68,9 +69,7 @@ def load(
     ):
         raise InputError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     check_options(threads, fallback)
-    check_precision(precision)
-    if precision in NARROW and not optimize and device == "cpu":
-        raise InputError(f'precision "{precision}" needs the optimizer, which is switched off')
+    check_precision(precision, optimize, device)
     options = LoadOptions.checked(int(threads or 0), bool(optimize), rules, passes, disable)
     opened = _open_device(device, fallback)
     options = options._replace(memory_limit=memory_limit, mmap=bool(mmap), precision=precision)
@@ -91,9 +90,21 @@ def _pickled(model: Model) -> tuple[Any, ...]:
     options = model._compiler.options
     fallback = "cpu" if any(place.reason for place in model.placement) else None
     disable = [name for name in builtin_names() if name in options.disabled]
-    reload = functools.partial(load, memory_limit=options.memory_limit, disable=disable)
-    graph = model.to_onnx().SerializeToString()
-    return reload, (graph, model._device, options.threads or None, options.optimize, fallback)
+    reload = functools.partial(
+        load, memory_limit=options.memory_limit, disable=disable, precision=options.precision
+    )
+    with importing:
+        from graphkiln.export import kiln
+
+    file = io.BytesIO()
+    kiln.write(file, model._compiler, None)
+    return reload, (
+        file.getvalue(),
+        model._device,
+        options.threads or None,
+        options.optimize,
+        fallback,
+    )
 
 
 copyreg.pickle(Model, _pickled)

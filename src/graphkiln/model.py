@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln import _core
 from graphkiln._base import convert
+from graphkiln._base.files import replacing
 from graphkiln._base.imports import importing
 from graphkiln._base.names import check_known, in_order, quoted, several
 from graphkiln._engine import guards
@@ -61,6 +62,16 @@ class Model:
         """Where each node of the optimized graph runs. Empty for a model loaded on "cpu"."""
         nodes = self._opened.placements() if self._opened else []
         return [Placement(node, "cpu" if why else self._device, why) for node, why in nodes]
+
+    @property
+    def precision(self) -> str | None:
+        """As given to `load`, or else as the .kiln file has it. None is as the model asks."""
+        return self._compiler.options.precision
+
+    @property
+    def layer_precisions(self) -> dict[str, str]:
+        """The nodes that `graphkiln.precision.limit_error` has kept wider than `precision`."""
+        return dict(self._compiler.options.layer_precisions)
 
     def run(
         self,
@@ -145,7 +156,8 @@ class Model:
 
         options = self._compiler.options
         has_plan = options.optimize and self._opened is None and not options.overrides_built_ins
-        kiln.save(path, self._compiler, self._core.graph() if has_plan else None)
+        with replacing(path) as file:
+            kiln.write(file, self._compiler, self._core.graph() if has_plan else None)
 
     def to_onnx(self, path: str | os.PathLike[str] | None = None) -> "onnx.ModelProto":
         """The simplified graph as standard ONNX, which is also written to `path` if that is given.
@@ -158,4 +170,5 @@ class Model:
         return standard.export(self._compiler.standard(), self._compiler.description(), path)
 
     def __repr__(self) -> str:
-        return f"<graphkiln.Model {list(self.inputs)} -> {list(self.outputs)}>"
+        precision = f", {self.precision}" if self.precision else ""
+        return f"<graphkiln.Model {list(self.inputs)} -> {list(self.outputs)}{precision}>"

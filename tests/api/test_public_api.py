@@ -10,7 +10,7 @@ from graphkiln import cli
 from graphkiln.toolchain.options import OPTIONS
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ("", ".custom", ".rewriting", ".search", ".distributed", ".generation")
+MODULES = ("", ".custom", ".rewriting", ".search", ".distributed", ".generation", ".precision")
 # What is public without being in the `__all__` of those.
 FURTHER = {
     ".backend": "is_compatible prepare run_model run_node supports_device",

@@ -216,7 +216,8 @@ def test_a_stored_graph_keeps_old_attributes_and_loses_strays(tmp_path):
         graph.replace(graph.outputs[1], graph.add("Neg", graph.inputs[1], program=[7]))
 
     compiler = graphkiln.load(model, passes=[add_stray])._compiler
-    kiln.save(tmp_path / "m.kiln", compiler, None)
+    with (tmp_path / "m.kiln").open("wb") as file:
+        kiln.write(file, compiler, None)
     assert b"program" in (tmp_path / "m.kiln").read_bytes()
     stored = graphkiln.load(tmp_path / "m.kiln")
     assert not any("program" in node.attributes for node in stored._compiler.imported().nodes)

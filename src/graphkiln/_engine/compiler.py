@@ -43,10 +43,10 @@ class Compiler(NamedTuple):
         graph = file.graph()
         as_compiled = options.optimize and not (options.rules or options.passes or options.disabled)
         precision, layers = file.precisions()
-        if options.precision is None:
-            options = options._replace(precision=precision, layer_precisions=layers)
-        elif options.precision != precision or layers:
+        if options.precision not in (None, precision):
             as_compiled = False
+        elif options.optimize:
+            options = options._replace(precision=precision, layer_precisions=layers)
         plan = file.plan() if as_compiled and not options.overrides_built_ins else None
         disabled = tuple(dict.fromkeys((*options.disabled, *file.disabled())))
         return Compiler(

@@ -29,10 +29,12 @@ PRECISIONS = {
 NARROW = ("16-bit", "8-bit")
 
 
-def check_precision(precision: str | None) -> None:
+def check_precision(precision: str | None, optimize: bool = True, device: str = "cpu") -> None:
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
         choices = ", ".join(f'"{name}"' for name in PRECISIONS)
         raise InputError(f"precision must be {choices} or None, not {precision!r}")
+    if precision in NARROW and not optimize and device == "cpu":
+        raise InputError(f'precision "{precision}" needs the optimizer, which is switched off')
 
 
 def _check_rule(rule: Rule) -> None:

@@ -8,6 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SMALLEST_SCALE = 0.01
+TOLERANCE = 2e-4
+_NARROW_TOLERANCES: dict[str | None, float] = {"16-bit": 5e-3, "8-bit": 0.2}
+
+
+def tolerance_for(precision: str | None) -> float:
+    """The largest error that counts as right, unless the user says."""
+    return _NARROW_TOLERANCES.get(precision, TOLERANCE)
 
 
 class _MismatchError(Exception):

@@ -32,7 +32,7 @@ class Method:
     # For each engine. It decides the number of rounds, within those bounds.
     budget_seconds: float = 5
     turn_seconds: float = 0.02
-    tolerance: float = 2e-4
+    tolerance: float = accuracy.TOLERANCE
     # Replaces the tolerance, for quantized models.
     min_cosine: float | None = None
     # Further arguments of graphkiln.load.

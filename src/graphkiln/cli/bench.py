@@ -61,23 +61,20 @@ def add_method_arguments(parser: argparse.ArgumentParser, peers: Sequence[str] =
         metavar="N",
         help=f"times that each engine starts anew (default: {Method.starts})",
     )
-    parser.add_argument(
-        "--tolerance",
-        type=loading.tolerance,
-        default=Method.tolerance,
-        help="the largest error that counts as right (default: %(default)s)",
-    )
+    loading.add_tolerance_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
-def method_from(arguments: argparse.Namespace, threads: int, **more: Any) -> Method:
+def method_from(
+    arguments: argparse.Namespace, threads: int, precision: str | None = None, **more: Any
+) -> Method:
     """The method that those arguments ask for."""
     return Method(
         threads,
         starts=arguments.starts or min(Method.starts, arguments.rounds or Method.starts),
         fewest_rounds=arguments.rounds or Method.fewest_rounds,
         most_rounds=arguments.rounds or Method.most_rounds,
-        tolerance=arguments.tolerance,
+        tolerance=loading.chosen_tolerance(arguments, precision),
         **more,
     )
 
@@ -162,10 +159,13 @@ def conclude(comparisons: Mapping[str, Comparison]) -> int:
 def main(arguments: argparse.Namespace) -> int:
     model = loading.load_model(arguments)
     inputs, threads = feeds.gather(model.inputs, arguments), model._core.threads()
+    precision = model.precision
     del model  # Each engine loads it in a process of its own.
     path = loading.model_path(arguments)
     options = {name: getattr(arguments, name) for name in _LOAD_OPTIONS}
-    method = method_from(arguments, threads, options=options)
+    if arguments.precision:  # Another build may be too old to take the option.
+        options["precision"] = arguments.precision
+    method = method_from(arguments, threads, precision, options=options)
     with progress("Starting", animate=False) as show:
         comparison = compare(path, inputs, arguments.against, method, show)
     if arguments.json:

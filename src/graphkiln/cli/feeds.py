@@ -55,7 +55,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def gather(specs: Specs, arguments: argparse.Namespace) -> dict[str, Any]:
     """A value for every input that needs one. Says on stderr which were generated."""
-    feeds: dict[str, Any] = _read(specs, arguments.input)
+    given = [pair for word in arguments.input for pair in _arrays(word)]
+    return _completed(specs, _assigned(specs, given), arguments)
+
+
+def samples(specs: Specs, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """Like `gather`, for several runs.
+
+    An input that is given again starts the next sample. Arrays with one more axis than their inputs
+    hold a sample at each index of the first.
+    """
+    sets: list[dict[str, Array]] = []
+    for run in _runs(specs, arguments.input):
+        feeds = _assigned(specs, run)
+        stacked = {name: array for name, array in feeds.items() if _is_stack(array, specs[name])}
+        counts = {len(array) for array in stacked.values()}
+        if len(counts) > 1 or 0 in counts:
+            held = ", ".join(f'"{name}" has {len(array)}' for name, array in stacked.items())
+            raise InputError(
+                f"the inputs need the same number of samples, and one at least: {held}"
+            )
+        for index in range(max(counts, default=1)):
+            sets.append(feeds | {name: array[index, ...] for name, array in stacked.items()})
+    return [_completed(specs, feeds, arguments) for feeds in sets]
+
+
+def _is_stack(array: Array, spec: ValueSpec) -> bool:
+    return spec.kind == "tensor" and spec.shape is not None and array.ndim == len(spec.shape) + 1
+
+
+def _runs(specs: Specs, words: Iterable[str]) -> list[list[tuple[str, Array]]]:
+    runs: list[list[tuple[str, Array]]] = [[]]
+    for word in words:
+        given, names = _arrays(word), [name for name, _ in runs[-1]]
+        if len(names) >= len(specs) or any(name and name in names for name, _ in given):
+            runs.append([])
+        runs[-1] += given
+    return runs
+
+
+def _completed(
+    specs: Specs, feeds: dict[str, Any], arguments: argparse.Namespace
+) -> dict[str, Any]:
     shapes = dict(arguments.shape)
     check_known("input", shapes, specs)
     known_shapes = shapes | {name: array.shape for name, array in feeds.items()}
@@ -79,21 +120,21 @@ def gather(specs: Specs, arguments: argparse.Namespace) -> dict[str, Any]:
     return feeds
 
 
-def _read(specs: Specs, words: Iterable[str]) -> dict[str, Array]:
-    """Arrays go by the name before "=", or their own; unnamed ones fill the rest in order."""
-    named: list[tuple[str, Array]] = []
-    unnamed: list[Array] = []
-    for word in words:
-        name, file = word.split("=", 1) if "=" in word and not Path(word).exists() else ("", word)
-        content = arrays.read(Path(file))
-        if name:
-            if name not in content and len(content) != 1:
-                raise InputError(f'"{file}" holds {len(content)} arrays, none called "{name}"')
-            named.append((name, content.get(name, next(iter(content.values())))))
-        elif list(content) == [""]:
-            unnamed.append(content[""])
-        else:
-            named += content.items()
+def _arrays(word: str) -> list[tuple[str, Array]]:
+    """Arrays go by the name before "=", or their own, which may be empty."""
+    name, file = word.split("=", 1) if "=" in word and not Path(word).exists() else ("", word)
+    content = arrays.read(Path(file))
+    if not name:
+        return list(content.items())
+    if name not in content and len(content) != 1:
+        raise InputError(f'"{file}" holds {len(content)} arrays, none called "{name}"')
+    return [(name, content.get(name, next(iter(content.values()))))]
+
+
+def _assigned(specs: Specs, given: list[tuple[str, Array]]) -> dict[str, Array]:
+    """Arrays without a name fill the other inputs in order."""
+    named = [(name, array) for name, array in given if name]
+    unnamed = [array for name, array in given if not name]
     feeds: dict[str, Array] = {}
     for name, array in named:
         if name in feeds:

@@ -84,6 +84,8 @@ def _described(arguments: argparse.Namespace) -> dict[str, Any]:
         "outputs": contents.specs(model.outputs),
         "before": contents.file_census(_file(arguments)),
         "after": contents.graph_census(lowered),
+        "precision": model.precision,
+        "layer_precisions": model.layer_precisions,
         "unsupported": [{"node": p.node, "reason": p.reason} for p in model.placement if p.reason],
     }
     if arguments.html:
@@ -126,6 +128,9 @@ def _print(report: Mapping[str, Any]) -> None:
     print(f"\nParameters: {report['before']['parameters']:,}")
     if report["flops"] is not None:
         print(f"FLOPs: {report['flops']:,}")
+    if report.get("precision"):
+        wider = len(report["layer_precisions"])
+        print(f"Precision: {report['precision']}" + f", with {wider} kept wider" * bool(wider))
     for text in report["notes"]:
         print(printable(text))
     if report["unsupported"]:

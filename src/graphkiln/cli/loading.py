@@ -6,7 +6,8 @@ from typing import Any
 
 from graphkiln import Model, load
 from graphkiln._engine import hub
-from graphkiln._engine.options import PRECISIONS
+from graphkiln._engine.options import NARROW, PRECISIONS
+from graphkiln.benchmark import accuracy
 from graphkiln.cli.terminal import note, progress
 
 STRATEGIES = ("tensor", "pipeline")
@@ -37,7 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP
         help="run the graph as imported, on the portable kernels",
     )
     add_disable_argument(parser)
-    add_precision_argument(parser)
+    parser.add_argument(
+        "--precision",
+        choices=list(PRECISIONS),
+        help="the narrowest arithmetic that products may use (default: as the file asks)",
+    )
 
 
 def add_model_argument(parser: argparse.ArgumentParser, model_help: str = _MODEL_HELP) -> None:
@@ -50,12 +55,18 @@ def add_disable_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_precision_argument(parser: argparse.ArgumentParser) -> None:
+def add_tolerance_argument(parser: argparse.ArgumentParser) -> None:
+    narrow = ", ".join(f"{accuracy.tolerance_for(name):g} at {name}" for name in NARROW)
     parser.add_argument(
-        "--precision",
-        choices=list(PRECISIONS),
-        help="the narrowest arithmetic that products may use (default: as the file asks)",
+        "--tolerance",
+        type=tolerance,
+        help=f"the largest error that counts as right (default: {accuracy.TOLERANCE:g}; {narrow})",
     )
+
+
+def chosen_tolerance(arguments: argparse.Namespace, precision: str | None) -> float:
+    given: float | None = arguments.tolerance
+    return accuracy.tolerance_for(precision) if given is None else given
 
 
 def model_path(arguments: argparse.Namespace) -> Path:

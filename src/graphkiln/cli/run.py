@@ -59,10 +59,7 @@ def _run_in_job(arguments: argparse.Namespace) -> dict[str, Any] | None:
     """Rank 0 reads the inputs, and it alone gets results to report."""
     from graphkiln import distributed
 
-    options = arguments.device, arguments.threads, arguments.optimize, arguments.fallback
-    model = distributed.load(
-        arguments.model, arguments.parallel, *options, disable=arguments.disable
-    )
+    model = distributed.load(arguments.model, arguments.parallel, **loading.options(arguments))
     job = distributed.job.joined()
     with job.together("reading the inputs"):
         inputs = feeds.gather(model.inputs, arguments) if model.rank == 0 else None

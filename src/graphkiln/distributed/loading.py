@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from graphkiln import loading
+from graphkiln._engine.options import check_precision
 from graphkiln.distributed import shards
 from graphkiln.distributed.job import join
 from graphkiln.distributed.model import DistributedModel, PipelineModel, TensorModel
@@ -20,6 +21,7 @@ def load(
     fallback: str | None = None,
     *,
     disable: Iterable[str] = (),
+    precision: str | None = None,
 ) -> DistributedModel:
     """Loads this rank's share of a model. Every rank of the job must call it.
 
@@ -34,6 +36,8 @@ def load(
             shards.check_strategy(strategy)
         threads = job.cores if threads is None else threads
         loading.check_options(threads, fallback)
+        check_precision(precision, optimize, device)
+        options = device, threads, optimize, fallback
         if isinstance(source, str | os.PathLike) and os.path.isdir(source):
             plan = shards.read_plan(source)
             if plan.ranks != job.size or strategy not in (None, plan.strategy):
@@ -43,9 +47,9 @@ def load(
                 )
             shards.check_files(plan, source, job.rank)
             path = shards.rank_file(source, job.rank)
-            local = loading.load(path, device, threads, optimize, fallback, disable=disable)
+            local = loading.load(path, *options, disable=disable, precision=precision)
             shards.check_share(local, plan, source, job.rank)
         else:
             with shards.share(source, strategy or "tensor", job.rank, job.size) as (graph, plan):
-                local = loading.from_graph(graph, device, threads, optimize, fallback, disable)
+                local = loading.from_graph(graph, *options, disable, precision)
     return (TensorModel if plan.strategy == "tensor" else PipelineModel)(job, plan, local)

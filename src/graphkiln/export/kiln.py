@@ -1,17 +1,15 @@
 """Writes .kiln files."""
 
-import os
 import zlib
 from typing import BinaryIO
 
 import numpy as np
 
-from graphkiln._base.files import replacing
 from graphkiln._core import Graph
 from graphkiln._engine import kiln
 from graphkiln._engine.compiler import Compiler
 from graphkiln._engine.kiln import Extent
-from graphkiln.export.writer import Writer
+from graphkiln.export.writer import Writer, valid_text
 
 _ALIGNMENT = 64
 
@@ -56,20 +54,19 @@ class _Draft:
         self._file.write(header + kiln.CHECKSUM.pack(zlib.crc32(header)))
 
 
-def save(path: str | os.PathLike[str], compiler: Compiler, lowered: Graph | None) -> None:
+def write(file: BinaryIO, compiler: Compiler, lowered: Graph | None) -> None:
     """`lowered` is what the CPU backend made of the simplified graph."""
-    with replacing(path) as file:
-        draft = _Draft(file)
-        # The plan's weights come first and in running order, which suits reading ahead.
-        if lowered is not None and (key := kiln.plan_key()):
-            draft.add_section("plan", Writer(lowered, draft.store).write({}).SerializeToString())
-            draft.add_section("plan-key", key)
-        graph = Writer(compiler.simplified(), draft.store).write(compiler.description())
-        draft.add_section("graph", graph.SerializeToString())
-        draft.add_section("disabled", "\n".join(compiler.options.disabled).encode())
-        if precision := compiler.options.precision:
-            layers = (f"{name} {origin}" for origin, name in compiler.options.layer_precisions)
-            draft.add_section("widths", "\n".join([precision, *layers]).encode())
-        if compiler.tuning:
-            draft.add_section("tuning", compiler.tuning)
-        draft.finish()
+    draft = _Draft(file)
+    # The plan's weights come first and in running order, which suits reading ahead.
+    if lowered is not None and (key := kiln.plan_key()):
+        draft.add_section("plan", Writer(lowered, draft.store).write({}).SerializeToString())
+        draft.add_section("plan-key", key)
+    graph = Writer(compiler.simplified(), draft.store).write(compiler.description())
+    draft.add_section("graph", graph.SerializeToString())
+    draft.add_section("disabled", "\n".join(compiler.options.disabled).encode())
+    if precision := compiler.options.precision:
+        layers = (f"{name} {origin}" for origin, name in compiler.options.layer_precisions)
+        draft.add_section("widths", valid_text("\n".join([precision, *layers])).encode())
+    if compiler.tuning:
+        draft.add_section("tuning", compiler.tuning)
+    draft.finish()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from graphkiln._base.files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln._core import instruction_set
+from graphkiln._engine.options import NARROW
 from graphkiln.errors import ResourceError
 
 VERSION = 1
@@ -30,9 +31,13 @@ def this_device() -> str:
 
 
 class TuningCache:
-    def __init__(self, device: str, threads: int, folder: Path | None = None) -> None:
+    def __init__(
+        self, device: str, threads: int, folder: Path | None = None, precision: str | None = None
+    ) -> None:
         self._folder = folder or Path(cache_folder("tuning"))
         self._key = {"version": VERSION, "device": device, "threads": threads}
+        if precision in NARROW:  # Float32's entries name none.
+            self._key["precision"] = precision
 
     def _path(self, problem: str) -> Path:
         text = "\n".join(map(str, [*self._key.values(), problem]))

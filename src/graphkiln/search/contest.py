@@ -73,9 +73,15 @@ class Contest:
     """Holds the best program so far. `step` hears of each piece of work, and may end it all."""
 
     def __init__(
-        self, original: Stage, weights: Weights, threads: int, step: Callable[[], None]
+        self,
+        original: Stage,
+        weights: Weights,
+        threads: int,
+        step: Callable[[], None],
+        precision: str | None = None,
     ) -> None:
         self._original, self._weights, self._threads, self._step = original, weights, threads, step
+        self._precision = precision
         x = original.operands[0]
         self._order = [0, *range(2, len(x.shape)), 1] if x.is_image else []
         shape = [x.shape[axis] for axis in self._order] or x.shape
@@ -93,7 +99,7 @@ class Contest:
             x = graph.add("Transpose", x, perm=np.argsort(self._order).tolist())
         y = Emitter(graph).add_instead(self._original, program, x, self._weights, None)
         graph.set_outputs({"y": graph.add("Transpose", y, perm=self._order) if self._order else y})
-        return from_graph(graph, threads=self._threads)
+        return from_graph(graph, threads=self._threads, precision=self._precision)
 
     def challenge(self, candidate: Candidate) -> bool:
         """A candidate becomes the best if it is close in floating point, faster, and equal."""

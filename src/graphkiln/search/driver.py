@@ -131,12 +131,13 @@ class Search:
         problems, report.skipped = find_problems(self._graph, self._feeds, report.threads)
         report.problems = len(problems)
         report.problems_with_free_sizes = sum(rewrite and not p.is_fixed for p in problems)
-        tuned = cache.TuningCache(report.device, report.threads)
+        precision = self._compiler.options.precision
+        tuned = cache.TuningCache(report.device, report.threads, precision=precision)
         whole = timing.seconds(self._best.model, self._feeds)
         for problem in problems:
             self._step()
             weights = next(iter(problem.nodes.values()))
-            held = Contest(problem.stage, weights, report.threads, self._step)
+            held = Contest(problem.stage, weights, report.threads, self._step, precision)
             others = contest.candidates(problem.stage) if rewrite and problem.is_fixed else ()
             try:
                 for candidate in others:

@@ -5,6 +5,7 @@
 `ort.install()` also serves it to libraries that import onnxruntime themselves.
 """
 
+from graphkiln._engine.options import check_precision
 from graphkiln.compat.onnxruntime import aliasing
 from graphkiln.compat.onnxruntime.memory import (
     OrtAllocatorType,
@@ -65,9 +66,14 @@ __all__ = [
 SessionIOBinding = IOBinding
 
 
-def install() -> None:
-    """From now on, `import onnxruntime` in this process gives Graphkiln."""
+def install(precision: str | None = None) -> None:
+    """From now on, `import onnxruntime` in this process gives Graphkiln.
+
+    Later sessions load with `precision`, except those whose optimization is switched off.
+    """
+    check_precision(precision)
     aliasing.register({name: globals()[name] for name in (*__all__, "__version__")})
+    InferenceSession._precision = precision
 
 
 def get_device() -> str:

@@ -57,6 +57,8 @@ def _type_text(row: tuple[Any, ...], spec: ValueSpec) -> str:
 class InferenceSession:
     """A `graphkiln.Model` on the CPU."""
 
+    _precision: str | None = None  # as given to `install`
+
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -77,10 +79,12 @@ class InferenceSession:
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         )
         self._sizes = dict(options._sizes)
+        optimize = int(options.graph_optimization_level) != 0
         self._model = load(
             path_or_bytes,
             threads=options.intra_op_num_threads or None,
-            optimize=int(options.graph_optimization_level) != 0,
+            optimize=optimize,
+            precision=self._precision if optimize else None,
         )
         if options.optimized_model_filepath:
             self._model.to_onnx(options.optimized_model_filepath)
