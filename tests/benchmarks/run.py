@@ -7,6 +7,7 @@ import argparse
 import sys
 
 import language
+import narrow
 import numpy as np
 import publishing
 from further import FURTHER
@@ -24,7 +25,8 @@ from graphkiln.search import timing
 SUITES = {"core": CORE, "wide": WIDE, "language": LANGUAGE}
 MODELS = CORE | WIDE | LANGUAGE | FURTHER | SEARCHED
 ALL_PEERS = (*PEERS, *language.PEERS)
-CHOICES = ", ".join(SUITES | MODELS)
+NAMES = SUITES | narrow.SUITES | MODELS
+CHOICES = ", ".join(NAMES)
 
 
 def parse():
@@ -32,15 +34,21 @@ def parse():
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"among {CHOICES}")
     parser.add_argument("--threads", type=loading.positive, default=2, metavar="N")
     parser.add_argument("--obtain", action="store_true", help="only fill the cache of models")
-    parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
+    parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
     parser.add_argument("--search", action="store_true", help="search each model first")
     parser.add_argument("--budget", type=loading.positive, default=search.DEFAULT_BUDGET)
     bench.add_method_arguments(parser, ALL_PEERS)
     parser.set_defaults(against=ALL_PEERS)
     arguments = parser.parse_intermixed_args()
-    if unknown := [name for name in arguments.names if name not in SUITES | MODELS]:
+    if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"there is no {', '.join(unknown)}; there are {CHOICES}")
-    if arguments.publish:
+    if narrow.SUITES.keys() & arguments.names:
+        others = {*arguments.names} - {*narrow.SUITES}
+        if others - {*CORE, *WIDE} or arguments.search or arguments.json:
+            parser.error("a precision suite takes core and wide models, and no --search or --json")
+        if others and arguments.publish:
+            parser.error("--publish takes whole suites")
+    elif arguments.publish:
         peers = tuple(rival for rival in arguments.against if not is_build(rival))
         if {*arguments.names} - {*SUITES} or arguments.search or peers != ALL_PEERS:
             parser.error("--publish takes whole suites, as they are, against all the peers")
@@ -127,6 +135,8 @@ def print_group(title, comparisons, arguments):
 
 def main():
     arguments = parse()
+    if narrow.SUITES.keys() & arguments.names:
+        return narrow.main(arguments)
     groups = chosen(arguments)
     for names in groups.values():
         for name in names:
