@@ -119,17 +119,19 @@ def test_a_capture_is_safe_from_other_threads(deed, device, having, counters, hi
 
 
 def test_a_recording_does_not_outlive_its_workspace(device, having, counters):
-    having("ascend", Add=[0], Gemm=[0])
-    text = "g (float[n] x, float[m] z) => (y, w) { a = Add(x, x)  y = Add(a, x)  w = Add(z, z) }"
+    having("ascend+aten", Add=[0], Sin=[8])
+    text = "g (float[n] x, float[m] z) => (y, w) { a = Add(x, x)  y = Add(a, x)  w = Sin(z) }"
     model = graphkiln.load(parse(text), device=device)
-    # The second shape needs a larger workspace, but no larger arena.
-    for length in [2] * 3 + [5000] + [2] * 3:
-        counters.replays = 0
-        x, z = normal(100), normal(length)
-        assert_close(list(model.run({"x": x, "z": z}).values()), [3 * x, 2 * z])
-    for _ in range(2):
-        model.run({"x": x, "z": z})
-    assert counters.replays > 0
+
+    def replays(n, m=1):
+        x, counters.replays = normal(n), 0
+        assert_close(model.run({"x": x, "z": normal(m)})["y"], 3 * x)
+        return counters.replays
+
+    replays(1, 50_000)  # so that the arena, which takes its recordings with it, never has to grow
+    assert [replays(2) for _ in range(3)] == [0, 0, 1]
+    replays(500)
+    assert [replays(2) for _ in range(4)] == [0, 0, 0, 1]
 
 
 def test_ever_new_shapes_do_not_keep_a_model_recording(device, having, counters):
