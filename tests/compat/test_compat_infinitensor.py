@@ -48,6 +48,14 @@ def test_shapes_change_without_compiling_each_time():
     assert stub.get_perf_time() > 0
 
 
+def test_external_weights_are_read_from_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, x = layer(), normal(1, 48)
+    onnx.save(model, "layer.onnx", save_as_external_data=True, location="./layer.pb")
+    assert not model.graph.initializer[0].raw_data
+    assert_close(run(stub_of(model), x=x), [np.maximum(x @ W, 0)])
+
+
 def test_inner_tensors_are_readable_and_weights_writable():
     stub, x = stub_of(layer()), normal(1, 48)
     run(stub, x=x)

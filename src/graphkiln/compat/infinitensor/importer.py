@@ -20,7 +20,9 @@ def import_model(model: onnx.ModelProto, network: Network) -> dict[str, Tensor]:
     header.metadata_props.extend(model.metadata_props)
     header.graph.sparse_initializer.extend(graph.sparse_initializer)
     for weight in graph.initializer:
-        network.add_tensor("weight", weight.name).hold(numpy_helper.to_array(weight))
+        # Saving with external data empties a model's weights, and scripts go on to import it.
+        array = numpy_helper.to_array(weight, base_dir="")
+        network.add_tensor("weight", weight.name).hold(array)
     for value in graph.input:
         if value.name not in network.tensors:
             tensor = network.add_tensor("input", value.name)
