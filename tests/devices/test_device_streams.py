@@ -1,7 +1,10 @@
 """Streams, threads and recordings, on stand-ins that punish what a real accelerator would."""
 
 import ctypes
+import os
+import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,6 +73,21 @@ def test_only_a_change_of_streams_waits(prefix, drains, device, having, counters
     counters.drains = counters.replays = 0
     model.run(feeds)
     assert (counters.drains, counters.replays) == (drains, 1)
+
+
+def test_torch_npu_holds_no_call_back(device, equip, hidden_library, tmp_path, monkeypatch):
+    equip(only=["Add", "Gemm"])
+    (tmp_path / "torch_npu.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
+    plugin = devices.Plugin(hidden_library, ["torch_npu"])
+    monkeypatch.setattr(devices, "installed_plugin", lambda: plugin)
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "1")
+    with pytest.raises(graphkiln.ResourceError, match="set TASK_QUEUE_ENABLE=0"):
+        graphkiln.load(network(), device=device)
+    monkeypatch.delenv("TASK_QUEUE_ENABLE")
+    check(graphkiln.load(network(), device=device), 2)
+    assert os.environ["TASK_QUEUE_ENABLE"] == "0"
 
 
 def test_one_thread_uses_two_devices(device, having, counters):

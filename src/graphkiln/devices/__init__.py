@@ -1,6 +1,7 @@
 """Opens the devices that a plugin drives. Imported only when a load asks for one."""
 
 import ctypes
+import os
 import re
 
 from graphkiln import _core
@@ -29,6 +30,12 @@ def _default_index(table: Table, kind: str) -> int:
     return guards.rank_on_host % count.value
 
 
+def _forbid_task_queue(plugin: Plugin) -> None:
+    """Calls that torch_npu holds back on the host would escape a wait for the device."""
+    if "torch_npu" in plugin.modules and os.environ.setdefault("TASK_QUEUE_ENABLE", "0") != "0":
+        raise ResourceError("InfiniRT cannot wait for torch_npu's queue: set TASK_QUEUE_ENABLE=0")
+
+
 def open_device(name: str, fallback: bool) -> _core.Device:
     """A device for one model, with the operators that its trials found to work."""
     parts = _NAME.fullmatch(name) if isinstance(name, str) else None
@@ -45,6 +52,7 @@ def open_device(name: str, fallback: bool) -> _core.Device:
             "Graphkiln against an InfiniRT and an InfiniOps that were built for it."
         )
     try:
+        _forbid_task_queue(plugin)
         index = int(parts["index"]) if parts["index"] else _default_index(table, kind)
         findings = survey.findings_for(plugin, kind, index)
         strays = {(finding.name, finding.slot) for finding in findings if finding.strays}
