@@ -211,8 +211,7 @@ class Session:
         # The first free axis of a model's caches is the batch, whatever they call it.
         first = next((i for i, label in enumerate(declared) if not isinstance(label, int)), None)
         if first is not None and sizes[first] < 0 and (0 in sizes or self._is_usual):
-            shapes = (getattr(value, "shape", ()) for value in feeds.values())
-            batches = {shape[0] for shape in shapes if len(shape) > 1}
+            batches = {x.shape[0] for x in feeds.values() if getattr(x, "ndim", 0) > 1}
             sizes[first] = batches.pop() if len(batches) == 1 else -1
         return sizes
 

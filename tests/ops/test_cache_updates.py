@@ -200,7 +200,8 @@ def test_truncation(options, optimize):
 
 def static_cache(mode):
     return parse(
-        f"""g (float[2, 3, 8, 4] past, float[2, 3, ?, 4] x, int64[2] at, int64 row) => (y, present) {{
+        f"""g (float[2, 3, 8, 4] past, float[2, 3, ?, 4] x, int64[2] at, int64 row)
+            => (y, present) {{
         present = TensorScatter<mode="{mode}">(past, x, at)
         y = Gather<axis=2>(present, row) }}""",
         opset=24,
@@ -335,6 +336,17 @@ def test_a_concat_grows_in_place(dtype, nodes):
             copies += moved(model, session, feeds) > 200
         assert_close(session.state["past"], oracle.state["past"], 0)
     assert copies <= 3
+
+
+def test_a_repeated_cache_is_not_copied_to_be_measured():
+    text = """g (float[2, ?, 4] x, float[2, ?, 4] past, int64[4] repeats) => (size, present) {
+        present = Concat<axis=1>(past, x)
+        apart = Unsqueeze(present, one)  repeated = Expand(apart, repeats)
+        joined = Reshape(repeated, shape)  size = Shape(joined) }"""
+    model = graphkiln.load(parse(text, one=[1], shape=[6, -1, 4]))
+    session, repeats = model.session(), np.int64([1, 3, 1, 1])
+    assert session.run({"x": normal(2, 50, 4), "repeats": repeats})["size"].tolist() == [6, 50, 4]
+    assert moved(model, session, {"x": normal(2, 1, 4), "repeats": repeats}) == 64
 
 
 @pytest.mark.parametrize("options", ["", SLIDING])

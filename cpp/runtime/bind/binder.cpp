@@ -34,6 +34,12 @@ int inner_axis(const Layout& layout) {
   return axis;
 }
 
+bool is_only_measured(const Value& value) {
+  return value.exposures == 0 && std::ranges::all_of(value.users, [](const Node* user) {
+           return user->type == "Shape" || user->type == "Size";
+         });
+}
+
 // With leading axes of size one, up to the rank of `shape`.
 View with_rank(View view, const Shape& shape) {
   const size_t added = shape.size() - std::min(view.rank(), shape.size());
@@ -175,7 +181,12 @@ void Binder::bind_views(Inference& rule) {
     require(!state(entry_->outputs[i]).pending, "the shape of its result cannot be determined");
     View source = view_of(entry_->inputs[0]);
     Layout layout = static_cast<const Layout&>(source);
-    if (!node().op->view(rule, i, layout)) {
+    const bool is_view = node().op->view(rule, i, layout);
+    if (!is_view && is_only_measured(*node().outputs[i])) {
+      // Any elements will do, as for the repeated keys of which a decoder asks only the length.
+      layout.shape = output_shape(i);
+      layout.strides.assign(layout.rank(), 0);
+    } else if (!is_view) {
       source = backend_.device() != nullptr ? rearranged(source) : dense_input(0);
       layout = static_cast<const Layout&>(source);
       node().op->view(rule, i, layout);
