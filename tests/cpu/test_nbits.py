@@ -48,7 +48,7 @@ def product(x, columns, block=32, bits=4, zeros=None, level=4, fill=None, narrow
 
 def steps(bits, level=4):
     kernel = f"q{max(bits, 4)}"
-    return f"quantize-rows matmul-nbits:i8{kernel}" if level == 4 else f"matmul-nbits:{kernel}"
+    return f"round-rows matmul-nbits:i8{kernel}" if level == 4 else f"matmul-nbits:{kernel}"
 
 
 def whole_steps(*shape):
@@ -204,7 +204,7 @@ def test_a_tied_table_is_held_once(bits, dtype, zeros, level):
     assert_close(results["logits"], logits, 1e-2 if level else 1e-5 if rows.itemsize == 4 else 1e-3)
     operators = set(loaded._core.operator_types())
     assert {"graphkiln.PackedGather", "graphkiln.MatMulNBits"} <= operators
-    assert ("graphkiln.QuantizeRows" in operators) == (level == 4)
+    assert ("graphkiln.RoundRows" in operators) == (level == 4)
     assert len(weights(loaded._core.graph())) == 1
 
 

@@ -51,6 +51,10 @@ auto choose_micro_kernels() {
   return chosen;
 }
 
+const MicroKernel* chosen_for(Operands operands) {
+  return lazily([] { return choose_micro_kernels(); })[static_cast<size_t>(operands)];
+}
+
 }  // namespace
 
 Isa active_isa() {
@@ -81,11 +85,11 @@ std::vector<const MicroKernel*> usable_micro_kernels() {
 }
 
 const MicroKernel& micro_kernel(Operands operands) {
-  const auto& chosen = lazily([] { return choose_micro_kernels(); });
-  const MicroKernel* kernel = chosen[static_cast<size_t>(operands)];
-  require(kernel != nullptr, "no kernel takes its operands");
-  return *kernel;
+  require(has_micro_kernel(operands), "no kernel takes its operands");
+  return *chosen_for(operands);
 }
+
+bool has_micro_kernel(Operands operands) { return chosen_for(operands) != nullptr; }
 
 const Caches& caches() {
   return lazily([] {

@@ -15,6 +15,7 @@ std::string_view instruction_set();
 std::vector<const MicroKernel*> usable_micro_kernels();
 // The one for these operands that GRAPHKILN_MICRO_KERNELS names, or else that of highest priority.
 const MicroKernel& micro_kernel(Operands operands);
+bool has_micro_kernel(Operands operands);
 
 // The data caches that one core reads, in bytes.
 struct Caches {

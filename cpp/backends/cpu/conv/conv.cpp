@@ -3,6 +3,7 @@
 #include "backends/cpu/conv/depthwise_pooling.h"
 #include "backends/cpu/conv/winograd.h"
 #include "backends/cpu/elementwise/fusion.h"
+#include "backends/cpu/gemm/rounding.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -29,7 +30,9 @@ struct Conv {
     const int64_t groups = rule.attributes.integer("group", 1);
     require(!is_depthwise(weights.shape, groups), "it packs depthwise weights");
     const Shape matrices = as_matrices(weights.shape, groups).shape;
-    expect_packed(rule, 1, panels_for(weights.operands, {matrices[1], matrices[2]}), groups);
+    expect_packed(rule, 1,
+                  panels_for(weights.operands, {matrices[1], matrices[2], taps_of(weights.shape)}),
+                  groups);
   }
 
   void bind(Binder& binder) const {
@@ -48,13 +51,15 @@ struct Conv {
       return emit_program(binder, start.with(repeated));
     }
     const WindowAxis& width = window.axes[2];
+    const bool rounds = is_packed && is_rounded(weights.operands);
     const bool joins_taps =
-        can_join_taps(binder.attributes()) && width.kernel > 1 &&
+        !rounds && can_join_taps(binder.attributes()) && width.kernel > 1 &&
         (width.pad_begin + width.pad_end == 0 || window.channels < kFewChannels);
     const Panels matrix{plain[1] * window.taps(), plain[0] / groups,
                         window.taps() / (joins_taps ? width.kernel : 1)};
     Gemm{.name = "conv",
-         .a = image_rows(binder, window, groups, joins_taps, Tensor::scalar(0.0F)),
+         .a = rounds ? rounded_image_rows(binder, window, groups, micro_kernel(weights.operands))
+                     : image_rows(binder, window, groups, joins_taps, Tensor::scalar(0.0F)),
          .b = is_packed
                   ? binder.input(1)
                   : pack_in_run(binder, binder.dense_input(1).with(as_matrices(plain, groups)),
@@ -82,8 +87,8 @@ Value* lower(Builder& b, const Match& m) {
   if (groups < 1 || weights.shape[0] % groups != 0) return nullptr;
   if (Value* result = lower_to_winograd(b)) return result;
   Conv node{{weights.shape}};
-  w = b.constant(pack_floats(weights, as_matrices(weights.shape, groups), node.weights.operands,
-                             taps_of(weights.shape)));
+  w = b.constant(pack_floats(weights, as_matrices(weights.shape, groups), precision_of(b.node),
+                             node.weights.operands, taps_of(weights.shape)));
   return build_anchor(b, node, {m["x"], w, m["bias"]});
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/cpu/gemm/rounding.h"
+
 namespace graphkiln::cpu {
 namespace {
 
@@ -27,6 +29,14 @@ View pad_width(Binder& binder, WindowAxis& width, const View& zero, int64_t slac
   width.input = shape.back();
   width.pad_begin = width.pad_end = 0;
   return padded;
+}
+
+auto locator(const ImageWindow& window, int64_t groups, int64_t size) {
+  return [=](const char* x, const void* padding, int64_t group, int64_t first, int64_t count,
+             const void** table) {
+    x += group * (window.channels / groups) * size;
+    locate_taps(window, x, size, padding, first, count, table);
+  };
 }
 
 }  // namespace
@@ -103,12 +113,21 @@ GemmRows image_rows(Binder& binder, ImageWindow window, int64_t groups, bool joi
   const int64_t channels = window.channels / groups;
   const Layout piece{{channels * (joins_taps ? std::exchange(width.kernel, 1) : 1) + slack}, {0}};
   rows.padding = zero ? binder.constant(zero.gathered(piece)) : binder.dense(late_zero.with(piece));
-  rows.locate = [=, size = static_cast<int64_t>(size_of(rows.x.dtype))](
-                    const char* x, const void* padding, int64_t group, int64_t first, int64_t count,
-                    const void** table) {
-    locate_taps(window, x + group * channels * size, size, padding, first, count, table);
-  };
+  rows.locate = locator(window, groups, static_cast<int64_t>(size_of(rows.x.dtype)));
   return rows;
+}
+
+GemmRows rounded_image_rows(Binder& binder, ImageWindow window, int64_t groups,
+                            const MicroKernel& kernel) {
+  const View x = binder.dense_input(0, channels_last(window.rank));
+  const int64_t channels = window.channels / groups;
+  const int64_t bytes = kernel.row_bytes(channels);
+  const View rounded = binder.temporary(DType::UInt8, {x.count() / channels, bytes});
+  emit_rounding(binder, kernel, x, channels, rounded);
+  window.channels = groups * bytes;
+  // A scale of zero cancels whatever the codes are.
+  return {rounded, binder.constant(Tensor::zeros(DType::UInt8, {bytes})),
+          locator(window, groups, 1)};
 }
 
 }  // namespace graphkiln::cpu

@@ -52,5 +52,8 @@ void locate_taps(const ImageWindow& window, const void* x, int64_t size, const v
 // elements beyond a piece.
 GemmRows image_rows(Binder& binder, ImageWindow window, int64_t groups, bool joins_taps,
                     const Tensor& zero, const View& late_zero = {}, int64_t slack = 0);
+// The same with each pixel rounded for `kernel`, group by group, so that no scale spans two pixels.
+GemmRows rounded_image_rows(Binder& binder, ImageWindow window, int64_t groups,
+                            const MicroKernel& kernel);
 
 }  // namespace graphkiln::cpu

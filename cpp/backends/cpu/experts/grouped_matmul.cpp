@@ -6,8 +6,7 @@
 #include <array>
 
 #include "backends/cpu/gemm/gemm.h"
-#include "backends/cpu/microkernels/gemm/byte_blocks.h"
-#include "backends/cpu/quantized/quantize_rows.h"
+#include "backends/cpu/gemm/rounding.h"
 #include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
@@ -56,15 +55,15 @@ Value* lower(Builder& b, const Match& m) {
   Layout layout = weights.layout();
   if (b.attributes.flag("transB")) layout = layout.transposed({0, 2, 1});
   GroupedMatMul node{layout.shape[0], {{layout.shape[1], layout.shape[2]}}};
-  const Tensor panels =
-      pack_floats(converted(weights, DType::Float32), layout, node.weights.operands);
+  const Tensor panels = pack_floats(converted(weights, DType::Float32), layout,
+                                    precision_of(b.node), node.weights.operands);
   Value* bias = m["bias"];
   if (bias != nullptr) {
     bias = bias->constant() ? b.constant(converted(bias->constant(), DType::Float32))
                             : b.cast(bias, DType::Float32);
   }
-  const Values inputs{b.cast(m["x"], DType::Float32), b.constant(panels),
-                      b.cast(m["groups"], DType::Int64), bias};
+  const Values inputs{left_operand(b, b.cast(m["x"], DType::Float32), node.weights),
+                      b.constant(panels), b.cast(m["groups"], DType::Int64), bias};
   return b.cast(build_node(b, node, inputs)[0], weights.dtype);
 }
 
@@ -77,23 +76,20 @@ const Registration registered({
 
 void GroupedMatMul::infer(Inference& rule) const {
   using enum Operands;
-  weights.check({F32xF32, F32xBF16, F32xF16, F32xQ4, F32xQ8, I8xQ4, I8xQ8});
+  weights.check({F32xF32, F32xBF16, F32xF16, F32xQ4, F32xQ8, I8xQ4, I8xQ8, Rounded16, Rounded8});
   require(weights.shape.size() == 2, "its sizes do not describe packed weights");
   const int64_t depth = weights.shape[0];
   const int64_t columns = weights.shape[1];
-  const bool takes_bytes = weights.operands == I8xQ4 || weights.operands == I8xQ8;
-  require(!takes_bytes || weights.block >= ByteBlock::kSize,
-          "its blocks are shorter than those of its rows");
   expect_packed(rule, 1, weights.panels(), groups);
   rule.set_type(0, DType::Float32);
-  if (!takes_bytes) expect_float(rule, 0);
+  const auto row_bytes = micro_kernel(weights.operands).row_bytes;
+  expect_type(rule, 0, row_bytes != nullptr ? DType::UInt8 : DType::Float32);
   expect_type(rule, 2, DType::Int64);
   if (rule.has(3)) expect_float(rule, 3);
   expect_shape(rule, 3, {groups, columns});
   const Dims& chosen = rule.shape(2, 2);
   rule.set_shape({chosen[0], chosen[1], columns});
-  if (takes_bytes) expect_quantized_rows(rule, 0, depth);
-  const Dim row = takes_bytes ? rule.shape(0).back() : depth;
+  const Dim row = row_bytes != nullptr ? row_bytes(depth) : depth;
   expect_shape(rule, 0, rule.rank(0) == 3 ? Dims{chosen[0], chosen[1], row} : Dims{chosen[0], row});
 }
 

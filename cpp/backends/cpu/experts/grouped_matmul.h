@@ -6,7 +6,7 @@ namespace graphkiln::cpu {
 
 // GroupedMatMul with packed weights. Its inputs are the rows, the weights, the groups [M, S] that
 // each row selects, and a bias. The rows are [M, K], or [M, S, K] with one for each selection.
-// They are quantized if the operands say so.
+// They are rounded if the operands say so.
 struct GroupedMatMul {
   static constexpr std::string_view kType = "graphkiln.GroupedMatMul";
   int64_t groups = 0;

@@ -4,8 +4,7 @@
 #include <cmath>
 
 #include "backends/cpu/experts/grouped_matmul.h"
-#include "backends/cpu/microkernels/gemm/byte_blocks.h"
-#include "backends/cpu/quantized/quantize_rows.h"
+#include "backends/cpu/gemm/rounding.h"
 #include "base/tensor/convert.h"
 #include "ops/contrib/experts.h"
 #include "ops/support/builder_helpers.h"
@@ -78,7 +77,8 @@ Value* project(Builder& b, const Experts& e, const Experts::Projection& p, Exper
   Packing& packing = node.weights;
   Tensor panels;
   if (p.bits == 0) {
-    panels = pack_floats(converted(weights, DType::Float32), layout, packing.operands);
+    panels = pack_floats(converted(weights, DType::Float32), layout, precision_of(b.node),
+                         packing.operands);
   } else {
     const Shape shape = input(p.scales).shape;
     const Tensor scales = floats(input(p.scales));
@@ -95,14 +95,11 @@ Value* project(Builder& b, const Experts& e, const Experts::Projection& p, Exper
                              .zeros = static_cast<float*>(zeros.data)};
     panels = packed(packing.panels(), source, layout, 1);
     // As in ONNX Runtime, the level has no effect on weights with one scale for each column.
-    if (b.attributes.integer("accuracy_level", 0) == 4 && shape.size() == 3 &&
-        packing.block >= ByteBlock::kSize) {
-      packing.operands = p.bits == 8 ? Operands::I8xQ8 : Operands::I8xQ4;
-      x = quantized_rows(b, x, depth);
-    }
+    allow_byte_rows(packing, precision_of(b.node),
+                    b.attributes.integer("accuracy_level", 0) == 4 && shape.size() == 3);
   }
   Value* bias = input(p.bias) ? b.constant(floats(input(p.bias))) : nullptr;
-  return build_node(b, node, {x, b.constant(panels), chosen, bias})[0];
+  return build_node(b, node, {left_operand(b, x, packing), b.constant(panels), chosen, bias})[0];
 }
 
 Value* activate(Builder& b, const Experts& e, Value* x, Value* up) {

@@ -30,13 +30,13 @@ Prefetch next_rows_of(const Block& block) {
       ceil_div(b.columns, b.kernel->columns) * ceil_div(block.rows, b.kernel->rows);
   const auto after = [&](const void* start, int64_t bytes) -> Prefetch::Stream {
     return {static_cast<const char*>(start) + bytes,
-            std::min<int64_t>(ceil_div(2 * bytes, tiles * b.depth), kAlignment)};
+            std::min<int64_t>(ceil_div(2 * bytes, tiles * b.steps), kAlignment)};
   };
   // The last tap reads the rows not seen before. Padding among them only misleads the fetch.
   const void* const* newest = block.a + (b.taps - 1) * block.rows;
   const auto address = [&](int64_t row) { return reinterpret_cast<intptr_t>(newest[row]); };
   const int64_t step =
-      block.rows > 1 ? std::clamp<int64_t>(address(1) - address(0), 0, 4 * b.depth) : 0;
+      block.rows > 1 ? std::clamp<int64_t>(address(1) - address(0), 0, 4 * b.steps) : 0;
   const bool adds = block.post_ops.addend != nullptr && block.post_ops.addend_stride == b.columns;
   return {after(newest[0], block.rows * step),
           after(adds ? block.post_ops.addend : block.c, 4 * block.rows * b.columns)};
@@ -60,8 +60,9 @@ struct Blocking {
     const int64_t panels = ceil_div(b.columns, kernel.columns);
     // Small weights stay in the second level from block to block. Otherwise a slice of the rows
     // does.
-    const int64_t element = kernel.widen != nullptr ? 4 : 1;  // bytes, in the rows
-    const bool resident = b.depth * b.columns * element <= caches().l2 / 2;
+    const int64_t element =
+        kernel.widen != nullptr || kernel.accumulates ? 4 : 1;  // bytes, in the rows
+    const bool resident = b.steps * b.columns * element <= caches().l2 / 2;
     // Integer sums over codes are so quick that a block must be wide, to store whole runs of lines.
     const bool is_quick = element == 1 && b.block > 0;
     const int64_t most = is_quick ? kSmallBlockRows
@@ -88,7 +89,7 @@ struct Blocking {
     across = ceil_div(b.columns, columns);
     widens = rows > kernel.most_direct_rows;
     fetches_rows = resident && kernel.accumulates && across == 1 &&
-                   4 * all_rows * (b.depth / b.taps + b.columns) > caches().l3 / 4;
+                   4 * all_rows * (b.steps / b.taps + b.columns) > caches().l3 / 4;
   }
 };
 
@@ -100,11 +101,11 @@ void multiply(const Block& block) {
   const Panels& b = block.b;
   const MicroKernel& kernel = *b.kernel;
   const MicroKernel& tiler = block.widened != nullptr ? micro_kernel(Operands::F32xF32) : kernel;
-  // A slice takes several whole taps, or part of one. Codes are widened eight at a time.
-  const int64_t most_depth = tiler.accumulates ? slice_depth() : b.depth;
-  const int64_t tap_depth = b.depth / b.taps;
+  // A slice takes several whole taps, or part of one.
+  const int64_t most_depth = tiler.accumulates ? slice_depth() : b.steps;
+  const int64_t tap_depth = b.steps / b.taps;
   const int64_t slice_taps = even_part(b.taps, std::max<int64_t>(most_depth / tap_depth, 1));
-  const int64_t part_depth = round_up(even_part(tap_depth, most_depth), 8);
+  const int64_t part_depth = round_up(even_part(tap_depth, most_depth), kernel.slice_step);
   const int64_t tile_count = ceil_div(block.rows, tiler.rows);
 
   std::array<int32_t, kMostBlockRows> row_sums;
@@ -132,7 +133,7 @@ void multiply(const Block& block) {
 
   // Sets `tiles` to the slice from this depth on, and returns where that ends.
   const auto take_slice = [&](int64_t first) {
-    check_cancelled_before(b.depth / 256);
+    check_cancelled_before(b.steps / 256);
     const int64_t tap = first / tap_depth;
     tiles.a = block.a + tap * block.rows;
     tiles.a_offset = first % tap_depth;
@@ -142,8 +143,8 @@ void multiply(const Block& block) {
     tiles.post_ops = first == 0 ? block.post_ops
                                 : PostOps{.addend = static_cast<float*>(block.c),
                                           .addend_stride = block.c_stride};
-    tiles.post_ops.low = end == b.depth ? block.post_ops.low : -INFINITY;
-    tiles.post_ops.high = end == b.depth ? block.post_ops.high : INFINITY;
+    tiles.post_ops.low = end == b.steps ? block.post_ops.low : -INFINITY;
+    tiles.post_ops.high = end == b.steps ? block.post_ops.high : INFINITY;
     return end;
   };
   const auto run_slice = [&](int64_t panel, int64_t first, int64_t end) {
@@ -153,7 +154,7 @@ void multiply(const Block& block) {
     // Between them, several tiles fetch the slice that comes next. One alone runs ahead of itself.
     const int64_t step = width_of(panel) * kernel.weight_bits * kernel.depth_step / 8;
     const char* next = panel + 1 < last_panel ? slice_at(panel + 1, first)
-                       : end < b.depth        ? slice_at(first_panel, end)
+                       : end < b.steps        ? slice_at(first_panel, end)
                                               : static_cast<const char*>(block.next);
     next_weights.now =
         tile_count == 1 ? Prefetch::Stream{weights + kStreamAhead, step}
@@ -181,7 +182,7 @@ void multiply(const Block& block) {
     tiles.columns = kernel.columns;
     for (int64_t i = 0; i < apart; ++i) {
       tiles.column = (first_panel + i) * kernel.columns;
-      for (int64_t first = 0, end = 0; first < b.depth; first = end) {
+      for (int64_t first = 0, end = 0; first < b.steps; first = end) {
         end = take_slice(first);
         tiles.b = slice_at(first_panel + i, first);
         kernel.multiply_row(tiles, {ceil_div(full - i, apart), apart});
@@ -189,15 +190,15 @@ void multiply(const Block& block) {
     }
     first_panel += full;
   }
-  if (tile_count == 1 && most_depth < b.depth) {
+  if (tile_count == 1 && most_depth < b.steps) {
     // Nothing is reused, so read the weights in the order in which they lie.
     for (int64_t panel = first_panel; panel < last_panel; ++panel) {
-      for (int64_t first = 0, end = 0; first < b.depth; first = end)
+      for (int64_t first = 0, end = 0; first < b.steps; first = end)
         run_slice(panel, first, end = take_slice(first));
     }
     return;
   }
-  for (int64_t first = 0, end = 0; first < b.depth; first = end) {
+  for (int64_t first = 0, end = 0; first < b.steps; first = end) {
     end = take_slice(first);
     for (int64_t panel = first_panel; panel < last_panel; ++panel) run_slice(panel, first, end);
   }
@@ -245,7 +246,8 @@ void Gemm::emit(Binder& binder) && {
                 .workspace = slice_bytes + blocks.rows * panels.taps * sizeof(void*),
                 .flops = work_of({2, products, rows, panels.depth, panels.columns})};
   // Few rows are bound by reading the weights, which costs about as much as eight rows.
-  const int64_t work = launch.flops / rows * (rows + 8) / (2 * panels.kernel->speed);
+  const int64_t work =
+      work_of({products, rows + 8, panels.steps, panels.columns}) / panels.kernel->speed;
   result.columns = groups * panels.columns;
   const Epilogue epilogue(binder, launch, result);
   launch.run = [=, locate = std::move(a.locate), panels = panels, batches = std::move(batches),

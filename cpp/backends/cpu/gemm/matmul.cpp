@@ -1,7 +1,8 @@
-// MatMul in float32, with constant weights packed at load.
+// MatMul on float32, with constant weights packed at load.
 
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/gemm/gemm.h"
+#include "backends/cpu/gemm/rounding.h"
 #include "ops/support/axes.h"
 
 namespace graphkiln::cpu {
@@ -25,7 +26,7 @@ struct MatMul {
 
   void infer(Inference& rule) const {
     weights.check();
-    infer_anchor(rule, "MatMul", weights.shape);
+    infer_product(rule, weights);
     const Shape& shape = weights.shape;
     if (shape.empty()) return;
     require(shape.size() >= 2, "it packs a vector");
@@ -60,7 +61,7 @@ struct MatMul {
          .a = matrix_rows(a, std::move(rows)),
          .b = is_packed ? b : pack_in_run(binder, b),
          .panels = panels_for(is_packed ? weights.operands : Operands::F32xF32,
-                              {a.shape.back(), right.back()}),
+                              {right.end()[-2], right.back()}),
          .batches = matrices.count() == 1 ? Layout{} : matrices.broadcast(batches),
          .result = {.shape = shape, .spaced = !is_column}}
         .emit(binder);
@@ -69,8 +70,9 @@ struct MatMul {
 
 Value* with_weights(Builder& b, Value* a, const Tensor& weights, const Layout& layout) {
   MatMul node{{layout.shape}};
-  Value* panels = b.constant(pack_floats(weights, layout, node.weights.operands));
-  return build_anchor(b, node, {a, panels});
+  const Precision precision = layout.rank() == 2 ? precision_of(b.node) : Precision::AsFile;
+  Value* panels = b.constant(pack_floats(weights, layout, precision, node.weights.operands));
+  return build_anchor(b, node, {left_operand(b, a, node.weights), panels});
 }
 
 Value* lower(Builder& b, const Match& m) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "backends/cpu/gemm/rounding.h"
 #include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/system/thread_pool.h"
@@ -49,6 +50,10 @@ Panels Panels::nth(const void* start, int64_t index) const {
 
 Panels panels_for(Operands operands, Panels matrix) {
   const MicroKernel& kernel = *(matrix.kernel = &micro_kernel(operands));
+  matrix.steps =
+      is_rounded(operands)
+          ? checked_multiply(matrix.taps, kernel.row_bytes(matrix.depth / matrix.taps) / 4)
+          : matrix.depth;
   const int64_t rest = matrix.columns % kernel.columns;
   matrix.panel_bytes = kernel.panel_bytes(matrix, kernel.columns);
   matrix.bytes = checked_multiply(matrix.columns / kernel.columns, matrix.panel_bytes) +
@@ -66,7 +71,9 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
   source.column_stride = layout.strides.back();
   // Rows of floats can be packed apart, which lets a very deep panel be shared out and stopped.
   const int64_t part_depth =
-      panels.kernel->accumulates && source.taps == 1 ? 1 << 16 : std::max<int64_t>(panels.depth, 1);
+      panels.kernel->accumulates && !is_rounded(panels.kernel->operands) && source.taps == 1
+          ? 1 << 16
+          : std::max<int64_t>(panels.depth, 1);
   const int64_t parts = ceil_div(panels.depth, part_depth);
   parallel_for(matrices_in(layout) * across * parts, layout.count(), [&](int64_t task, int) {
     const int64_t matrix = task / parts / across;
@@ -124,17 +131,29 @@ bool is_exact_in(DType narrow_type, const Tensor& weights) {
   return survived;
 }
 
-Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands, int64_t taps) {
-  const std::string form = cat("floats", layout.shape, layout.strides, layout.offset, " ", taps);
+Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
+                   Operands& operands, int64_t taps) {
+  using enum Operands;
+  const Panels matrix{layout.shape[layout.rank() - 2], layout.shape.back(), taps};
+  const std::optional<Operands> rounded = rounding_for(matrix, precision);
+  // Without a faster kernel, narrow weights still save memory and the time to read it.
+  const bool may_halve = precision >= Precision::Bits16 && !has_micro_kernel(Rounded16);
+  const std::string form =
+      cat("floats", layout.shape, layout.strides, layout.offset, " ", taps, " ",
+          static_cast<int>(rounded.value_or(may_halve ? F32xF16 : F32xF32)));
+  const auto choose = [&] {
+    if (rounded && is_finite(weights)) return *rounded;
+    if (weights.count() < kPiece) return F32xF32;
+    if (is_exact_in(DType::BFloat16, weights)) return F32xBF16;
+    const bool halves = may_halve ? fits_float16(weights, weights.shape.back())
+                                  : is_exact_in(DType::Float16, weights);
+    return halves ? F32xF16 : F32xF32;
+  };
   Tensor result = WeightCache::once({weights}, form, [&] {
-    const Operands narrowest = weights.count() < kPiece                ? Operands::F32xF32
-                               : is_exact_in(DType::BFloat16, weights) ? Operands::F32xBF16
-                               : is_exact_in(DType::Float16, weights)  ? Operands::F32xF16
-                                                                       : Operands::F32xF32;
-    return packed(panels_for(narrowest, {layout.shape[layout.rank() - 2], layout.shape.back()}),
-                  {.data = weights.as<float>(), .taps = taps}, layout, sizeof(float));
+    return packed(panels_for(choose(), matrix), {.data = weights.as<float>(), .taps = taps}, layout,
+                  sizeof(float));
   });
-  for (const Operands kind : {Operands::F32xF32, Operands::F32xBF16, Operands::F32xF16})
+  for (const Operands kind : {rounded.value_or(F32xF32), F32xF32, F32xBF16, F32xF16})
     operands = storage_of(kind) == result.dtype ? kind : operands;
   return result;
 }
@@ -168,6 +187,8 @@ void Packing::check(std::initializer_list<Operands> allowed) const {
           "it cannot pack weights of shape ", shape);
   if (!has_codes(operands)) return;
   check_block_size(block);
+  require(micro_kernel(operands).round_rows == nullptr || block >= kByteBlock,
+          "its blocks are shorter than those of its rows");
   require(shape.size() == 2 && shape[0] * micro_kernel(operands).weight_bits % 32 == 0,
           "its sizes do not describe packed weights");
 }

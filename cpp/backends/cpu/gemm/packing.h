@@ -2,12 +2,17 @@
 
 #include "backends/cpu/processor.h"
 #include "backends/cpu/registry.h"
+#include "optimizer/engine/options.h"
 
 namespace graphkiln::cpu {
 
 // A number of floats, up to whole vectors.
 inline int64_t padded(int64_t count) {
   return round_up(count, micro_kernel(Operands::F32xF32).lanes);
+}
+
+inline bool is_rounded(Operands operands) {
+  return operands == Operands::Rounded16 || operands == Operands::Rounded8;
 }
 
 // Completes a matrix's description with the micro-kernel for these operands, and its sizes.
@@ -38,12 +43,14 @@ struct Packing {
   Panels panels() const;
   // Checks the shape, which padding must not overflow, and that the operands are of these.
   void check(std::initializer_list<Operands> allowed = {Operands::F32xF32, Operands::F32xBF16,
-                                                        Operands::F32xF16}) const;
+                                                        Operands::F32xF16, Operands::Rounded16,
+                                                        Operands::Rounded8}) const;
 };
 
-// Packs float32 weights, in 16 bits if that changes none of them, and says which in `operands`.
-Tensor pack_floats(const Tensor& weights, const Layout& layout, Operands& operands,
-                   int64_t taps = 1);
+// Packs float32 weights for the fastest kernel that `precision` allows, and says which in
+// `operands`. They are stored in 16 bits anyway if that changes none of them.
+Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
+                   Operands& operands, int64_t taps = 1);
 
 // Whether storing these floats as float16 or bfloat16 changes none of them.
 bool is_exact_in(DType narrow_type, const Tensor& weights);

@@ -23,7 +23,7 @@ struct PackedGather {
     rule.expect(0, Integers);
     rule.set_type(0, DType::Float32);
     table.check({Operands::F32xF32, Operands::F32xBF16, Operands::F32xF16, Operands::F32xQ4,
-                 Operands::F32xQ8});
+                 Operands::F32xQ8, Operands::Rounded16, Operands::Rounded8});
     require(table.shape.size() == 2, "it packs no matrix");
     expect_packed(rule, 1, table.panels());
     Dims shape = rule.shape(0);
@@ -69,7 +69,11 @@ Value* lower(Builder& b, const Match& m) {
   }
   const Layout turned = table.layout().transposed({1, 0});
   PackedGather node{{turned.shape}};
-  Value* panels = b.constant(pack_floats(table, turned, node.table.operands));
+  // The product decides, so that both ask for the same panels.
+  const Value* transposed = users[users[0] == &b.node ? 1 : 0]->output();
+  const Precision precision =
+      precision_of(transposed->users.empty() ? b.node : *transposed->users[0]);
+  Value* panels = b.constant(pack_floats(table, turned, precision, node.table.operands));
   return build_node(b, node, {m["indices"], panels})[0];
 }
 

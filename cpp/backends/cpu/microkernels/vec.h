@@ -155,20 +155,24 @@ GRAPHKILN_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (Span > 1) transpose<Span / 2>(rows);
 }
 
-// Lane i of the result is the sum of the lanes of rows[i].
-template <int Span = kLanes / 2>
-GRAPHKILN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+// Lane i of the result combines all lanes of rows[i].
+template <int Span = kLanes / 2, class Combine>
+GRAPHKILN_INLINE Vec fold_each(Vec (&rows)[kLanes], Combine combine) {
   [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
     GRAPHKILN_UNROLL
     for (int r = 0; r < Span; ++r) {
       const Vec a = rows[r];
       const Vec b = rows[r + Span];
-      rows[r] = __builtin_shufflevector(a, b, ((I & Span) != 0 ? I - Span + kLanes : I)...) +
-                __builtin_shufflevector(a, b, ((I & Span) != 0 ? I + kLanes : I + Span)...);
+      rows[r] =
+          combine(__builtin_shufflevector(a, b, ((I & Span) != 0 ? I - Span + kLanes : I)...),
+                  __builtin_shufflevector(a, b, ((I & Span) != 0 ? I + kLanes : I + Span)...));
     }
   }(std::make_integer_sequence<int, kLanes>());
-  if constexpr (Span > 1) return sum_each<Span / 2>(rows);
+  if constexpr (Span > 1) return fold_each<Span / 2>(rows, combine);
   return rows[0];
+}
+GRAPHKILN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  return fold_each(rows, [](Vec a, Vec b) { return a + b; });
 }
 
 // Applies `post_ops` to `lanes` sums at a row and column of the output.

@@ -7,8 +7,7 @@
 
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/gemm/gemm.h"
-#include "backends/cpu/microkernels/gemm/byte_blocks.h"
-#include "backends/cpu/quantized/quantize_rows.h"
+#include "backends/cpu/gemm/rounding.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/system/thread_pool.h"
 #include "base/tensor/convert.h"
@@ -26,20 +25,11 @@ struct MatMulNBits {
   Packing weights;  // depth by columns
 
   void parameters(Parameters p) { weights.parameters(p); }
-  bool takes_bytes() const { return weights.operands == I8xQ4 || weights.operands == I8xQ8; }
 
   void infer(Inference& rule) const {
     weights.check({F32xQ4, F32xQ8, I8xQ4, I8xQ8, F32xCodebook});
     expect_packed(rule, 1, weights.panels());
-    if (!takes_bytes()) return infer_anchor(rule, "MatMul", weights.shape);
-    require(weights.block >= ByteBlock::kSize, "its blocks are shorter than those of its rows");
-    rule.set_type(0, DType::Float32);
-    const Fact a = expect_quantized_rows(rule, kA, weights.shape[0]);
-    std::vector<const Fact*> inputs{&a};
-    for (size_t i = 1; i < rule.input_count(); ++i) inputs.push_back(&rule.in(i));
-    Inference real(rule.node, inputs);
-    infer_anchor(real, "MatMul", weights.shape);
-    rule.out().shape = real.out().shape;
+    infer_product(rule, weights);
   }
 
   void bind(Binder& binder) const {
@@ -57,7 +47,7 @@ struct MatMulNBits {
 
 // Level 4 lets the rows be rounded to 8 bits. Where ONNX Runtime stays in float32 all the same, a
 // model's author has not seen that error.
-bool may_round_rows(const Attributes& attributes, const Packing& weights) {
+bool asks_for_bytes(const Attributes& attributes, const Packing& weights) {
   return attributes.integer("accuracy_level", 0) == 4 && !weights.real_zeros &&
          (attributes.integer("bits", 4) > 2 || weights.block <= 128);
 }
@@ -67,12 +57,8 @@ Value* lower(Builder& b, const Match& m) {
   MatMulNBits node;
   Packing& weights = node.weights;
   Value* panels = b.constant(pack_codes(b.node, weights));
-  Value* a = m["a"];
-  if (may_round_rows(b.attributes, weights) && weights.block >= ByteBlock::kSize) {
-    weights.operands = weights.operands == F32xQ4 ? I8xQ4 : I8xQ8;
-    a = quantized_rows(b, a, weights.shape[0]);
-  }
-  return build_anchor(b, node, {a, panels});
+  allow_byte_rows(weights, precision_of(b.node), asks_for_bytes(b.attributes, weights));
+  return build_anchor(b, node, {left_operand(b, m["a"], weights), panels});
 }
 
 // Each row of `codes` in another order.

@@ -79,8 +79,9 @@ Value* lower(Builder& b, const Match& m) {
   }
   Recurrent<cell> node{size};
   const auto packed_columns = [&](int64_t first, int64_t count, Operands& operands) {
-    return b.constant(pack_floats(
-        r, {{layer.directions, size, count}, {width * size, 1, size}, first * size}, operands));
+    return b.constant(
+        pack_floats(r, {{layer.directions, size, count}, {width * size, 1, size}, first * size},
+                    precision_of(b.node), operands));
   };
   const Tensor projection = w.gathered({{w.shape[2], layer.directions * width}, {1, w.shape[2]}});
   Values inputs = b.node.inputs;
@@ -146,11 +147,19 @@ struct Layer {
   }
 
   void recall(const float* states, int64_t rows, const Panels& weights, const float* bias,
-              float* out) const {
-    const int64_t panel = weights.kernel->columns;
+              float* out, float* rounded) const {
+    const MicroKernel& kernel = *weights.kernel;
+    int64_t stride = row_size();
+    if (kernel.round_rows != nullptr) {
+      kernel.round_rows(states, stride, rows, size, reinterpret_cast<char*>(rounded));
+      states = rounded;
+      stride = weights.steps;
+    }
+    // One row reads several panels at once.
+    const int64_t panel = kernel.columns * Streams::kMost;
     parallel_for(ceil_div(weights.columns, panel), weights.depth * weights.columns / 2,
                  [&](int64_t i, int) {
-                   multiply(states, row_size(),
+                   multiply(states, stride,
                             {.rows = rows,
                              .b = weights,
                              .first_column = i * panel,
@@ -169,6 +178,7 @@ struct Layer {
     const int64_t direct = direct_gates(form) * size;
     float* const cell = hidden + size;
     float* const recalled = cell + size;
+    float* const rounded = hidden + tile_rows() * row_size();
     for (int64_t r = 0; r < rows; ++r) {
       for (const auto& [input, state] : {std::pair(kHidden, hidden), std::pair(kCell, cell)}) {
         std::fill_n(state + r * row_size(), size, 0.0F);
@@ -191,7 +201,7 @@ struct Layer {
                         frame.at(kSequence) + output_at(t, direction, first + r));
         }
       };
-      recall(hidden, rows, direct_weights.nth(frame.at(kR), direction), nullptr, recalled);
+      recall(hidden, rows, direct_weights.nth(frame.at(kR), direction), nullptr, recalled, rounded);
       if (form.cell == Recurrence::Gru) {
         const bool late = form.linear_before_reset;
         float* const last = recalled + direct;
@@ -201,7 +211,7 @@ struct Layer {
         };
         if (!late) for_live_rows(reset, false);
         recall(late ? hidden : cell, rows, reset_weights.nth(frame.at(kResetWeights), direction),
-               frame.at(kBias) + direction * size, last);
+               frame.at(kBias) + direction * size, last, rounded);
         if (late) for_live_rows(reset, false);
       }
       for_live_rows(
@@ -254,7 +264,9 @@ void Recurrent<cell>::bind(Binder& binder) const {
                     panels_for(direct, {size, size * direct_gates(form)}),
                     panels_for(reset, {size, size})};
   launch.micro_kernel = layer.direct_weights.kernel->name;
-  launch.workspace = layer.tile_rows() * layer.row_size() * sizeof(float);
+  launch.workspace =
+      layer.tile_rows() * sizeof(float) *
+      (layer.row_size() + std::max(layer.direct_weights.steps, layer.reset_weights.steps));
   launch.flops = work_of({2, count_of(x), layer.size});
   launch.run = layer;
   binder.emit(std::move(launch));

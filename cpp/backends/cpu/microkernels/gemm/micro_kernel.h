@@ -20,7 +20,11 @@ enum class Operands : uint8_t {
   I8xQ4,           // rows of `ByteBlock`s, times the panels of F32xQ4
   I8xQ8,
   F32xCodebook,  // symmetric codes of four bits, each of which picks one of 16 floats
+  Rounded16,     // float32 on both sides, which the entry rounds to this many bits as it sees fit
+  Rounded8,
 };
+
+constexpr int kByteBlock = 32;  // the length of a `ByteBlock`
 
 struct MicroKernel;
 
@@ -35,6 +39,7 @@ struct Panels {
   const float* codebook = nullptr;
   int64_t stride = 0;  // if it is not packed, but row-major floats with rows of whole vectors
   const MicroKernel* kernel = nullptr;
+  int64_t steps = 0;  // the depth as the kernel walks it: in words, if its rows are rounded
   int64_t panel_bytes = 0, bytes = 0;  // of a full panel, and of all
   const char* data = nullptr;
 
@@ -96,9 +101,14 @@ struct MicroKernel {
   int64_t speed = 16;      // multiply-adds in the time of one element-wise operation
   // Whether it adds to float32 results, so that the depth can be cut into slices.
   bool accumulates = false;
+  int64_t slice_step = 8;  // slices start at multiples of this
 
   int64_t (*panel_bytes)(const Panels&, int64_t columns);
   void (*pack)(const Panels&, const PanelSource&, int64_t columns, char* to);
+  // If it takes rounded rows: the size of a piece of so many floats, and how to make dense ones.
+  int64_t (*row_bytes)(int64_t count) = nullptr;
+  void (*round_rows)(const float* x, int64_t stride, int64_t rows, int64_t count,
+                     char* to) = nullptr;
   void (*multiply)(const Tiles&);
   // The same, to the bit, for one row in one piece and the same slice of several panels.
   void (*multiply_row)(const Tiles&, Streams) = nullptr;

@@ -7,13 +7,6 @@
 namespace graphkiln::cpu::GRAPHKILN_ISA {
 namespace {
 
-// An operand of `asm` that keeps the compiler from moving arithmetic past it.
-#ifdef __x86_64__
-#define GRAPHKILN_PINNED "+v"
-#else
-#define GRAPHKILN_PINNED "+w"
-#endif
-
 constexpr int kWords = ByteBlock::kSize / 4;
 // Each half of a block has its own sums, so half as many rows fill the registers.
 constexpr int kRows = kTileRows / 2, kBandRows = 32 * kRows;
@@ -205,6 +198,8 @@ constexpr MicroKernel kernel(const char* name, bool (*has_features)() = nullptr)
           .weight_bits = Bits,
           .panel_bytes = code_panel_bytes<Bits>,
           .pack = pack_codes<Bits>,
+          .row_bytes = ByteBlock::row_bytes,
+          .round_rows = ByteBlock::round_rows,
           .multiply = multiply<Bits, Dot>,
           .multiply_row = multiply_row<Bits, Dot>};
 }

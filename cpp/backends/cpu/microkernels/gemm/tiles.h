@@ -5,6 +5,13 @@
 #include "backends/cpu/microkernels/gemm/micro_kernel.h"
 #include "backends/cpu/microkernels/vec.h"
 
+// An operand of `asm` that keeps the compiler from moving arithmetic past it.
+#ifdef __x86_64__
+#define GRAPHKILN_PINNED "+v"
+#else
+#define GRAPHKILN_PINNED "+w"
+#endif
+
 namespace graphkiln::cpu::GRAPHKILN_ISA {
 
 // The tile that fills the registers, with room for its operands.
