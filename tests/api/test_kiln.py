@@ -301,7 +301,7 @@ def test_a_forged_plan_is_refused_on_opening(contents, kind, name, value, messag
 def mutate(graph, choose):
     node = choose([node for node in graph.node if node.domain == "graphkiln"])
     names = ["", *(t.name for t in graph.initializer), *(n.output[0] for n in graph.node), "flip"]
-    number = choose([-4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 8, 17, 64, 2**40, -(2**63)])
+    number = choose([-4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 8, 10, 11, 17, 64, 2**40, -(2**63)])
     target = choose(node.attribute or [node.attribute.add(name="unknown", i=1)])
     match choose(range(7)):
         case 0:
@@ -353,6 +353,24 @@ def decoder():
     )
 
 
+def rounded():
+    """Has experts, and layers that are large enough to round their operands."""
+    return parse(
+        """g (float[1, 32, 6, 8] x, bool flip) => (y) {
+            image = Reshape(x, pixels)  c = Conv(image, filters)  rows = Reshape(c, tokens)
+            p = MatMul(rows, w)  scores = MatMul(p, router)
+            y = com.microsoft.MoE<k = 2>(p, scores, up, , down)
+        }""",
+        pixels=[1, 64, 4, 6],
+        filters=normal(128, 64, 2, 2),
+        tokens=[-1, 128],
+        w=normal(128, 128),
+        router=normal(128, 3),
+        up=normal(3, 64, 128),
+        down=normal(3, 128, 64),
+    )
+
+
 @pytest.mark.parametrize(
     ("source", "kind", "name", "value", "message"),
     [
@@ -377,7 +395,8 @@ def test_forged_attributes_that_would_overrun(tmp_path, source, kind, name, valu
 
 def test_no_forged_plan_crashes(tmp_path):
     covered, choose = {"graphkiln.Fail", "graphkiln.WidenWeights"}, random.Random(0).choice
-    for source in map(graphkiln.load, (network(), quantized(), searched(), decoder())):
+    sources = [*map(graphkiln.load, (network(), quantized(), searched(), decoder()))]
+    for source in *sources, graphkiln.load(rounded(), precision="8-bit"):
         source.save(tmp_path / "m.kiln")
         data, ran = (tmp_path / "m.kiln").read_bytes(), 0
         assert_close(results(graphkiln.load(data)), results(source), tolerance=0)

@@ -215,13 +215,16 @@ def test_a_spelt_softcap_is_fused():
     assert check(model, feeds) == ["Transpose", "ai.graphkiln.Attention"]
 
 
-def test_repeated_float16_keys_are_read_where_they_lie():
+@pytest.mark.parametrize(
+    ("early", "late"), [("Cast<to = 1>", "Identity"), ("Identity", "Cast<to = 1>")]
+)
+def test_repeated_float16_keys_are_read_where_they_lie(early, late):
     model = parse(
-        """g (float[1, 6, 1, 8] q, float16[1, 2, 50, 8] x) => (y) {
-            wide = Cast<to = 1>(x)  u = Unsqueeze(wide, axis)  e = Expand(u, repeated)
-            v = Reshape(e, joined)  k = Transpose<perm = [0, 1, 3, 2]>(v)
-            p = MatMul(q, k)  w = Softmax(p)  y = MatMul(w, v)
-        }""",
+        f"""g (float[1, 6, 1, 8] q, float16[1, 2, 50, 8] x) => (y) {{
+            c = {early}(x)  u = Unsqueeze(c, axis)  e = Expand(u, repeated)
+            r = Reshape(e, joined)  t = Transpose<perm = [0, 1, 3, 2]>(r)  k = {late}(t)
+            v = {late}(r)  p = MatMul(q, k)  w = Softmax(p)  y = MatMul(w, v)
+        }}""",
         axis=[2],
         repeated=[1, 2, 3, 50, 8],
         joined=[1, 6, 50, 8],

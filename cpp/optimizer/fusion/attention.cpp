@@ -230,7 +230,8 @@ Value* fuse(Builder& b, const Match& m) {
   }
   double scale = scores->scale;
   Value* q = unscaled(scores->q, scale);
-  Value* k = narrow(b, unscaled(untransposed(b, unscaled(scores->k, scale)), scale));
+  Value* k = untransposed(b, narrow(b, unscaled(scores->k, scale)));
+  k = narrow(b, unscaled(k, scale));
   Value* v = narrow(b, m["v"]);
   options.scale = static_cast<float>(scale);
   if (!std::isnormal(*options.scale) || !k->fact.shape || !v->fact.shape) return nullptr;
