@@ -1,5 +1,7 @@
 """The runtimes that InfiniTensor's master branch names after their vendors."""
 
+import math
+
 import pytest
 import stand_ins
 from harness import assert_close, normal, parse
@@ -60,6 +62,16 @@ def test_cuda_graphs(built_for, counters):
     assert runtime.cuda_graph_cache_size() == 0
     with pytest.raises(graphkiln.Error, match="not positive"):
         backend.CudaRuntime(0, 0)
+
+
+def test_what_the_device_lacks_runs_on_the_cpu_with_a_warning(built_for):
+    built_for("nvidia")
+    model = parse("g (float[2] x) => (y) { a = Relu(x)  [wave] y = Sin(a) }")
+    stub = OnnxStub(model, backend.cuda_runtime())
+    stub.inputs["x"].copyin_float([-1, 1])
+    with pytest.warns(UserWarning, match='CPU runs 1 of 2 nodes.*\n  Sin "wave": it needs'):
+        stub.run()
+    assert stub.outputs["y"].copyout_float() == pytest.approx([0, math.sin(1)])
 
 
 def test_a_build_without_the_device_says_so(built_for):

@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from graphkiln.loading import from_graph
 
 # Larger weights cannot decide a shape, so they bypass Protocol Buffers and its 2 GB limit.
 _LARGEST_INLINE = 1024
+_MOST_NODES_NAMED = 5
 
 
 def _imported(model: onnx.ModelProto) -> _core.Graph:
@@ -136,7 +138,14 @@ class Network:
             graph.replace(value, graph.constant(self.tensors[value.name].array(), value.name))
         for value in weights:
             graph.remove_input(value)
-        return from_graph(graph, device)
+        if device == "cpu":
+            return from_graph(graph)
+        # InfiniTensor's interface has no way to ask for a fallback.
+        model = from_graph(graph, device, fallback="cpu")
+        if moved := [f"\n  {p.node}: {p.reason}" for p in model.placement if p.reason]:
+            count = f"the CPU runs {len(moved)} of {len(model.placement)} nodes for {device}:"
+            warnings.warn("".join([count, *moved[:_MOST_NODES_NAMED]]), stacklevel=2)
+        return model
 
     def _current_feeds(self, model: Model) -> dict[str, Any]:
         return {name: self.tensors[name].array() for name in model.inputs}
