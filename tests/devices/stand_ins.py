@@ -8,6 +8,7 @@ inside, such as the size of a workspace, is assumed. hidden_operators.py does th
 import ctypes
 import math
 import os
+import threading
 import time
 
 import hidden_operators
@@ -63,6 +64,7 @@ TF32_FROM = 16  # cuBLAS may keep shorter sums off the tensor cores
 SECONDS_PER_NAIVE_PRODUCT = 5e-9  # NVIDIA's Convolution is a loop in one thread per output
 
 opened = []
+numbering = threading.Lock()
 calls = {}  # by handle: the operator, its slot and its arguments
 
 
@@ -123,7 +125,8 @@ def prepare(name, slot, address, count):
     ]
     if _vendor() and _is_asserted_against(name, slot, arguments):
         os.abort()
-    handle = hidden_operators.prepare(name, slot, address, count)
+    with numbering:
+        handle = hidden_operators.prepare(name, slot, address, count)
     calls[handle] = name, slot, arguments
     return handle
 

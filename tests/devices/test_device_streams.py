@@ -1,6 +1,7 @@
 """Streams, threads and recordings, on stand-ins that punish what a real accelerator would."""
 
 import ctypes
+import itertools
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from on_device import agree
 import graphkiln
 from graphkiln import devices
 from graphkiln.devices import survey
+from graphkiln.devices.plugin import BusyQueue
 
 
 def network():
@@ -60,6 +62,17 @@ def test_trials_find_the_calls_that_keep_no_order(prefix, strays, device, having
     findings = survey.findings_for(devices.installed_plugin(), device, 0)
     assert {(f.name, f.slot) for f in findings if f.strays} == strays
     assert {(f.name, f.slot) for f in findings if not f.fault} >= {("Gemm", 2), ("Exp", 8)}
+
+
+def test_a_call_that_outlasts_the_backlog_is_not_trusted(device, having, monkeypatch):
+    having("ascend", Add=[0])
+    queue = BusyQueue(devices.installed_plugin().load(), device, 0)
+    x, y = normal(4), normal(4, seed=1)
+    queue.call("Add", 0, [x, x, y])
+    assert_close(y, 2 * x)
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
+    with pytest.raises(graphkiln.ResourceError, match="backlog may have ended"):
+        queue.call("Add", 0, [x, x, y])
 
 
 @pytest.mark.parametrize(("prefix", "drains"), [("ascend+aten", 2), ("nvidia+aten", 0)])
@@ -134,6 +147,22 @@ def test_a_capture_is_safe_from_other_threads(deed, device, having, counters, hi
         others.clear() if deed == "free" else check(others[0], 5 if deed == "prepare" else 2)
         assert_close(capturing.result()["y"], 3 * feeds["x"])
     assert (counters.recordings, counters.failed_recordings) == (1, 0)
+
+
+def test_threads_load_run_and_drop_models_on_two_devices(device, having, counters):
+    having("nvidia+aten", Add=[0], Gemm=[0])
+    shared = [graphkiln.load(network(), device=f"{device}:{index}") for index in (0, 1)]
+
+    def work(seed):
+        own = graphkiln.load(network(), device=f"{device}:{seed % 2}")
+        for step in range(8):
+            for model in (own, *shared):
+                check(model, 2 + step // 4, seed)
+
+    counters.failed_recordings = 0
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(12)))
+    assert counters.failed_recordings == 0
 
 
 def test_a_recording_does_not_outlive_its_workspace(device, having, counters):

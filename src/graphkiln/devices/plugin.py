@@ -26,6 +26,8 @@ ONNX_TYPES = {
 _SLACK = 8
 # Far longer than any library takes from a call to the start of its kernel.
 _BACKLOG_SECONDS = 0.003
+_RACES = 8  # in case this process is held up during one
+# How many copies, of how many bytes.
 _BACKLOGS = [(16, 1 << shift) for shift in range(20, 26)] + [(32 << n, 1 << 26) for n in range(6)]
 
 
@@ -166,6 +168,9 @@ class Queue:
 
     def _launch(self, call: c_void_p, addresses: Any, arrays: Sequence[NDArray[Any]]) -> None:
         check(self._table.launch(self._queue, call, addresses))
+        self._finish()
+
+    def _finish(self) -> None:
         check(self._table.wait(self._queue))
         check(self._table.drain(self._queue))
 
@@ -197,6 +202,7 @@ class BusyQueue(Queue):
 
     Each call is queued behind a backlog of copies, of which the last put its tensors back as they
     were at first. A call that runs on another stream overtakes them, and loses its result.
+    A race that shows nothing either way is a `ResourceError`.
     """
 
     def __init__(self, table: Table, kind: str, index: int) -> None:
@@ -208,7 +214,8 @@ class BusyQueue(Queue):
             self._blocks = self._kept.enter_context(self._memory([self._size] * 2))
             if min(self._time_backlog() for _ in range(2)) > _BACKLOG_SECONDS:
                 return
-        raise ResourceError("its stream cannot be kept busy")
+        self._kept.close()
+        self._copies = 0
 
     def _queue_backlog(self) -> None:
         for _ in range(self._copies):
@@ -221,12 +228,21 @@ class BusyQueue(Queue):
         return time.perf_counter() - start
 
     def _launch(self, call: c_void_p, addresses: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        if not self._copies:
+            raise ResourceError("its stream cannot be kept busy")
         sizes = [_bytes(array) for array in arrays]
         with self._memory(sizes) as originals:
             for original, array, size in zip(originals, arrays, sizes, strict=True):
                 check(self._table.copy(self._queue, UPLOAD, original, array.ctypes.data, size))
             super()._launch(call, addresses, arrays)  # a first launch is slow, and may wait
-            self._queue_backlog()
-            for address, original, size in zip(addresses, originals, sizes, strict=True):
-                check(self._table.copy(self._queue, ON_DEVICE, address, original, size))
-            super()._launch(call, addresses, arrays)
+            for _ in range(_RACES):
+                self._queue_backlog()
+                start = time.perf_counter()
+                for address, original, size in zip(addresses, originals, sizes, strict=True):
+                    check(self._table.copy(self._queue, ON_DEVICE, address, original, size))
+                check(self._table.launch(self._queue, call, addresses))
+                was_prompt = time.perf_counter() - start < _BACKLOG_SECONDS / 2
+                self._finish()
+                if was_prompt:
+                    return
+        raise ResourceError("the backlog may have ended before the call began")

@@ -38,19 +38,17 @@ def _attempts(table: Table, kind: str, index: int, rows: Rows) -> Iterator[dict[
     queue = Queue(table, kind, index)
     raced = {(name, slot) for name, _, _, slot, fault, _ in rows if not fault}
 
-    @functools.cache
-    def busy_queue() -> BusyQueue | None:
-        try:
-            return BusyQueue(table, kind, index)
-        except ResourceError:
-            return None  # so nothing shows that a call keeps order
+    busy_queue = functools.cache(lambda: BusyQueue(table, kind, index))
 
     def strays(trial: Trial, slot: int) -> bool:
         """Asked once of each implementation. The CPU has no streams."""
         if kind == "cpu" or (trial.name, slot) in raced:
             return False
         raced.add((trial.name, slot))
-        return (busy := busy_queue()) is None or not trial.passes(busy, slot)
+        try:
+            return not trial.passes(busy_queue(), slot)
+        except ResourceError:
+            return True  # waiting for it is slow, but safe
 
     attempts = [(trial, slot) for trial in all_trials() for slot in queue.slots(trial.name)]
     for trial, slot in attempts[len(rows) :]:
