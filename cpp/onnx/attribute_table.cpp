@@ -194,7 +194,7 @@ std::span<const AttributeRow> attribute_table() {
     {"Upsample", "height_scale<7:f mode:s scales>=7<9:F width_scale<7:f"},
     {"Xor", "axis<7:i broadcast<7:i"},
     {"ai.graphkiln.AffineSum", "extents reads reads_image sizes writes writes_image"},
-    {"ai.graphkiln.Attention", "fill grouped left_window right_window scale softcap "
+    {"ai.graphkiln.Attention", "fill grouped left_window may_round right_window scale softcap "
         "zero_for_nan zero_hidden_rows"},
     {"ai.graphkiln.CacheUpdate", "axis window"},
     {"ai.onnx.ml.Binarizer", "threshold:f"},

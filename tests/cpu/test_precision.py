@@ -82,6 +82,42 @@ def test_recurrent_layers(precision, cell, gates):
         assert ("recurrent", KERNELS[precision]) in steps(model, feeds, precision)
 
 
+def attention(q, k, v, **options):
+    return single("Attention", q, k, v, opset=24, **options)
+
+
+@each_precision
+@pytest.mark.parametrize(("queries", "keys"), [(385, 385), (131, 500)])
+@pytest.mark.parametrize(("width", "value_width"), [(64, 64), (50, 128), (128, 70)])
+@pytest.mark.parametrize("options", [{}, {"is_causal": 1, "softcap": 3.0}])
+def test_attention(precision, queries, keys, width, value_width, options):
+    q, k, v = (
+        normal(1, 6, queries, width),
+        normal(1, 2, keys, width),
+        normal(1, 2, keys, value_width),
+    )
+    model, feeds = attention(q, k, v, **options)
+    assert_close(run(model, feeds, precision), reference(model, feeds), ERRORS["16-bit"])
+    if _core.instruction_set() != "baseline" and "16-bit" in KERNELS:
+        assert ("attention", KERNELS["16-bit"]) in steps(model, feeds, precision)
+
+
+def test_attention_rounds_each_value_by_itself_and_keeps_nan():
+    q, k, v = (normal(1, 1, 400, 64, seed=seed) for seed in range(3))
+    (clean,) = run(*attention(q, k, v, is_causal=1), "16-bit")
+    v[0, 0, 141] = 1e20
+    (y,) = run(*attention(q, k, v, is_causal=1), "16-bit")
+    np.testing.assert_array_equal(y[0, 0, :141], clean[0, 0, :141])
+    v[0, 0, 141], v[0, 0, 0, 5], q[0, 0, 9, 0] = 1, np.nan, np.nan
+    model, feeds = attention(q, k, v)
+    assert_close(run(model, feeds, "16-bit"), run(model, feeds, None), ERRORS["16-bit"])
+
+
+def test_attention_cannot_overflow_on_equal_weights_and_values():
+    ones = np.ones((1, 1, 384, 128), F)
+    assert_close(run(*attention(ones, ones, -ones), "16-bit"), [-ones], ERRORS["16-bit"])
+
+
 @each_precision
 @pytest.mark.parametrize("pattern", ["ones", "signs", "pairs", "spike", "ramp"])
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])

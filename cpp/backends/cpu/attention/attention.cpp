@@ -9,11 +9,13 @@
 
 #include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/microkernels/rows.h"
+#include "backends/cpu/processor.h"
 #include "backends/cpu/registry.h"
 #include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
 #include "ops/attention/dot_product.h"
+#include "optimizer/engine/options.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -22,11 +24,13 @@ using enum heads::Operand;
 constexpr size_t kResult = Sink + 1, kParts = kResult + 1;
 
 // A block's queries and sums stay in the second-level cache.
-constexpr int64_t kMostRows = 192, kBlockFloats = 24576;
+constexpr int64_t kMostRows = 320, kBlockFloats = 40960;
 // Fewer rows than this leave a panel's lanes idle.
 constexpr int64_t kLeastPanelRows = 8;
 // From here on it repays gathering a tile whose rows lie far apart.
 constexpr int64_t kLeastRowsToGather = 64;
+// Rounding pays with this many queries and keys, and heads this wide.
+constexpr int64_t kLeastRoundedLength = 384, kLeastRoundedWidth = 48;
 // Up to this many queries are decoding: their keys are split into parts, for the threads to share.
 constexpr int64_t kFewQueries = 4, kMostParts = 32;
 // A bias at most this low may hide a key. It does if the key's weight is sure to underflow.
@@ -50,6 +54,8 @@ struct Plan {
   int64_t groups, heads, queries, keys, key_width, value_width;
   float scale;
   int64_t block_rows, parts;
+  const AttentionRoutines::Kernel* kernel;
+  bool rounds;
 
   int64_t rows() const { return heads * queries; }
   int64_t blocks() const { return ceil_div(rows(), block_rows); }
@@ -59,11 +65,12 @@ struct Plan {
   int64_t tile_floats() const {
     return checked_multiply(std::min(keys, kKeyTile), checked_add(key_width, value_width));
   }
+  int64_t row_floats() const { return key_width * (rounds ? 2 : 1) + part_size(); }
   int64_t block_floats() const {
     const int64_t panel = routines<AttentionRoutines>().panel;
     if (rows() < kLeastPanelRows) return kKeyTile;
     return checked_add(kKeyTile * panel,
-                       checked_multiply(round_up(block_rows, panel), key_width + part_size()));
+                       checked_multiply(round_up(block_rows, panel), row_floats()));
   }
   int64_t flops() const {
     int64_t seen = keys - (options.right_window >= 0 ? std::min(queries, keys) / 2 : 0);
@@ -87,6 +94,7 @@ class Block {
                plan.scale,
                plan.options.softcap,
                plan.options.fill.value_or(NAN),
+               plan.row_floats(),
                frame.scratch(thread)} {
     const int64_t group = index / plan.blocks();
     for (size_t i = 0; i <= kResult; ++i)
@@ -300,8 +308,7 @@ class Block {
   const Plan& plan_;
   const Frame& frame_;
   const AttentionRoutines& routines_ = routines<AttentionRoutines>();
-  const AttentionRoutines::Kernel& kernel_ =
-      plan_.rows() < kLeastPanelRows ? routines_.rows : routines_.panels;
+  const AttentionRoutines::Kernel& kernel_ = *plan_.kernel;
   int64_t index_, first_;
   std::array<int64_t, kResult + 1> offsets_;  // of the group, by operand
   std::array<QueryRow, kMostRows> rows_;
@@ -384,6 +391,21 @@ void place_operands(Plan& plan, std::span<const View> views, Shape shape) {
   plan.groups = plan.places[kResult].groups.count();
 }
 
+void choose_kernel(Plan& plan, bool may_round) {
+  const auto& all = routines<AttentionRoutines>();
+  plan.kernel = plan.rows() < kLeastPanelRows ? &all.rows : &all.panels;
+  if (!may_round || !has_micro_kernel(Operands::Rounded16) ||
+      std::min(plan.rows(), plan.keys) < kLeastRoundedLength ||
+      std::min(plan.key_width, plan.value_width) < kLeastRoundedWidth ||
+      std::max(plan.key_width, plan.value_width) > kMostRoundedWidth) {
+    return;
+  }
+  const bool has_vnni = micro_kernel(Operands::Rounded16).has_features != nullptr;
+  const auto& rounded = has_vnni ? all.rounded_vnni : all.rounded;
+  plan.rounds = rounded.add != nullptr;
+  if (plan.rounds) plan.kernel = &rounded;
+}
+
 bool bind_attention(Binder& binder) {
   const Shape shape = binder.output_shape();
   const size_t rank = shape.size();
@@ -409,12 +431,19 @@ bool bind_attention(Binder& binder) {
   place_operands(plan, views, shape);
 
   const int64_t panel = routines<AttentionRoutines>().panel;
-  const int64_t most = std::clamp(
-      kBlockFloats / (plan.key_width + plan.value_width) / panel * panel, panel, kMostRows);
   const int64_t rows = plan.rows();
-  plan.block_rows = std::min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), panel));
+  // Decoding's parts follow from its blocks, so those must not depend on the threads.
+  const int64_t shared = plan.decodes() ? kMostRows
+                                        : std::max(rows * plan.groups / (4 * run_context().threads),
+                                                   kLeastRowsToGather);
+  const int64_t most =
+      std::min({kMostRows, kBlockFloats / (plan.key_width + plan.value_width), shared});
+  const int64_t blocks = ceil_div(rows, std::max(most / panel, int64_t{1}) * panel);
+  plan.block_rows = std::min(rows, round_up(ceil_div(rows, blocks), panel));
   plan.parts = plan.decodes() ? std::min(kMostParts, ceil_div(plan.keys, kKeyTile)) : 1;
+  choose_kernel(plan, binder.attributes().flag("may_round"));
   Launch launch{.kernel = "attention",
+                .micro_kernel = plan.rounds ? micro_kernel(Operands::Rounded16).name : "",
                 .reads = {views.begin(), views.end() - 1},
                 .writes = {views.back()},
                 .workspace = static_cast<size_t>(checked_multiply(
@@ -430,7 +459,17 @@ bool bind_attention(Binder& binder) {
   return true;
 }
 
+Value* allow_rounding(Builder& b, const Match&) {
+  if (precision_of(b.node) < Precision::Bits16 || b.attributes.has("may_round")) return nullptr;
+  Attributes attributes = b.attributes;
+  attributes.set("may_round", int64_t{1});
+  return b.op(b.node.type, b.node.inputs, std::move(attributes));
+}
+
 const Registration registered({
+    .node_rules = {{"narrow-attention",
+                    {"ai.graphkiln.Attention(q, k, v, bias?, past?, lengths?, sink?)"},
+                    allow_rounding}},
     .kernels = {{.type = heads::kAttention, .bind = bind_attention, .rule = "attention"}},
 });
 

@@ -6,6 +6,8 @@ namespace graphkiln::cpu {
 
 // The most keys that a block of queries takes at once.
 constexpr int64_t kKeyTile = 96;
+// The widest heads that go to fixed point.
+constexpr int64_t kMostRoundedWidth = 128;
 
 struct KeyRange {
   int64_t begin, end;
@@ -31,7 +33,9 @@ struct QueryBlock {
   int64_t count, key_width, value_width;
   float scale, softcap;
   float fill;  // a bias this low replaces the score; NaN if none does
-  // For whole panels of rows: (key_width + value_width + 2) floats a row, and kKeyTile a panel row.
+  // For whole panels: kKeyTile floats for each row of one, then `row_floats` for each row of all.
+  // Those hold a query, its sums, top and total, and if it is rounded the query once more.
+  int64_t row_floats;
   float* scratch;
 };
 
@@ -58,7 +62,8 @@ struct AttentionRoutines {
   // `panels` has a query in each lane, so it packs neither keys nor values. `rows` is for blocks
   // that would leave most lanes idle.
   Kernel panels, rows;
-  int64_t panel;  // in rows
+  Kernel rounded, rounded_vnni;  // `panels` in 16-bit fixed point, where that is faster
+  int64_t panel;                 // in rows
 
   // Cuts from both ends of `range` the keys whose bias is at most `low`. Returns their highest.
   float (*trim)(const float* bias, float low, KeyRange& range);
