@@ -54,9 +54,10 @@ struct Floats {
 // nothing.
 template <class Format>
 struct RoundedTile {
-  // kKeyTile products of two such codes fit 32 bits.
+  // Such codes fit 32 bits when they meet weights that add up to kMostWeight, and are then rounded.
+  static constexpr float kMostWeight = 262000;
   struct Values : Format {
-    static constexpr float kLargest = 4729;
+    static constexpr float kLargest = 8191;
   };
   static constexpr int64_t kMostWords = 1 + kMostRoundedWidth / 2;
 
@@ -242,10 +243,13 @@ struct Panel {
       const auto scaled = [&](int64_t j) {
         return load(column + j * kWidth) * tile.value_scale(begin + j);
       };
-      Vec peak = splat(FLT_MIN * RoundedTile<Format>::Values::kLargest);
-      for (int64_t j = 0; j < count; j += 2)
+      Vec peak = splat(FLT_MIN * INT16_MAX);
+      Vec sum = splat(FLT_MIN * tile.kMostWeight);
+      for (int64_t j = 0; j < count; j += 2) {
         peak = at_least(peak, at_least(scaled(j), scaled(j + 1)));
-      const Vec factor = RoundedTile<Format>::Values::kLargest / peak;
+        sum += scaled(j) + scaled(j + 1);
+      }
+      const Vec factor = at_most(INT16_MAX / peak, tile.kMostWeight / sum);
       store(scales + lane, 1 / factor);
       for (int64_t j = 0; j < count; j += 2) {
         const auto code = [&](int64_t k) { return WordVec(scaled(k) * factor + kRounder); };
