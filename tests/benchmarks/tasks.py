@@ -57,7 +57,8 @@ def ranks(model):
         np.stack([*map(embedded, texts)]) for texts in zip(*docstrings(), strict=True)
     )
     similarity = summaries @ bodies.T
-    return 1 + (similarity > similarity.diagonal()[:, None]).sum(1)
+    # Ties and NaN count against it.
+    return len(bodies) - (similarity < similarity.diagonal()[:, None]).sum(1)
 
 
 def perplexity(model):
