@@ -35,7 +35,7 @@ def brief_timing(monkeypatch):
 def network(depth=DEPTH, prefix=""):
     """Residual layers. The weak one's inputs hold outliers that its weights ignore."""
     weights = {f"w{i}": normal(WIDTH, WIDTH, seed=i) / WIDTH for i in range(depth)}
-    weights["spikes"] = np.where(np.arange(WIDTH) % 8, 1.5, 100).astype(np.float32)
+    weights["spikes"] = np.where(np.arange(WIDTH) % 8, 1.5, 5000).astype(np.float32)
     weights[f"w{WEAK}"][::8] = 0
     lines = [
         f"a{i} = {'Pow(spikes, t)' if i == WEAK else 'Identity(t)'}".replace("t)", f"t{i})")
@@ -181,6 +181,14 @@ def test_layers_in_a_loop_can_be_widened():
     assert len(before.layers) == 1 and np.isnan(before.layers[0].error)
     model, after = precision.limit_error(model, SAMPLES, before.error / 10)
     assert [*model.layer_precisions.values()] == ["16-bit"] and after.error <= before.error / 10
+
+
+@narrows
+def test_a_table_counts_as_a_layer():
+    text = "g (int64[?] ids) => (y) { y = Gather(table, ids) }"
+    model, feeds = narrow(parse(text, table=normal(4096, 256))), {"ids": np.arange(9)}
+    report = precision.measure(model, feeds)
+    assert report.layers == [('Gather "y"', "8-bit", report.error)] and report.error > 0
 
 
 def test_a_model_that_draws_numbers_meets_no_limit():

@@ -19,7 +19,6 @@ from suite import CORE, make, obtain
 from wide import WIDE
 
 from graphkiln import load
-from graphkiln._base.graphs import all_nodes
 from graphkiln.benchmark import accuracy
 from graphkiln.benchmark.harness import PEERS, Method
 from graphkiln.benchmark.process import EngineError, Process
@@ -106,11 +105,7 @@ def quantized(model):
 
 
 def weight_bytes(path, precision):
-    """Those of a loaded model's constants, with and without the tables that it only looks up in."""
-    graph = load(path, precision=precision)._core.graph()
-    looked_up = {node.inputs[0] for node in all_nodes(graph) if "Gather" in node.type}
-    total = sum(array.nbytes for array in weights(graph))
-    return total, total - sum(v.constant.nbytes for v in looked_up if v.constant is not None)
+    return sum(array.nbytes for array in weights(load(path, precision=precision)._core.graph()))
 
 
 def ratio_cell(ratio):
@@ -144,8 +139,7 @@ def against_peers(names, arguments):
         distances.append([name, *(f"{c.distance_from(plain[0]):.1e}" for c in everyone[:3])])
         distances[-1].append(f"{lossy[0].distance_from(plain[0]):.1e}" if lossy[0].rounds else "")
         wide, *sizes = (weight_bytes(model, precision) for precision in SETTINGS.values())
-        shares = (f"{size[part] / wide[part]:.2f}" for part in (0, 1) for size in sizes)
-        memory.append([name, f"{wide[0] / 1e6:.0f}", *shares])
+        memory.append([name, f"{wide / 1e6:.0f}", *(f"{size / wide:.3f}" for size in sizes)])
         terminal.note(f"{name}: {', '.join(map(ratio_cell, floats[-1][2]))} the faster peer")
     return [
         publishing.hardware(arguments.threads),
@@ -156,7 +150,7 @@ def against_peers(names, arguments):
         "#### 1 − cosine against ONNX Runtime's float32",
         table(["Model", *SETTINGS, "The quantized file"], distances),
         "#### The weights' memory, as a share of float32's",
-        table(["Model", "float32, MB", *NARROW, *(f"{p}, no tables" for p in NARROW)], memory),
+        table(["Model", "float32, MB", *NARROW], memory),
     ]
 
 

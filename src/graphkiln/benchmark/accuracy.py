@@ -49,11 +49,14 @@ def _finite_pairs(actual: Any, expected: Any) -> Iterator[tuple[NDArray[Any], ND
         yield a[finite], b[finite]
 
 
-def error(actual: Any, expected: Any) -> float:
-    """The largest max|a − b| / max(max|b|, 0.01) over the tensors; infinite for a mismatch."""
+def error(actual: Any, expected: Any, order: float = math.inf) -> float:
+    """The largest max|a − b| / max(max|b|, 0.01) over the tensors; infinite for a mismatch.
+
+    Another `order` takes that norm in place of the maximum.
+    """
     try:
         errors = [
-            np.abs(a - b).max() / max(np.abs(b).max(), _SMALLEST_SCALE)
+            np.linalg.norm(a - b, order) / max(float(np.linalg.norm(b, order)), _SMALLEST_SCALE)
             for a, b in _finite_pairs(actual, expected)
         ]
     except _MismatchError:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from graphkiln import _core
+from graphkiln._base.graphs import all_nodes
 from graphkiln._engine.options import NARROW
 from graphkiln.benchmark import accuracy
 from graphkiln.errors import InputError, UnsupportedError
@@ -61,13 +62,13 @@ class Study:
         with _core.MemoryLimit(int(compiler.options.memory_limit or 0)):
             return Model(compiler)
 
-    def errors(self, model: Model) -> Iterator[float]:
+    def errors(self, model: Model, order: float = math.inf) -> Iterator[float]:
         """For one sample after another."""
         for feeds, expected in zip(self.samples, self._expected, strict=True):
-            yield accuracy.error(model.run(feeds), expected)
+            yield accuracy.error(model.run(feeds), expected, order)
 
     def _profile(self, model: Model) -> tuple[dict[str, set[str]], collections.Counter[str]]:
-        """Each layer's micro-kernels and operations."""
+        """How each layer computes, and its operations."""
         kernels, flops = collections.defaultdict(set), collections.Counter[str]()
         for feeds in self.samples:
             for layer, _, _, work, _, kernel, _ in model._core.profile(
@@ -76,12 +77,16 @@ class Study:
                 flops[layer] += work
                 if kernel:
                     kernels[layer].add(kernel)
+        # A table that is only looked up in has no micro-kernel, and may be narrow too.
+        for node in all_nodes(model._core.graph()):
+            if node.type == "Gather" and node.inputs[0].constant is not None:
+                kernels[node.origin].add(str(node.inputs[0].dtype))
         return kernels, flops
 
     def narrow_layers(self, model: Model) -> list[str]:
         """Those that compute otherwise than in float32, in running order."""
-        kernels, _ = self._profile(model)
-        return [layer for layer, used in kernels.items() if used != self._exact_kernels.get(layer)]
+        kernels, flops = self._profile(model)
+        return [layer for layer in flops if kernels.get(layer) != self._exact_kernels.get(layer)]
 
     def own_errors(
         self, names: Collection[str], precision: str, own: Mapping[str, str] = {}

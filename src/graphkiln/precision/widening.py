@@ -55,7 +55,8 @@ def _gains(study: Study, losses: Mapping[str, float]) -> dict[str, float]:
     for number, group in enumerate(groups, 1):
         study.show(f"Weighing group {number} of {len(groups)}")
         trial = study.trial("32-bit", dict.fromkeys(group, study.precision))
-        error = max(itertools.islice(study.errors(trial), RANKING_SAMPLES))
+        # The Euclidean norm is steadier than the largest difference.
+        error = max(itertools.islice(study.errors(trial, order=2), RANKING_SAMPLES))
         gains |= dict.fromkeys(group, _square(error) / sum(losses[layer] for layer in group))
     return gains
 
@@ -65,13 +66,15 @@ def _steps(study: Study, layers: list[str]) -> list[tuple[str, str]]:
     notches = list(itertools.dropwhile(study.precision.__ne__, _WIDER))
     losses = {precision: _losses(study, layers, precision) for precision in notches}
     gains = _gains(study, losses[study.precision])
+    # A table costs no operations, but memory.
+    usual_work = max(statistics.median(study.flops[layer] for layer in layers), 1)
     steps = []
     for layer in layers:
         saved = left = 0.0
         for precision in reversed(notches):
             # A step is worth no less than the next, which has to wait for it.
             saved, left = max(saved, losses[precision][layer] - left), losses[precision][layer]
-            worth = saved * gains[layer] / max(study.flops[layer], 1)
+            worth = saved * gains[layer] / (study.flops[layer] or usual_work)
             steps.append((-worth, notches.index(precision), layer, _WIDER[precision]))
     return [step[2:] for step in sorted(steps)]
 
@@ -94,7 +97,7 @@ def widened(study: Study, max_error: float) -> Model:
         )
     layers = study.narrow_layers(model)
     del model
-    steps = _steps(study, layers)
+    steps = _steps(study, layers) if layers else []
 
     def is_enough(count: int) -> bool:
         own = dict(steps[:count])
