@@ -104,8 +104,11 @@ def quantized(model):
     return path
 
 
-def weight_bytes(path, precision):
-    return sum(array.nbytes for array in weights(load(path, precision=precision)._core.graph()))
+def weight_bytes(path):
+    """As plain float32, and then as each setting packs them."""
+    graphs = [load(path)._compiler.simplified()]
+    graphs += (load(path, precision=precision)._core.graph() for precision in SETTINGS.values())
+    return [sum(array.nbytes for array in weights(graph)) for graph in graphs]
 
 
 def ratio_cell(ratio):
@@ -138,7 +141,7 @@ def against_peers(names, arguments):
         # ONNX Runtime comes first among the peers.
         distances.append([name, *(f"{c.distance_from(plain[0]):.1e}" for c in everyone[:3])])
         distances[-1].append(f"{lossy[0].distance_from(plain[0]):.1e}" if lossy[0].rounds else "")
-        wide, *sizes = (weight_bytes(model, precision) for precision in SETTINGS.values())
+        wide, *sizes = weight_bytes(model)
         memory.append([name, f"{wide / 1e6:.0f}", *(f"{size / wide:.3f}" for size in sizes)])
         terminal.note(f"{name}: {', '.join(map(ratio_cell, floats[-1][2]))} the faster peer")
     return [
@@ -150,7 +153,7 @@ def against_peers(names, arguments):
         "#### 1 − cosine against ONNX Runtime's float32",
         table(["Model", *SETTINGS, "The quantized file"], distances),
         "#### The weights' memory, as a share of float32's",
-        table(["Model", "float32, MB", *NARROW], memory),
+        table(["Model", "float32, MB", "Default", *NARROW], memory),
     ]
 
 
