@@ -136,7 +136,11 @@ Result decomposition(Builder& b, Value* q, Value* k, Value* v, const Options& op
 }
 
 void decompose(Builder& b) {
-  b.replace(decomposition(b, b.in(Query), b.in(Key), b.in(Val), Options::of(b.node)).output);
+  Options options = Options::of(b.node);
+  if (options.bias != nullptr) options.bias = b.cast(options.bias, DType::Float32);
+  Value* q = b.cast(b.in(Query), DType::Float32);
+  Value* output = decomposition(b, q, b.in(Key), b.in(Val), options).output;
+  b.replace(b.cast(output, b.in(Query)->fact.dtype));
 }
 
 bool is_stored_type(DType dtype) {
@@ -147,7 +151,8 @@ void check_types(Inference& rule) {
   for (size_t i = 0; i < rule.input_count(); ++i) {
     if (!rule.has(i)) continue;
     const DType dtype = rule.dtype(i);
-    const bool fits = i == Key || i == Val        ? is_stored_type(dtype)
+    const bool fits = i <= Val                    ? is_stored_type(dtype)
+                      : i == Bias                 ? dtype == rule.dtype(Query)
                       : i == Past || i == Lengths ? dtype == DType::Int64
                                                   : dtype == DType::Float32;
     require(fits || dtype == DType::Undefined, "its input ", i, " cannot have type ", dtype);

@@ -8,7 +8,7 @@
 namespace graphkiln::heads {
 
 // softmax(cap(q kᵀ * scale) + bias) v, on the last two axes. The others broadcast. Keys and values
-// may be in 16 bits; all else is float32.
+// may be in 16 bits, and for a device the queries and bias too; all else is float32.
 constexpr std::string_view kAttention = "ai.graphkiln.Attention";
 enum Operand : uint8_t { Query, Key, Val, Bias, Past, Lengths, Sink };
 

@@ -111,7 +111,8 @@ Value* unscaled(Value* operand, double& scale) {
 // The same view of the 16-bit tensor that `x` widens, or else `x`. A cache is read in its own type.
 Value* narrow(Builder& b, Value* x, int views = kMostViews) {
   const Node* node = x->producer;
-  if (node == nullptr || node->attributes.has(kReserved)) return x;
+  if (node == nullptr || node->attributes.has(kReserved) || x->fact.dtype != DType::Float32)
+    return x;
   if (node->type == "Cast") {
     const DType from = node->inputs[0]->fact.dtype;
     return from == DType::Float16 || from == DType::BFloat16 ? node->inputs[0] : x;
@@ -220,7 +221,9 @@ Value* fuse(Builder& b, const Match& m) {
   const auto scores = m.has_ranks() && m.is_closed() ? find_scores(m["scores"]) : std::nullopt;
   if (!scores) return nullptr;
   for (const Value* operand : {scores->q, scores->k, m["v"]}) {
-    if (operand->fact.dtype != DType::Float32 || rank_of(operand) < 2) return nullptr;
+    const DType dtype = operand->fact.dtype;
+    if (widened(dtype) != DType::Float32 || bits_of(dtype) < 16 || rank_of(operand) < 2)
+      return nullptr;
   }
   const size_t rank = rank_of(m["weights"]);
   heads::Options options{.zero_for_nan = m["guard"] != nullptr, .softcap = scores->softcap};

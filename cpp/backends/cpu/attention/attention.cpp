@@ -407,6 +407,7 @@ void choose_kernel(Plan& plan, bool may_round) {
 }
 
 bool bind_attention(Binder& binder) {
+  if (binder.in(Query).dtype != DType::Float32) return false;
   const Shape shape = binder.output_shape();
   const size_t rank = shape.size();
   const View v = binder.input(Val);
