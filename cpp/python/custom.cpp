@@ -150,6 +150,7 @@ class OwnKernels final : public Backend {
       planners_[text_from_python(type)] = share(nb::borrow(planner));
   }
 
+  void fuse(Graph& graph) const override { backend_->fuse(graph); }
   bool keeps_whole(const Node& node) const override { return backend_->keeps_whole(node); }
   void lower(Graph& graph) const override { backend_->lower(graph); }
   bool concatenates_in_place() const override { return backend_->concatenates_in_place(); }

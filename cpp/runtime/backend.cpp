@@ -6,6 +6,7 @@
 namespace graphkiln {
 
 void lower_for(const Backend& backend, Graph& graph, bool optimize) {
+  if (optimize) backend.fuse(graph);
   const auto keeps = [&](const Node& node) {
     return node.op->kernel != nullptr || backend.keeps_whole(node);
   };

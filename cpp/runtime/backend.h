@@ -12,6 +12,9 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
+  // Makes nodes that it hopes to keep whole, if the graph is being optimized.
+  virtual void fuse(Graph&) const {}
+
   // Whether it has a kernel for a node that would otherwise be decomposed.
   virtual bool keeps_whole(const Node&) const { return false; }
 
