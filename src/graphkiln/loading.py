@@ -71,7 +71,7 @@ def load(
     check_options(threads, fallback)
     check_precision(precision, optimize, device)
     options = LoadOptions.checked(int(threads or 0), bool(optimize), rules, passes, disable)
-    opened = _open_device(device, fallback)
+    opened = _open_device(device, fallback, precision)
     options = options._replace(memory_limit=memory_limit, mmap=bool(mmap), precision=precision)
     with (
         _core.MemoryLimit(int(memory_limit or 0)),
@@ -162,16 +162,16 @@ def from_graph(
     """Like `load`, for a graph built or edited in Python. The graph stays the caller's."""
     options = LoadOptions.checked(threads or 0, optimize, (), (), disable)
     compiler = Compiler(options._replace(precision=precision), graph.copy().copy)
-    return Model(compiler, device, _open_device(device, fallback))
+    return Model(compiler, device, _open_device(device, fallback, precision))
 
 
-def _open_device(device: str, fallback: str | None) -> _core.Device | None:
+def _open_device(device: str, fallback: str | None, precision: str | None) -> _core.Device | None:
     if device == "cpu":
         return None
     with importing:
         from graphkiln.devices import open_device
 
-    return open_device(device, fallback is not None)
+    return open_device(device, fallback is not None, precision)
 
 
 def _serialized(source: object) -> bytes:

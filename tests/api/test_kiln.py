@@ -23,6 +23,7 @@ from graphkiln.rewriting import rule
 FORMAT_1 = Path(__file__).with_name("format1.kiln")
 
 LOWERED = {kind for kind, *_ in _core.operators() if kind.startswith("graphkiln.")}
+LOWERED -= {kind for kind in LOWERED if kind.startswith("graphkiln.device.")}  # never in a plan
 
 
 def network():

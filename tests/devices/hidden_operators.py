@@ -2,22 +2,26 @@
 
 HIDDEN_OPERATORS in the environment, which reaches the trial process too, is a JSON object:
 "only" lists the operators, "slots" maps an operator to its slots, "faults" maps
-"Operator:slot" to "abort", "wrong" or "error", and "absent" makes the device fail to open.
+"Operator:slot" to "abort", "wrong", "error" or "slow", and "absent" makes the device fail to open.
 """
 
 import ctypes
 import json
 import os
+import time
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
 from graphkiln.devices import plugin
-from graphkiln.devices.meanings import MEANINGS, answer
+from graphkiln.devices.meanings import MEANINGS, RESULT_COUNTS, answers
 
 TYPES = {number: np.dtype(name) for name, number in plugin.ONNX_TYPES.items()}
 ELEMENTWISE = {"Add", "Mul", "Sub", "Div", "Eq", "Lt", "Where", "Cast", "Copy", "Maximum"}
+ELEMENTWISE |= {"Addcmul"}
 DENSE = {"ThnnConv2d", "Convolution", "IndexSelect", "Softmax", "MaxPool2dWithIndices"}
+DENSE |= {"CudnnConvolution", "InternalConvDepthwise2d", "NativeBatchNorm", "RmsNorm"}
+DENSE |= {"RotaryEmbedding", "SiluAndMul", "Sort"}
 
 prepared = []
 launched = []  # (operator, slot)
@@ -63,6 +67,8 @@ def launch(handle, addresses):
     launched.append((name, slot))
     if fault == "abort":
         os.abort()
+    if fault == "slow":
+        time.sleep(0.03)
     if fault == "error":
         return "the kernel is broken"
     count = sum(isinstance(a, tuple) for a in arguments)
@@ -71,12 +77,13 @@ def launch(handle, addresses):
     tensors = [value for value in values if isinstance(value, np.ndarray)]
     assert name not in ELEMENTWISE or len({x.shape for x in tensors}) == 1
     assert name not in DENSE or all(x.flags.c_contiguous for x in tensors)
-    first_result = -2 if name == "MaxPool2dWithIndices" else -1
+    first_result = len(values) - RESULT_COUNTS.get(name, 1)
     try:
-        result = answer(name, values[:first_result])
+        results = answers(name, values[:first_result])
     except ValueError as error:
         return str(error)
-    assert result.shape == values[first_result].shape
-    with np.errstate(all="ignore"):
-        values[first_result][...] = result + 1 if fault == "wrong" else result
+    for target, result in zip(values[first_result:] or values[1:], results, strict=False):
+        assert result.shape == target.shape
+        with np.errstate(all="ignore"):
+            target[...] = result + 1 if fault == "wrong" else result
     return 0

@@ -80,6 +80,9 @@ def test_integer_division_never_traps(op_type, device):
         ("Clip", [np.float32([np.inf, -1]), np.float32(0)], [np.finfo("float32").max, 0]),
         ("Clip", [np.float64([-np.inf, 1]), None, np.float64(0)], [np.finfo("float64").min, 0]),
         ("Clip", [np.float16([np.inf, -1]), np.float16(0)], [np.inf, 0]),
+        ("PRelu", [np.float32([2, -2]), np.float32([np.inf])], [2, -np.inf]),
+        ("ReduceL2", [np.float32([3 * 2.0**100, 4 * 2.0**100])], [5 * 2.0**100]),
+        ("ReduceL2", [np.float32([3 * 2.0**-100, 4 * 2.0**-100])], [5 * 2.0**-100]),
         ("Pad", [np.complex64([1j]), ints(1, 1)], [0, 1j, 0]),
     ],
 )
@@ -87,6 +90,25 @@ def test_unusual_operands(op_type, inputs, expected, device):
     model, feeds = single(op_type, *inputs)
     for loaded in (graphkiln.load(model, optimize=False), load(model, device)):
         assert loaded.run(feeds)["y0"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("op_type", "alpha"), [("LeakyRelu", np.inf), ("Elu", np.inf), ("Selu", np.inf), ("Celu", 0.0)]
+)
+def test_unusual_alphas(op_type, alpha, device):
+    agree(*single(op_type, np.float32([2, -2]), alpha=alpha), device)
+
+
+def test_zero_to_a_negative_power_is_an_error(device):
+    model, feeds = single("Pow", ints(0, 2), ints(1, -1))
+    with pytest.raises(graphkiln.InputError, match="divided by zero"):
+        agree(model, feeds, device).run(feeds | {"x1": ints(-1, 1)})
+
+
+def test_an_infinite_weight_reaches_only_its_own_outputs(device):
+    weights = np.float32([[[np.inf, 2]]])
+    model, feeds = single("ConvTranspose", np.float32([[[1, 3]]]), weights, strides=[3])
+    assert load(model, device).run(feeds)["y0"].tolist() == [[[np.inf, 2, 0, np.inf, 6]]]
 
 
 def test_max_pool_does_not_round_wide_integers(device):

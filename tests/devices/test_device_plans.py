@@ -217,7 +217,7 @@ def test_strings_are_refused(device):
 def test_a_compiled_file_opens_on_either_side(saved_on, device, tmp_path):
     graphkiln.load(network(), device=saved_on).save(tmp_path / "model.kiln")
     agree(tmp_path / "model.kiln", {"x": normal(3, 64)}, device)
-    assert launched() == {"Gemm", "Add", "Relu"}
+    assert launched() == {"Addmm", "Gemm", "Relu"}
 
 
 def test_a_session_carries_a_growing_state(device):

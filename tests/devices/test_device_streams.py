@@ -40,8 +40,9 @@ def in_a_new_thread(function, *arguments):
 
 
 @pytest.fixture
-def having(equip):
+def having(equip, monkeypatch):
     """A stand-in with only these operators and slots, so that there is no choice of route."""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
     def apply(prefix, **slots):
         equip(**stand_ins.settings(prefix) | {"only": list(slots), "slots": slots})

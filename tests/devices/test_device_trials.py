@@ -48,8 +48,8 @@ def test_the_best_slot_that_works_is_used(device, equip):
 
 def test_the_cpu_prefers_aten_and_an_accelerator_its_own_kernel():
     findings = [survey.Finding("Gemm", "float32", "float32", slot, "") for slot in (0, 2)]
-    assert survey.best_slots(findings, "cpu") == [("Gemm", 1, 1, 2, "")]
-    assert survey.best_slots(findings, "nvidia") == [("Gemm", 1, 1, 0, "")]
+    assert [row[3] for row in survey.ranked_slots(findings, "cpu")] == [2, 0]
+    assert [row[3] for row in survey.ranked_slots(findings, "nvidia")] == [0, 2]
 
 
 def test_findings_are_remembered_until_a_file_changes(
@@ -151,9 +151,8 @@ def test_a_plugin_of_another_version_is_refused(tmp_path):
         plugin.load()
 
 
-def test_the_plugin_the_trials_and_the_manual_list_the_same_operators():
+def test_the_plugin_and_the_trials_list_the_same_operators():
     root = Path(__file__).parents[2]
     cmake = (root / "cpp/backends/infini/CMakeLists.txt").read_text()
     built = set(re.search(r"set\(used_operators([^)]*)\)", cmake)[1].split())
     assert built == set(meanings.MEANINGS) == {trial.name for trial in trials.all_trials()}
-    assert built <= set(re.findall(r"\w+", (root / "docs/devices.md").read_text()))

@@ -47,7 +47,8 @@ for _ in range(3): model.run({{"x": numpy.ones((2, 8), "float32")}})"""
     child = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     lines = [line.removeprefix(TRACE) for line in child.stderr.splitlines() if TRACE in line]
-    assert [json.loads(line)["operator_name"] for line in lines] == ["Gemm", "Add", "Relu"] * 3
+    names = [json.loads(line)["operator_name"] for line in lines]
+    assert names in (["Addmm", "Relu"] * 3, ["Linear", "Relu"] * 3, ["Gemm", "Add", "Relu"] * 3)
 
 
 def test_each_accelerator_runs_or_says_why_not():

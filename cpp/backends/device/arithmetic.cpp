@@ -1,6 +1,7 @@
 // The functions of arrays.h that compute.
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/device/arrays.h"
 
@@ -25,17 +26,43 @@ Array batched_product(const Array& a, const Array& b) {
   Emitter& e = *a.emitter;
   const Shape shape{a.shape[0], a.shape[1], b.shape[2]};
   if (a.shape[2] == 0) return broadcast(like(a, 0), shape);
-  Array y = e.temporary(a.dtype, shape);
-  if (!e.can("Gemm", a.dtype) && (e.can("Matmul", a.dtype) || !is(a.dtype, Floats))) {
-    e.call("Matmul", {a, b}, {y});
+  const int64_t products = count_of(shape) * a.shape[2];
+  const auto by_gemm = [&] {
+    if (!is(a.dtype, Floats)) return Array{};
+    Array y = e.temporary(a.dtype, shape);
+    const auto [left, flips_left] = gemm_operand(a);
+    const auto [right, flips_right] = gemm_operand(b);
+    const auto plain = [&](const Array& x) {
+      return shape[0] == 1 ? x.with(Layout::dense({x.shape[1], x.shape[2]})) : x;
+    };
+    e.call("Gemm", {plain(left), plain(right), {}, 1.0, 0.0, flips_left, flips_right}, {plain(y)},
+           products);
     return y;
-  }
-  const auto [left, flips_left] = gemm_operand(a);
-  const auto [right, flips_right] = gemm_operand(b);
-  const auto plain = [&](const Array& x) {
-    return shape[0] == 1 ? x.with(Layout::dense({x.shape[1], x.shape[2]})) : x;
   };
-  e.call("Gemm", {plain(left), plain(right), {}, 1.0, 0.0, flips_left, flips_right}, {plain(y)});
+  const auto by_matmul = [&] {
+    Array y = e.temporary(a.dtype, shape);
+    e.call("Matmul", {a, b}, {y}, products);
+    return y;
+  };
+  return e.fastest("product", {a, b}, {by_gemm, by_matmul}, products);
+}
+
+// The order in memory of the first operand that has all of `shape`.
+Ints order_among(const std::vector<Array>& operands, const Shape& shape) {
+  for (const Array& x : operands) {
+    bool whole = x.shape == shape;
+    for (size_t axis = 0; whole && axis < x.rank(); ++axis)
+      whole = shape[axis] == 1 || x.strides[axis] != 0;
+    if (whole) return x.is_dense() ? Ints{} : x.order();
+  }
+  return {};
+}
+
+// ATen converts the terms of a sum to the type of its result, whatever that is.
+Array cast_by_sum(const Array& x, DType dtype) {
+  Array y = x.emitter->temporary(dtype, x.shape);
+  const Shape column{x.count(), 1};
+  x.emitter->call("Sum", {reshaped(x, column), Ints{1}, int64_t{1}, {}}, {reshaped(y, column)});
   return y;
 }
 
@@ -72,27 +99,41 @@ Array map(const char* name, const std::vector<Array>& operands, std::vector<Argu
           DType result) {
   Shape shape;
   for (const Array& x : operands) shape = common_shape(shape, x.shape);
-  Emitter& e = *operands[0].emitter;
-  Array y = e.temporary(result == DType::Undefined ? operands.back().dtype : result, shape);
+  if (result == DType::Undefined) result = operands.back().dtype;
+  Array y = operands[0].emitter->temporary(result, shape, order_among(operands, shape));
+  map_into(y, name, operands, std::move(options));
+  return y;
+}
+
+void map_into(const Array& y, const char* name, const std::vector<Array>& operands,
+              std::vector<Argument> options) {
   // Not every kernel broadcasts, but all follow strides of zero.
+  const Ints order = y.order();
   std::vector<Layout> layouts;
-  for (const Array& x : operands) layouts.push_back(broadcast(x, shape));
-  layouts.push_back(y);
+  for (const Array& x : operands) layouts.push_back(broadcast(x, y.shape).transposed(order));
+  layouts.push_back(y.transposed(order));
   coalesce(layouts);
   for (size_t i = operands.size(); i-- > 0;) {
     options.insert(options.begin(), operands[i].with(layouts[i]));
   }
-  e.call(name, std::move(options), {y.with(layouts.back())});
-  return y;
+  y.emitter->call(name, options, {y.with(layouts.back())});
 }
 
 Array like(const Array& x, double number) { return x.emitter->scalar(number, x.dtype); }
 
 Array cast(const Array& x, DType dtype) {
   if (x.dtype == dtype) return x;
-  // Adding a negative zero changes no number, and ATen rounds the sum to the result's type.
-  return x.emitter->either({[&] { return map("Cast", {x}, {}, dtype); },
-                            [&] { return map("Add", {x, like(x, -0.0)}, {}, dtype); }});
+  // Only the CPU and Ascend have Cast, and Add and Mul assert equal types. Other operators of ATen
+  // round to a float result of any type. A sum loses a zero's sign, so floats do not use it.
+  const auto by_maximum = [&] { return map("Maximum", {x, x}, {}, dtype); };
+  const auto by_sum = [&] { return cast_by_sum(x, dtype); };
+  return x.emitter->fastest(cat("cast to ", dtype), {x},
+                            {[&] { return map("Cast", {x}, {}, dtype); }, by_maximum, by_sum});
+}
+
+Array wide(const Array& x) {
+  if (!is(x.dtype, Floats) || widened(x.dtype) == x.dtype) return x;
+  return x.emitter->either({[&] { return cast(x, widened(x.dtype)); }, [&] { return x; }});
 }
 
 Array operator+(const Array& a, const Array& b) { return map("Add", {a, b}); }
@@ -128,6 +169,42 @@ Array sqrt(const Array& x) {
       {[&] { return map("Sqrt", {x}); }, [&] { return map("Pow", {x, like(x, 0.5)}); }});
 }
 
+Array relu(const Array& x) {
+  return x.emitter->either(
+      {[&] { return map("Relu", {x}); }, [&] { return map("Maximum", {x, like(x, 0)}); }});
+}
+
+Array sigmoid(const Array& x) {
+  return x.emitter->either(
+      {[&] { return map("Sigmoid", {x}); }, [&] { return reciprocal(exp(-x) + 1); }});
+}
+
+Array clamp(const Array& x, double low, double high) {
+  if (low == 0 && high == INFINITY) return relu(x);
+  const auto in_one = [&] {
+    return x.emitter->can("Clamp", x.dtype) ? map("Clamp", {x}, {low, high}) : Array{};
+  };
+  const auto in_two = [&] {
+    const Array y = low == -INFINITY ? x : low == 0 ? relu(x) : map("Maximum", {x, like(x, low)});
+    return high < INFINITY ? map("Minimum", {y, like(x, high)}) : y;
+  };
+  // Negating would wrap an unsigned or least integer, and subtracting would make NaN of infinity.
+  const auto by_relu = [&] {
+    if (low > -INFINITY || high != 0) return Array{};
+    return is(x.dtype, Floats) ? -relu(-x) : x - relu(x);
+  };
+  return x.emitter->either({in_one, by_relu, in_two});
+}
+
+Array multiply_add(const Array& a, const Array& b, const Array& c) {
+  return a.emitter->can("Addcmul", a.dtype) ? map("Addcmul", {c, a, b}, {1.0}) : a * b + c;
+}
+
+void accumulate(const Array& total, const Array& a, const Array& b) {
+  if (a.emitter->can("Addcmul", a.dtype)) return map_into(total, "Addcmul", {total, a, b}, {1.0});
+  map_into(total, "Add", {total, a * b});
+}
+
 Array where(const Array& condition, const Array& a, const Array& b) {
   return map("Where", {condition, carried_by("Where", a), carried_by("Where", b)}).as(a.dtype);
 }
@@ -137,7 +214,7 @@ Array reduce(const char* name, const Array& x, const Ints& axes) {
   Array y = x.emitter->temporary(x.dtype, collapsed(x.shape, axes));
   std::vector<Argument> arguments{x, axes, int64_t{1}};
   if (name == std::string_view("Sum") || name == std::string_view("Mean")) arguments.emplace_back();
-  x.emitter->call(name, std::move(arguments), {y});
+  x.emitter->call(name, arguments, {y});
   return y;
 }
 
@@ -173,6 +250,31 @@ Array matmul(const Array& a, const Array& b) {
           : batched_product(reshaped(broadcast(a, stacked(batch, m, k)), {count, m, k}),
                             reshaped(broadcast(b, stacked(batch, k, n)), {count, k, n}));
   return reshaped(y, stacked(batch, m, n));
+}
+
+Array addmm(const Array& a, const Array& b, const Array& term) {
+  if (!term) return matmul(a, b);
+  Emitter& e = *a.emitter;
+  const Shape shape{a.shape[0], b.shape[1]};
+  const int64_t products = count_of(shape) * a.shape[1];
+  const auto call = [&](const char* name, FunctionRef<std::vector<Argument>()> arguments) {
+    if (!e.can(name, a.dtype) || a.shape[1] == 0) return Array{};
+    Array y = e.temporary(a.dtype, shape);
+    e.call(name, arguments(), {y}, products);
+    return y;
+  };
+  const auto by_addmm = [&] {
+    return call("Addmm",
+                [&] { return std::vector<Argument>{broadcast(term, shape), a, b, 1.0, 1.0}; });
+  };
+  const auto by_linear = [&] {
+    if (term.shape != Shape{shape[1]}) return Array{};
+    return call("Linear", [&] {
+      return std::vector<Argument>{dense(a), transposed(b, {1, 0}), dense(term)};
+    });
+  };
+  return e.fastest("addmm", {a, b, term},
+                   {by_addmm, by_linear, [&] { return matmul(a, b) + term; }}, products);
 }
 
 }  // namespace graphkiln::device

@@ -7,7 +7,9 @@
 namespace graphkiln::device {
 
 void copy(const Array& from, const Array& to);
-Array dense(const Array& x);
+// Without gaps, with its axes in `order` from outermost to innermost; row-major by default.
+Array dense(const Array& x, const Ints& order = {});
+Array transposed(const Array& x, const Ints& permutation);
 // Without negative strides, which no operator takes.
 Array forwards(const Array& x);
 Array reshaped(const Array& x, const Shape& shape);
@@ -22,10 +24,17 @@ Array take(const Array& x, size_t axis, const Ints& indices);
 // `x` as any type of its size that an operator which only moves elements can take.
 Array carried_by(const char* name, const Array& x);
 
-// An element-wise operator. `options` follow the operands.
+// An element-wise operator. `options` follow the operands. The result is laid out like the first
+// operand that is not broadcast, so that a channel-last region stays so.
 Array map(const char* name, const std::vector<Array>& operands, std::vector<Argument> options = {},
           DType result = DType::Undefined);
+// The same into given elements, which may be an operand's own.
+void map_into(const Array& y, const char* name, const std::vector<Array>& operands,
+              std::vector<Argument> options = {});
+// A float must be within the range of an integer type.
 Array cast(const Array& x, DType dtype);
+// In float32 if it is a shorter float, and the device can convert it.
+Array wide(const Array& x);
 Array like(const Array& x, double number);  // a scalar of the same type
 
 Array operator-(const Array& x);
@@ -40,6 +49,12 @@ inline Array log(const Array& x) { return map("Log", {x}); }
 Array abs(const Array& x);
 Array reciprocal(const Array& x);
 Array sqrt(const Array& x);
+Array relu(const Array& x);
+Array sigmoid(const Array& x);
+Array clamp(const Array& x, double low, double high);
+// a * b + c. The second form adds to `total` in place.
+Array multiply_add(const Array& a, const Array& b, const Array& c);
+void accumulate(const Array& total, const Array& a, const Array& b);
 
 inline Array equal(const Array& a, const Array& b) { return map("Eq", {a, b}, {}, DType::UInt8); }
 inline Array less(const Array& a, const Array& b) { return map("Lt", {a, b}, {}, DType::UInt8); }
@@ -53,6 +68,8 @@ Array mean(const Array& x, const Ints& axes);
 
 // The matrix product of the last two axes.
 Array matmul(const Array& a, const Array& b);
+// The product of two matrices, plus a term that broadcasts to it, if there is one.
+Array addmm(const Array& a, const Array& b, const Array& term);
 
 Shape common_shape(Shape a, Shape b);
 Shape collapsed(Shape shape, const Ints& axes);

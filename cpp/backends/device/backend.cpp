@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/device/fusion.h"
 #include "backends/device/lowering.h"
 #include "graph/communication.h"
 #include "ops/core/call.h"
@@ -11,22 +12,6 @@ namespace graphkiln::device {
 namespace {
 
 constexpr size_t kMostNodesNamed = 3;  // for each obstacle
-
-std::map<std::string_view, Lowering>& registry() {
-  static std::map<std::string_view, Lowering> lowerings;
-  return lowerings;
-}
-
-// In the node's own types or in wider ones, whichever the device can do.
-void follow(const Lowering& lowering, Emitter& e) {
-  const bool widens_first = lowering.precise && is(e.fact(0).dtype, Floats);
-  const auto emit = [&](bool widens) {
-    e.widens = widens;
-    lowering.emit(e);
-    return Array{};
-  };
-  e.either({[&] { return emit(widens_first); }, [&] { return emit(!widens_first); }});
-}
 
 // Whether the binder works the node out from shapes and constants, so that no run computes it.
 bool is_settled_at_bind(const Node& node, const std::unordered_set<const Value*>& settled) {
@@ -71,14 +56,9 @@ std::string refusal(const std::vector<PluginBackend::Placement>& placements,
 
 }  // namespace
 
-Lowerings::Lowerings(std::initializer_list<Lowering> lowerings) {
-  for (const Lowering& lowering : lowerings) registry().emplace(lowering.name, lowering);
-}
+void PluginBackend::fuse(Graph& graph) const { device::fuse(graph, findings_); }
 
-const Lowering* find_lowering(std::string_view name) {
-  const auto found = registry().find(name);
-  return found != registry().end() ? &found->second : nullptr;
-}
+bool PluginBackend::keeps_whole(const Node& node) const { return can_lower(findings_, node); }
 
 std::string PluginBackend::obstacle_to(const Node& node, const ValueSet& settled) const {
   for (const Value* input : node.inputs) {

@@ -24,6 +24,8 @@ class PluginBackend final : public Backend, Device {
         name_(std::move(name)),
         fallback_(std::move(fallback)) {}
 
+  void fuse(Graph& graph) const override;
+  bool keeps_whole(const Node& node) const override;
   void lower(Graph& graph) const override;
   bool bind(Binder& binder) const override;
   const Device* device() const override { return this; }

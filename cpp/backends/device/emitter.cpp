@@ -1,5 +1,7 @@
 #include "backends/device/emitter.h"
 
+#include <numeric>
+
 #include "backends/device/arrays.h"
 #include "base/tensor/convert.h"
 
@@ -11,6 +13,15 @@ Shape shape_or_stand_in(const Fact& fact) { return fact.shape ? to_shape(*fact.s
 DType stored(DType dtype) {
   if (!is_plain(dtype)) unsupported("a device cannot hold ", dtype, " values");
   return dtype == DType::Bool ? DType::UInt8 : dtype;
+}
+
+// An operator that does not work, for the user.
+std::string described(const char* name, DType operand, DType result, const Finding* found) {
+  std::string text = cat(name, " (", operand, operand != result ? cat(" to ", result) : "", ")");
+  if (found == nullptr) return text;
+  text += cat(", which ", found->fault, " in a trial");
+  // The fault is worded in graphkiln/devices/trials.py.
+  return found->fault == "lost precision" ? text + " (precision=\"16-bit\" allows that)" : text;
 }
 
 }  // namespace
@@ -60,12 +71,16 @@ Shape Emitter::output_shape(size_t output) const { return shape_or_stand_in(outp
 DType Emitter::output_type(size_t output) const { return output_fact(output).dtype; }
 
 Array Emitter::in(size_t input) {
+  const Array array = in_own_type(input);
+  return widens && is(fact(input).dtype, Numbers) ? cast(array, widened(array.dtype)) : array;
+}
+
+Array Emitter::in_own_type(size_t input) {
   const DType dtype = fact(input).dtype;
   inputs_read_.insert(input);
   Array array = temporary(stored(dtype), shape(input));
   if (!rehearsing_) array = Array{binder_->device_input(input), this}.as(array.dtype);
-  array = forwards(array);
-  return widens && is(dtype, Numbers) ? cast(array, widened(dtype)) : array;
+  return forwards(array);
 }
 
 void Emitter::give(const Array& result, size_t output) {
@@ -75,14 +90,22 @@ void Emitter::give(const Array& result, size_t output) {
   if (!rehearsing_) binder_->set_output(output, reshaped(finished, output_shape(output)).as(dtype));
 }
 
-Array Emitter::temporary(DType dtype, const Shape& shape) {
-  if (rehearsing_) return {{Layout::dense(shape), dtype, 0}, this};
-  return {binder_->device_temporary(dtype, shape), this};
+Array Emitter::temporary(DType dtype, const Shape& shape, const Ints& order) {
+  const Layout layout = Layout::dense(shape, order);
+  if (!is_binding()) return {{layout, dtype, next_scratch_++}, this};
+  return {binder_->device_temporary(dtype, shape).with(layout), this};
 }
 
 Array Emitter::constant(const Tensor& tensor) {
-  if (rehearsing_) return temporary(tensor.dtype, tensor.shape);
+  if (!is_binding()) return temporary(tensor.dtype, tensor.shape);
   return {binder_->moved(binder_->constant(tensor), true), this};
+}
+
+Array Emitter::count_up(int64_t count, int64_t first) {
+  if (!is_binding()) return temporary(DType::Int64, {count});
+  const Tensor numbers = Tensor::empty(DType::Int64, {count});
+  std::iota(numbers.as<int64_t>(), numbers.as<int64_t>() + count, first);
+  return constant(numbers);
 }
 
 Array Emitter::scalar(double number, DType dtype) {
@@ -108,44 +131,52 @@ Array Emitter::checked_indices(size_t input, int64_t count,
   return {binder_->moved(checked, true), this};
 }
 
-bool Emitter::can(const char* name, DType operand, DType result) const {
-  const auto found = findings_.find({name, operand, result});
-  return found != findings_.end() && found->second.fault.empty();
+void Emitter::forbid(const Array& flag, const char* message) {
+  if (rehearsing_) return;
+  binder_->emit(
+      {.kernel = "check",
+       .reads = {binder_->moved(flag, false)},
+       .run = [message](const Frame& frame) { require(*frame.at<uint8_t>(0) == 0, message); }});
 }
 
-void Emitter::call(const char* name, std::vector<Argument> arguments, std::vector<View> results) {
-  const DType result = results[0].dtype;
-  const DType operand = std::get<View>(arguments[name == std::string_view("Where") ? 1 : 0]).dtype;
-  const auto found = findings_.find({name, operand, result});
-  if (!can(name, operand, result)) {
-    std::string what = cat(name, " (", operand, operand != result ? cat(" to ", result) : "", ")");
-    if (found != findings_.end()) what += cat(", which ", found->second.fault, " in a trial");
+bool Emitter::can(const char* name, DType operand, DType result) const {
+  const Finding* found = findings_.find(name, operand, result);
+  return found != nullptr && !found->slots.empty();
+}
+
+void Emitter::call(const char* name, const std::vector<Argument>& arguments,
+                   const std::vector<View>& results, int64_t products) {
+  const bool second_counts = results.empty() || name == std::string_view("Where");
+  const View& first = std::get<View>(arguments[second_counts ? 1 : 0]);
+  const View& result = results.empty() ? first : results[0];
+  const Finding* found = findings_.find(name, first.dtype, result.dtype);
+  if (found == nullptr || found->slots.empty()) {
+    std::string what = described(name, first.dtype, result.dtype, found);
     if (!rehearsing_) unsupported("it needs the InfiniOps operator ", what);
     missing_.insert(std::move(what));
+    return;
   }
-  if (rehearsing_ || results[0].count() == 0) return;
+  if (takes_every_route) called_.insert(name);
+  if (rehearsing_ || result.count() == 0) return;
   for (const Argument& argument : arguments) {
     const auto* view = std::get_if<View>(&argument);
     if (view != nullptr && view->count() == 0) unsupported(name, " cannot take an empty tensor");
   }
-  binder_->emit(
-      operator_launch(queue_, name, found->second.slot, std::move(arguments), std::move(results)));
+  const auto launch_in = [&](int slot) {
+    Launch launch = operator_launch(*queue_, name, slot, arguments, results);
+    if (results.empty()) launch.writes = {result};
+    launch.flops = 2 * products;
+    return launch;
+  };
+  emit(launch_in(fastest_slot(name, found->slots, products, launch_in)));
 }
 
 void Emitter::copy_rows(const View& from, const View& to) {
-  if (!rehearsing_) binder_->emit(row_copy_launch(queue_, from, to));
+  if (!rehearsing_) emit(row_copy_launch(*queue_, from, to));
 }
 
-Array Emitter::either(std::initializer_list<FunctionRef<Array()>> ways) {
-  const bool was_rehearsing = std::exchange(rehearsing_, true);
-  std::set<std::string> earlier = std::exchange(missing_, {});
-  const auto* found = std::ranges::find_if(ways, [&](const auto& way) {
-    way();
-    return std::exchange(missing_, {}).empty();
-  });
-  rehearsing_ = was_rehearsing;
-  missing_ = std::move(earlier);
-  return (*(found != ways.end() ? found : ways.begin()))();
+void Emitter::emit(Launch launch) {
+  timed_ != nullptr ? timed_->push_back(std::move(launch)) : binder_->emit(std::move(launch));
 }
 
 }  // namespace graphkiln::device

@@ -21,4 +21,11 @@ struct Lowerings {
 
 const Lowering* find_lowering(std::string_view name);
 
+// Emits a node in its own types or in wider ones, whichever the device can do.
+void follow(const Lowering& lowering, Emitter& e);
+// Whether a rehearsal shows that the device has all that the node takes.
+bool can_lower(const Findings& findings, const Node& node);
+// The operators of every route that the graph's nodes may take.
+std::set<std::string> operators_for(const Findings& findings, const Graph& graph);
+
 }  // namespace graphkiln::device

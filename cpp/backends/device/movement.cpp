@@ -44,27 +44,39 @@ void copy(const Array& from, const Array& to) {
   Emitter& e = *to.emitter;
   if (e.rehearsing() || to.count() == 0) return;  // there is always a way
   const Array whole = broadcast(forwards(from), to.shape);
-  std::array<Layout, 2> layouts{whole, to};
+  const Ints order = to.order();
+  std::array<Layout, 2> layouts{whole.transposed(order), to.transposed(order)};
   coalesce(layouts);
   const Array source = whole.with(layouts[0]);
   const Array target = to.with(layouts[1]);
   if (source.is_dense() && target.is_dense()) return e.copy_rows(source, target);
 
-  if (const Array x = carried_by("Copy", source); e.can("Copy", x.dtype)) {
-    return e.call("Copy", {x, int64_t{0}}, {target.as(x.dtype)});
-  }
   // As integers, since computing with floats may change their bits.
   const Array bits = as_integers(source);
-  if (e.can("Cast", bits.dtype)) return e.call("Cast", {bits}, {target.as(bits.dtype)});
-  if (!e.can("Add", bits.dtype)) return e.copy_rows(source, target);
-  e.call("Add", {bits, broadcast(like(bits, 0), bits.shape)}, {target.as(bits.dtype)});
+  const Array carried = carried_by("Copy", source);
+  if (!e.can("Copy", carried.dtype) && !e.can("Cast", bits.dtype) && !e.can("Add", bits.dtype))
+    return e.copy_rows(source, target);
+  const auto by = [&](const char* name, const Array& x, const std::vector<Argument>& more) {
+    std::vector<Argument> arguments{x};
+    arguments.insert(arguments.end(), more.begin(), more.end());
+    e.call(name, arguments, {target.as(x.dtype)});
+    return target;
+  };
+  e.fastest(
+      "copy", {source, target},
+      {[&] { return by("Copy", carried, {int64_t{0}}); }, [&] { return by("Cast", bits, {}); },
+       [&] { return by("Add", bits, {broadcast(like(bits, 0), bits.shape)}); }});
 }
 
-Array dense(const Array& x) {
-  if (x.is_dense()) return x.with(Layout::dense(x.shape));
-  Array result = x.emitter->temporary(x.dtype, x.shape);
+Array dense(const Array& x, const Ints& order) {
+  if (x.is_dense(order)) return x.with(Layout::dense(x.shape, order));
+  Array result = x.emitter->temporary(x.dtype, x.shape, order);
   copy(x, result);
   return result;
+}
+
+Array transposed(const Array& x, const Ints& permutation) {
+  return x.with(x.transposed(permutation));
 }
 
 Array reversed(const Array& x, size_t axis) {
@@ -111,7 +123,7 @@ Array padded(const Array& x, const Ints& before, const Ints& after, const Array&
     shape[axis] = std::max<int64_t>(shape[axis] + before[axis] + after[axis], 0);
     grows = grows || before[axis] > 0 || after[axis] > 0;
   }
-  Array result = grows ? x.emitter->temporary(x.dtype, shape) : x;
+  Array result = grows ? x.emitter->temporary(x.dtype, shape, x.order()) : x;
   Array source = x;
   Array target = result;
   for (size_t axis = 0; axis < x.rank(); ++axis) {

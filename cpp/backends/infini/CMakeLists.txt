@@ -2,11 +2,13 @@
 
 # The operators that the device backend can use. Each has a trial in graphkiln/devices/trials.py.
 set(used_operators
-    Abs Acos Acosh Add Amax Amin Argmax Argmin Asin Asinh Atan Atanh BitwiseAnd
-    BitwiseOr BitwiseXor Cast Ceil Convolution Copy Cos Cosh Cumsum Div Eq Erf Erfc Exp Expm1 Floor Fmod Gelu
-    Gemm IndexSelect Le Log Log1p LogSoftmax Lt Matmul MaxPool2dWithIndices Maximum Mean Minimum Mul Neg
-    Pow Reciprocal Relu Remainder Round Sigmoid Sign Sin Sinh Softmax Sqrt Sub Sum Tan Tanh
-    ThnnConv2d Tril Triu Where)
+    Abs Acos Acosh Add Addcmul Addmm Amax Amin Argmax Argmin Asin Asinh Atan Atanh BitwiseAnd
+    BitwiseOr BitwiseXor Cast Ceil Clamp Convolution Copy Cos Cosh CudnnConvolution Cumsum Div Eq
+    Erf Erfc Exp Expm1 Floor Fmod Gelu Gemm Hardswish IndexSelect InternalConvDepthwise2d Le
+    LeakyRelu Linear Log Log1p LogSoftmax Lt Matmul MaxPool2dWithIndices Maximum Mean Minimum Mul
+    NativeBatchNorm Neg Pow Reciprocal Relu Remainder RmsNorm RotaryEmbedding Round Rsqrt
+    ScaledDotProductAttention Sigmoid Sign Silu SiluAndMul Sin Sinh Softmax Sort Sqrt Sub Sum Tan
+    Tanh ThnnConv2d Tril Triu Where)
 
 # Nothing here is cached, so that a changed prefix takes effect in an old build folder.
 if(POLICY CMP0144)

@@ -22,6 +22,15 @@ def _with_shared_outputs(plan: _core.Graph) -> _core.Graph:
     return plan
 
 
+def _without_sums(graph: _core.Graph) -> _core.Graph:
+    if any(node.type.startswith("ai.graphkiln.") for node in graph.nodes):
+        with importing:
+            from graphkiln._engine.affine_sum import expand_sums
+
+        expand_sums(graph)
+    return graph
+
+
 class Compiler(NamedTuple):
     """Makes one model's graph anew at any stage.
 
@@ -94,19 +103,18 @@ class Compiler(NamedTuple):
         graph, options = self.simplified(), self.options
         if graph.decompose() and options.optimize:
             graph.simplify(options.disabled, [], options.threads)
-        if any(node.type.startswith("ai.graphkiln.") for node in graph.nodes):
-            with importing:
-                from graphkiln._engine.affine_sum import expand_sums
+        return _without_sums(graph)
 
-            expand_sums(graph)
-        return graph
+    def for_devices(self) -> _core.Graph:
+        """The simplified graph, less what only the CPU has kernels for."""
+        return _without_sums(self.simplified())
 
     def compile(self, device: _core.Device | None) -> _core.Model:
         options, plan = self.options, self.plan if device is None else None
         if plan:
             graph = _with_shared_outputs(plan())
         else:
-            graph = self.simplified() if device is None else self.standard()
+            graph = self.simplified() if device is None else self.for_devices()
         claims = {kind: entry.claims for kind, entry in options.kernels if entry.claims}
         for node in all_nodes(graph) if claims else ():
             if node.type in claims and claims[node.type](node):

@@ -12,6 +12,7 @@ from graphkiln._base.files import replacing
 from graphkiln._base.names import printable
 from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
+from graphkiln.devices import allowlist
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.loading import opened_source
 from graphkiln.reports import contents, page, timing
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_arguments(parser)
     feeds.add_arguments(parser)
     parser.add_argument("--memory", action="store_true", help="show the memory plan")
+    parser.add_argument(
+        "--allowlist",
+        action="store_true",
+        help="list the InfiniOps operators that it needs, as is done for any device but cpu",
+    )
     parser.add_argument(
         "--html",
         type=Path,
@@ -88,6 +94,8 @@ def _described(arguments: argparse.Namespace) -> dict[str, Any]:
         "layer_precisions": model.layer_precisions,
         "unsupported": [{"node": p.node, "reason": p.reason} for p in model.placement if p.reason],
     }
+    if arguments.allowlist or arguments.device != "cpu":
+        report["allowlist"] = allowlist.build_options(allowlist.operators_for(model._compiler))
     if arguments.html:
         graphs = {"before": model._compiler.imported(), "after": lowered}
         report["graphs"] = {side: contents.drawing(graph) for side, graph in graphs.items()}
@@ -139,6 +147,8 @@ def _print(report: Mapping[str, Any]) -> None:
         print_table(header, (row.values() for row in report["unsupported"]), left=2)
     elif report["after"]:
         print(f"Every node runs on {report['device']}.")
+    for option, names in report.get("allowlist", {}).items():
+        print(f"\n-D{option}={','.join(names)}")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -7,6 +7,7 @@ import re
 from graphkiln import _core
 from graphkiln._base.imports import importing
 from graphkiln._engine import guards
+from graphkiln._engine.options import NARROW
 from graphkiln.devices import survey
 from graphkiln.devices.plugin import Plugin, Table, check
 from graphkiln.errors import InputError, ResourceError, UnsupportedError
@@ -36,8 +37,13 @@ def _forbid_task_queue(plugin: Plugin) -> None:
         raise ResourceError("InfiniRT cannot wait for torch_npu's queue: set TASK_QUEUE_ENABLE=0")
 
 
-def open_device(name: str, fallback: bool) -> _core.Device:
-    """A device for one model, with the operators that its trials found to work."""
+def open_device(
+    name: str, fallback: bool, precision: str | None = None, afresh: bool = False
+) -> _core.Device:
+    """A device for one model, with the operators that its trials found to work.
+
+    With `afresh` it times every route again, and does not go by those that it remembers.
+    """
     parts = _NAME.fullmatch(name) if isinstance(name, str) else None
     if parts is None:
         raise InputError(f'a device is named like "cpu", "infini:cpu" or "nvidia:1", not {name!r}')
@@ -56,8 +62,11 @@ def open_device(name: str, fallback: bool) -> _core.Device:
         index = int(parts["index"]) if parts["index"] else _default_index(table, kind)
         findings = survey.findings_for(plugin, kind, index)
         strays = {(finding.name, finding.slot) for finding in findings if finding.strays}
-        slots = survey.best_slots(findings, kind)
+        slots = survey.ranked_slots(findings, kind, precision in NARROW)
+        routes = survey.routes_file(plugin, kind, index)
         address = ctypes.addressof(table)
-        return _core.open_device(address, kind, index, strays, slots, name, fallback)
+        return _core.open_device(
+            address, kind, index, strays, slots, name, fallback, routes, afresh
+        )
     except ResourceError as error:
         raise ResourceError(f'cannot open the device "{name}": {error}') from None

@@ -51,7 +51,8 @@ def _convolution(x: Array, w: Array, bias: Array | None, *options: Any) -> Any:
     stride, pad, dilation, _transposed, _output_padding, groups = options
     windows = _windows(x, list(w.shape[2:]), stride, pad, dilation, 0)
     pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
-    y = np.concatenate([np.einsum("nchwij,mcij->nmhw", *pair) for pair in pairs], 1)
+    y = np.concatenate([np.tensordot(*pair, ((1, 4, 5), (1, 2, 3))) for pair in pairs], 3)
+    y = y.transpose(0, 3, 1, 2)
     return y if bias is None else y + bias[:, None, None]
 
 
@@ -67,11 +68,52 @@ def _gemm(
     return alpha * ((a.swapaxes(-1, -2) if flip_a else a) @ (b.swapaxes(-1, -2) if flip_b else b))
 
 
+def _silu(x: Array) -> Any:
+    return x / (1 + np.exp(-x))
+
+
+def _attention(q: Array, k: Array, v: Array, mask: Array | None, *options: Any) -> Any:
+    """A query that sees no key gives zeros."""
+    _dropout, causal, scale, grouped = options
+    if grouped:
+        k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = scale * (q @ k.swapaxes(2, 3))
+    if causal:
+        mask = np.tri(*scores.shape[2:], dtype=np.uint8)
+    if mask is not None:
+        scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == np.uint8 else mask)
+    hidden = scores.max(3, keepdims=True) == -np.inf
+    return np.where(hidden, 0, np.exp(_log_softmax(scores, 3, None))) @ v
+
+
+def _rotary(positions: Array, x: Array, _key: None, table: Array, *_options: int) -> Any:
+    (cos, sin), (low, high) = np.split(table[positions, None], 2, 2), np.split(x, 2, 2)
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin], 2)
+
+
+def _standardized(x: Array, *options: Any) -> Any:
+    mean, variance = x.mean((0, 2), keepdims=True), x.var((0, 2), keepdims=True)
+    return (x - mean) / np.sqrt(variance + options[-1])
+
+
+def _sort(x: Array, _stable: int, axis: int, descending: int) -> Any:
+    if descending:
+        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, kind="stable"), axis)
+    else:
+        order = x.argsort(axis, kind="stable")
+    return np.take_along_axis(x, order, axis), order
+
+
+# Those with other than one result. One with none works in place, on its second argument.
+RESULT_COUNTS = {"MaxPool2dWithIndices": 2, "NativeBatchNorm": 3, "RotaryEmbedding": 0, "Sort": 2}
+
 MEANINGS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Acos": np.arccos,
     "Acosh": np.arccosh,
     "Add": np.add,
+    "Addcmul": lambda total, a, b, factor: total + factor * a * b,
+    "Addmm": lambda term, a, b, beta, alpha: beta * term + alpha * (a @ b),
     "Amax": lambda x, axes, keep: x.max(tuple(axes), keepdims=bool(keep)),
     "Amin": lambda x, axes, keep: x.min(tuple(axes), keepdims=bool(keep)),
     "Argmax": lambda x, axis, keep: x.argmax(axis, keepdims=bool(keep)),
@@ -85,10 +127,14 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "BitwiseXor": np.bitwise_xor,
     "Cast": lambda x: x,
     "Ceil": np.ceil,
+    "Clamp": np.clip,
     "Convolution": _convolution,
     "Copy": lambda x, _non_blocking: x,
     "Cos": np.cos,
     "Cosh": np.cosh,
+    "CudnnConvolution": lambda x, w, pad, stride, dilation, groups, *_choices: _convolution(
+        x, w, None, stride, pad, dilation, 0, [0, 0], groups
+    ),
     "Cumsum": lambda x, axis, _dtype: x.cumsum(axis),
     "Div": _divide,
     "Eq": np.equal,
@@ -100,8 +146,14 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "Fmod": np.fmod,
     "Gelu": _gelu,
     "Gemm": _gemm,
+    "Hardswish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "IndexSelect": np.take,
+    "InternalConvDepthwise2d": lambda x, w, bias, _kernel, stride, pad, dilation: _convolution(
+        x, w, bias, stride, pad, dilation, 0, [0, 0], x.shape[1]
+    ),
     "Le": np.less_equal,
+    "LeakyRelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "Linear": lambda x, w, bias: x @ w.T + bias,
     "Log": np.log,
     "Log1p": np.log1p,
     "LogSoftmax": _log_softmax,
@@ -112,17 +164,25 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "Mean": lambda x, axes, keep, _dtype: x.mean(tuple(axes), keepdims=bool(keep)),
     "Minimum": np.minimum,
     "Mul": np.multiply,
+    "NativeBatchNorm": _standardized,
     "Neg": np.negative,
     "Pow": _power,
     "Reciprocal": np.reciprocal,
     "Relu": lambda x: np.maximum(x, 0),
     "Remainder": np.remainder,
+    "RmsNorm": lambda x, w, epsilon: x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * w,
+    "RotaryEmbedding": _rotary,
     "Round": np.round,
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
+    "ScaledDotProductAttention": _attention,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Sign": np.sign,
+    "Silu": _silu,
+    "SiluAndMul": lambda x: _silu(np.split(x, 2, -1)[0]) * np.split(x, 2, -1)[1],
     "Sin": np.sin,
     "Sinh": np.sinh,
     "Softmax": lambda *arguments: np.exp(_log_softmax(*arguments)),
+    "Sort": _sort,
     "Sqrt": np.sqrt,
     "Sub": lambda a, b, _alpha: a - b,
     "Sum": lambda x, axes, keep, _dtype: x.sum(tuple(axes), keepdims=bool(keep)),
@@ -137,11 +197,12 @@ MEANINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def answer(name: str, arguments: list[Any]) -> Array:
-    """An operator's first result, computed in double precision if its operands are floats."""
+def answers(name: str, arguments: list[Any]) -> list[Array]:
+    """The results that the backend reads, computed in double precision from floats."""
     wide = [
         value.astype(float) if isinstance(value, np.ndarray) and value.dtype.kind in "fV" else value
         for value in arguments
     ]
     with np.errstate(all="ignore"):
-        return np.asarray(MEANINGS[name](*wide))
+        results = MEANINGS[name](*wide)
+    return list(results) if isinstance(results, tuple) else [np.asarray(results)]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from graphkiln._base.files import DAMAGED_JSON, cache_folder, replacing
 from graphkiln.devices.plugin import ONNX_TYPES, Plugin
+from graphkiln.devices.trials import LOST_PRECISION
 from graphkiln.errors import ResourceError
 
 # Variables that choose the libraries, the device behind an index, or the precision of products.
@@ -34,6 +35,10 @@ class Finding(NamedTuple):
 
 def _states(files: Iterable[str | Path]) -> list[list[int]]:
     return [[s.st_size, s.st_mtime_ns, s.st_ino] for s in map(os.stat, files)]
+
+
+def _request(plugin: Plugin, kind: str, index: int) -> dict[str, Any]:
+    return {"plugin": dataclasses.asdict(plugin), "kind": kind, "index": index}
 
 
 def _record_for(request: dict[str, Any], plugin: Plugin) -> Path:
@@ -87,7 +92,7 @@ def _check_addition(findings: list[Finding]) -> None:
 
 def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
     """The findings for every operator that the device claims to have."""
-    request = {"plugin": dataclasses.asdict(plugin), "kind": kind, "index": index}
+    request = _request(plugin, kind, index)
     try:
         record = _record_for(request, plugin)
     except OSError as error:
@@ -111,17 +116,34 @@ def findings_for(plugin: Plugin, kind: str, index: int) -> list[Finding]:
     return findings
 
 
-def best_slots(findings: list[Finding], kind: str) -> list[tuple[str, int, int, int, str]]:
-    """One finding for each operator and pair of ONNX types: the best slot that works, if any does.
+def routes_file(plugin: Plugin, kind: str, index: int) -> bytes:
+    """Where the fastest routes are kept, for as long as the findings hold. Empty if nowhere."""
+    try:
+        record = _record_for(_request(plugin, kind, index), plugin)
+        folder = Path(cache_folder("routes"))
+        folder.mkdir(exist_ok=True)
+        return os.fsencode(folder / f"{record.stem}-{record.stat().st_mtime_ns}.txt")
+    except OSError:
+        return b""
+
+
+def ranked_slots(
+    findings: list[Finding], kind: str, narrow: bool = False
+) -> list[tuple[str, int, int, int, str]]:
+    """The findings with ONNX's types, in the order in which calls too small to time prefer them.
 
     Slot 0 is InfiniOps' own kernel. That is the tuned one on an accelerator, but a plain loop on
-    the CPU, where ATen's in the higher slots are far faster.
+    the CPU, where ATen's in the higher slots are far faster. With `narrow`, a slot may round the
+    factors of float32 products.
     """
-    order = -1 if kind == "cpu" else 1
-    best: dict[tuple[str, str, str], Finding] = {}
-    for finding in sorted(findings, key=lambda f: (bool(f.fault), f.slot * order)):
-        best.setdefault(finding[:3], finding)
+    allowed = LOST_PRECISION if narrow else ""
     return [
-        (name, ONNX_TYPES[operand], ONNX_TYPES[result], slot, fault)
-        for name, operand, result, slot, fault, _ in best.values()
+        (
+            f.name,
+            ONNX_TYPES[f.operand],
+            ONNX_TYPES[f.result],
+            f.slot,
+            "" if f.fault == allowed else f.fault,
+        )
+        for f in sorted(findings, key=lambda f: -f.slot if kind == "cpu" else f.slot)
     ]

@@ -56,8 +56,10 @@ def _attempts(table: Table, kind: str, index: int, rows: Rows) -> Iterator[dict[
         queue.round_trip([np.zeros(1)], lambda _: None)  # a fault can leave a device unusable
         yield {"trying": [trial.name, trial.operand, trial.result, slot]}
         try:
-            passes = trial.passes(queue, slot)
-            outcome = ["", strays(trial, slot)] if passes else ["gave a wrong result", False]
+            if trial.passes(queue, slot):
+                outcome = [trial.shortfall(queue, slot), strays(trial, slot)]
+            else:
+                outcome = ["gave a wrong result", False]
         except ResourceError as error:
             outcome = [f"failed ({str(error).splitlines()[0]})", False]
         yield {"outcome": outcome}

@@ -101,7 +101,14 @@ def _first_node(
             )
             probe = Model(model._compiler, core=core)
         else:
-            probe = from_graph(exposed, model._device, threads, optimize=False, fallback="cpu")
+            probe = from_graph(
+                exposed,
+                model._device,
+                threads,
+                optimize=False,
+                fallback="cpu",
+                precision=model._compiler.options.precision,
+            )
         actual, expected = probe.run(feeds), reference(names, feeds)
         for name in expected:
             node, distance = values[name].producer, error(actual[name], expected[name])
@@ -118,7 +125,7 @@ def _responsible_rule(model: Model, agrees: Callable[[Model], bool]) -> str | No
     def differs_with(count: int) -> bool:
         trial = model._compiler.with_options(disabled=(*options.disabled, *rules[count:]))
         try:
-            opened = None if device == "cpu" else open_device(device, fallback=True)
+            opened = None if device == "cpu" else open_device(device, True, options.precision)
             return not agrees(Model(trial, device, opened))
         except Error:
             return True

@@ -51,22 +51,25 @@ def grouped(steps: Iterable[Step], key: Callable[[Step], tuple[str, str]]) -> li
     return [Step(*names, *map(sum, zip(*rows, strict=True))) for names, rows in groups.items()]
 
 
-def _best_product(rows: int, depth: int, columns: int, device: str, threads: int) -> Step:
+def _best_product(
+    rows: int, depth: int, columns: int, device: str, threads: int, precision: str | None
+) -> Step:
     graph = _core.Graph()
     x = graph.add_input("x", np.dtype(np.float32), (rows, depth))
     # A third has no 16-bit form, to which the engine could shrink the weights.
     weights = np.full((depth, columns), 1 / 3, np.float32)
     graph.set_outputs({"y": graph.add("MatMul", x, weights)})
-    model, feeds = from_graph(graph, device, threads), {"x": np.ones((rows, depth), np.float32)}
+    model = from_graph(graph, device, threads, precision=precision)
+    feeds = {"x": np.ones((rows, depth), np.float32)}
     runs = (steps_of(model, feeds) for _ in range(_PEAK_RUNS))
     seconds = min(max(step.seconds for step in steps) for steps in runs)
     return Step("", "", seconds, 2 * rows * depth * columns, weights.nbytes)
 
 
-def measure_peak(device: str, threads: int) -> Peak:
+def measure_peak(device: str, threads: int, precision: str | None = None) -> Peak:
     """The best rates that the engine's own float32 matrix products reach here and now."""
-    cached = (_best_product(*sizes, device, threads) for sizes in _CACHED_PRODUCTS)
-    streamed = _best_product(*_STREAMED_PRODUCT, device, threads)
+    cached = (_best_product(*sizes, device, threads, precision) for sizes in _CACHED_PRODUCTS)
+    streamed = _best_product(*_STREAMED_PRODUCT, device, threads, precision)
     gflops = max(step.flops / step.seconds for step in cached) / 1e9
     return Peak(gflops, streamed.bytes / streamed.seconds / 1e9)
 
@@ -96,7 +99,9 @@ def profile(model: Model, feeds: Mapping[str, Any], runs: int) -> tuple[dict[str
     ]
     kernels = sorted(grouped(nodes, lambda step: ("", step.kernel)), key=lambda s: -s.seconds)
     total, threads = sum(step.seconds for step in nodes), model._core.threads()
-    peak = measure_peak(model._device, threads)
+    # A device may have no float32 product but the one in TF32.
+    precision = model._compiler.options.precision if model._opened else None
+    peak = measure_peak(model._device, threads, precision)
     report = {
         "seconds": total,
         "threads": threads,

@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from graphkiln.model import Model
-from graphkiln.search.driver import Search
+from graphkiln.search.driver import Search, check_request
 from graphkiln.search.report import Report
+from graphkiln.search.routes import retime
 
 __all__ = ["Report", "search", "tune"]
 
@@ -35,5 +36,8 @@ def tune(
     budget: float = DEFAULT_BUDGET,
     progress: Callable[[str], None] = lambda _: None,
 ) -> tuple[Model, Report]:
-    """Times each node's kernels and tilings, and rewrites nothing."""
+    """Times each node's kernels and tilings, or its routes on a device, and rewrites nothing."""
+    check_request(model, budget, progress)
+    if model._opened is not None:
+        return retime(model, feeds, budget, progress)
     return Search(model, feeds, budget, progress).run(rewrite=False)

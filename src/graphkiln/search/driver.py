@@ -61,18 +61,22 @@ def _apply(graph: Graph, proposals: tuple[_Proposal, ...]) -> None:
     graph.tidy()
 
 
+def check_request(model: Model, budget: float, show: Callable[[str], None]) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"the search takes a model from graphkiln.load, not {model!r:.80}")
+    if not callable(show):
+        raise InputError(f"progress must be a function that takes a line, not {show!r}")
+    if not isinstance(budget, int | float) or not budget > 0:
+        raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+
+
 class Search:
     def __init__(
         self, model: Model, feeds: Mapping[str, Any], budget: float, show: Callable[[str], None]
     ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"the search takes a model from graphkiln.load, not {model!r:.80}")
-        if not callable(show):
-            raise InputError(f"progress must be a function that takes a line, not {show!r}")
+        check_request(model, budget, show)
         if model._opened is not None or not model._compiler.options.optimize:
             raise UnsupportedError('the search needs a model that is optimized for "cpu"')
-        if not isinstance(budget, int | float) or not budget > 0:
-            raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
         self._start, self._budget = time.monotonic(), budget
         self._feeds, self._show = feeds, show
         self._expected = model.run(feeds)

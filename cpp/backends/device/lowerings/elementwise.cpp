@@ -1,5 +1,6 @@
 // Arithmetic, comparisons, logic and casts.
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
@@ -46,6 +47,16 @@ void modulo(Emitter& e) {
   e.give(map(e.attributes.flag("fmod") ? "Fmod" : "Remainder", {a, b}));
 }
 
+// A float as the int64 that `cpu` makes of it on the way to any integer type. What a device makes
+// of NaN, or of a number out of range, is its own affair.
+Array truncated(const Array& given) {
+  if (!is(given.dtype, Floats)) return given;
+  const Array x = cast(given, widened(given.dtype));
+  const Array least = like(x, -0x1p63);
+  const Array wrapped = where(less(x, like(x, 0x1p63)), x, x + -0x1p64);
+  return cast(where(less(least, x) * less(x, like(x, 0x1p64)), wrapped, least), DType::Int64);
+}
+
 void power(Emitter& e) {
   const Array base = e.in(0);
   const Tensor& known = e.fact(1).constant;
@@ -55,17 +66,35 @@ void power(Emitter& e) {
   const DType dtype = base.dtype == exponent.dtype ? base.dtype
                       : whole                      ? DType::Int64
                                                    : DType::Float64;
-  e.give(map("Pow", {cast(base, dtype), cast(exponent, dtype)}));
+  const auto is_negative = [](int64_t n) { return n < 0; };
+  if (whole && is(e.fact(1).dtype, Signed) &&
+      (!known || std::ranges::any_of(known.to_ints(), is_negative))) {
+    const Array divides = equal(base, like(base, 0)) * less(exponent, like(exponent, 0));
+    e.forbid(reduce("Amax", reshaped(divides, {divides.count()}), {0}),
+             "an integer is divided by zero");
+  }
+  const Array y = map("Pow", {cast(base, dtype), cast(exponent, dtype)});
+  e.give(is(e.output_type(), Integers) ? truncated(y) : y);
+}
+
+// An absent bound is the last finite number. Shorter floats round float32's to infinity.
+double last_number(DType dtype) {
+  return dtype == DType::Float32 ? FLT_MAX : dtype == DType::Float64 ? DBL_MAX : INFINITY;
 }
 
 void clip(Emitter& e) {
   Array x = e.in(0);
+  const auto known = [&](size_t input, double sign) -> double {
+    if (!e.has(input)) return sign * last_number(x.dtype);
+    return e.fact(input).constant ? e.fact(input).constant.to_double() : NAN;
+  };
+  if (e.can("Clamp", x.dtype) && known(1, -1) <= known(2, 1))
+    return e.give(clamp(x, known(1, -1), known(2, 1)));
   const auto bound = [&](const char* name, size_t input, double sign) {
     if (e.has(input)) {
       x = map(name, {x, reshaped(e.in(input), {})});
-    } else if (x.dtype == DType::Float32 || x.dtype == DType::Float64) {
-      // An absent bound is the last finite number. Shorter floats round float32's to infinity.
-      x = map(name, {x, like(x, sign * (x.dtype == DType::Float32 ? FLT_MAX : DBL_MAX))});
+    } else if (std::isfinite(last_number(x.dtype))) {
+      x = map(name, {x, like(x, known(input, sign))});
     }
   };
   bound("Maximum", 1, -1);
@@ -100,7 +129,8 @@ void exclusive_or(Emitter& e) {
 void convert(Emitter& e) {
   const Array x = e.in(0);
   const bool tests = e.output_type() == DType::Bool && e.fact(0).dtype != DType::Bool;
-  e.give(tests ? negation(equal(x, like(x, 0))) : x);
+  if (tests) return e.give(negation(equal(x, like(x, 0))));
+  e.give(is(e.output_type(), Integers) ? truncated(x) : x);
 }
 
 const Lowerings registered{

@@ -1,4 +1,4 @@
-// Reductions, and the softmaxes and normalizations that are made of them.
+// Reductions, softmaxes and other work along an axis.
 
 #include <cmath>
 
@@ -47,6 +47,20 @@ Array log_sum_exp(const Array& input, const Ints& axes) {
   return log(sum(exp(x - shift), axes)) + shift;
 }
 
+// Squares overflow or vanish long before their root does.
+Array euclidean_norm(const Array& input, const Ints& axes) {
+  const Array x = real(input);
+  if (x.dtype == DType::Float64) return sqrt(sum(x * x, axes));
+  const auto in_double = [&] { return euclidean_norm(cast(x, DType::Float64), axes); };
+  const auto scaled = [&] {
+    const Array top = largest(abs(x), axes);
+    const Array unit = where(less(like(x, 0), top) * less(top, like(x, INFINITY)), top, like(x, 1));
+    const Array ratios = map("Div", {x, unit});
+    return sqrt(sum(ratios * ratios, axes)) * unit;
+  };
+  return x.emitter->either({in_double, scaled});
+}
+
 Array average(const Array& x, const Ints& axes) {
   if (!is(x.dtype, Floats)) unsupported("a device has no mean of ", x.dtype, " values");
   return mean(x, axes);
@@ -80,7 +94,8 @@ void softmax(Emitter& e) {
   const Ints axes = axes_between(axis, axis + 1);
   const Array x = e.in(0);
   const auto spelt_out = [&] {
-    const Array powers = exp(x - largest(x, axes));
+    const Array scores = wide(x);
+    const Array powers = exp(scores - largest(scores, axes));
     return powers / sum(powers, axes);
   };
   e.give(e.either({[&] { return along("Softmax", x, axis); }, spelt_out}));
@@ -117,50 +132,19 @@ void cumulative_sum(Emitter& e) {
   e.give(turned(along("Cumsum", x, axis)));
 }
 
-Array inverse_root(const Array& variance) {
-  return reciprocal(sqrt(variance + variance.emitter->attributes.real("epsilon", 1e-5F)));
-}
-
-Array parameter(Emitter& e, size_t input, const Array& x) { return cast(e.in(input), x.dtype); }
-
-// An input with one number for each channel of `x`.
-Array per_channel(Emitter& e, size_t input, const Array& x) {
-  const Array numbers = parameter(e, input, x);
-  Shape shape(std::max<size_t>(x.rank(), 2) - 1, 1);
-  shape[0] = numbers.count();
-  return reshaped(numbers, shape);
-}
-
-void layer_norm(Emitter& e) {
-  const Ints axes = axes_between(e.axis(-1), e.dims(0).size());
+// A stable sort gives ties to the earlier element, which InfiniOps' Topk does not promise.
+void top_k(Emitter& e) {
+  const size_t axis = e.axis(-1);
   const Array x = e.in(0);
-  const Array centre = mean(x, axes);
-  const Array centred = x - centre;
-  const Array factor = inverse_root(mean(centred * centred, axes));
-  const Array scaled = centred * factor * parameter(e, 1, x);
-  e.give(e.has(2) ? scaled + parameter(e, 2, x) : scaled);
-  e.give(centre, 1);
-  e.give(factor, 2);
-}
-
-void rms_norm(Emitter& e) {
-  const Ints axes = axes_between(e.axis(-1), e.dims(0).size());
-  const Array x = e.in(0);
-  e.give(x * inverse_root(mean(x * x, axes)) * parameter(e, 1, x));
-}
-
-void instance_norm(Emitter& e) {
-  const Ints axes = axes_between(2, std::max<size_t>(e.dims(0).size(), 2));
-  const Array x = e.in(0);
-  const Array centred = x - mean(x, axes);
-  const Array factor = inverse_root(mean(centred * centred, axes)) * per_channel(e, 1, x);
-  e.give(centred * factor + per_channel(e, 2, x));
-}
-
-void batch_norm(Emitter& e) {
-  const Array x = e.in(0);
-  const Array factor = inverse_root(per_channel(e, 4, x)) * per_channel(e, 1, x);
-  e.give((x - per_channel(e, 3, x)) * factor + per_channel(e, 2, x));
+  const AxisSplit split(x.shape, axis);
+  const Shape shape{split.outer, split.length, split.inner};
+  const Array values = e.temporary(x.dtype, shape);
+  const Array places = e.temporary(DType::Int64, shape);
+  const int64_t descends = e.attributes.flag("largest", true) ? 1 : 0;
+  e.call("Sort", {dense(reshaped(x, shape)), int64_t{1}, int64_t{1}, descends}, {values, places});
+  const int64_t k = e.rehearsing() ? 1 : e.output_shape()[axis];
+  e.give(slice(values, 1, 0, k));
+  e.give(slice(places, 1, 0, k), 1);
 }
 
 using X = const Array&;
@@ -174,17 +158,14 @@ const Lowerings registered{
     reduction<log_sum_exp>("ReduceLogSumExp"),
     reduction<[](X x, Axes axes) { return sum(abs(x), axes); }>("ReduceL1"),
     reduction<[](X x, Axes axes) { return sum(x * x, axes); }>("ReduceSumSquare"),
-    reduction<[](X x, Axes axes) { return sqrt(sum(real(x) * real(x), axes)); }>("ReduceL2"),
+    reduction<euclidean_norm>("ReduceL2"),
     reduction<[](X x, Axes axes) { return log(sum(real(x), axes)); }>("ReduceLogSum"),
     {"ArgMax", [](Emitter& e) { find_position(e, "Argmax"); }},
     {"ArgMin", [](Emitter& e) { find_position(e, "Argmin"); }},
     {"CumSum", cumulative_sum, true, 1},
-    {"Softmax", softmax, true},
+    {"Softmax", softmax},
     {"LogSoftmax", log_softmax, true},
-    {"LayerNormalization", layer_norm, true},
-    {"RMSNormalization", rms_norm, true},
-    {"InstanceNormalization", instance_norm, true},
-    {"BatchNormalization", batch_norm, true},
+    {"TopK", top_k},
 };
 
 }  // namespace
