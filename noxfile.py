@@ -190,6 +190,7 @@ def pytest(session, *areas, workers=None):
     folders = () if is_narrowed else (f"tests/{area}" for area in areas)
     flags = ("-q", f"-n{workers}", "--dist=worksteal")
     space.run("python", "-m", "pytest", *flags, *folders, *space.words, log=False)
+    return space
 
 
 @nox.session
@@ -271,7 +272,10 @@ def test_infini(session):
     """Test the Infini backend against the given prefixes. Fails without them."""
     if not resolve(session)[0].is_on("INFINI"):
         session.error("test-infini needs the prefixes: -- INFINIOPS_ROOT=... INFINIRT_ROOT=...")
-    pytest(session, "infini", workers=0)  # There is one device.
+    space = pytest(session, "infini", workers=0)  # There is one device.
+    if not space.words:
+        space.install(*group("bench"))
+        space.run("python", "tests/infini/table.py", log=False)
 
 
 @nox.session(name="test-neon")
