@@ -53,6 +53,7 @@ def test_products(precision, rows, depth, columns):
     feeds = {"x": normal(2, rows, depth), "z": normal(2, rows, columns)}
     check(model, feeds, precision, "matmul")
     check(*product(feeds["x"][0, 0], normal(depth, columns)), precision, "matmul")
+    check(*product(feeds["x"][:, None], normal(3, depth, columns)), precision, "matmul")
 
 
 @each_precision

@@ -63,9 +63,9 @@ struct Blocking {
     const int64_t element =
         kernel.widen != nullptr || kernel.accumulates ? 4 : 1;  // bytes, in the rows
     const bool resident = b.steps * b.columns * element <= caches().l2 / 2;
-    // Integer sums over codes are so quick that a block must be wide, to store whole runs of lines.
-    const bool is_quick = element == 1 && b.block > 0;
-    const int64_t most = is_quick ? kSmallBlockRows
+    // Sums of rounded rows are so quick that a block must be wide, to store whole runs of lines.
+    const bool is_quick = kernel.round_rows != nullptr;
+    const int64_t most = is_quick ? kSmallBlockRows * (element == 1 ? 1 : 2)
                                   : std::clamp(caches().l2 / (4 * slice_depth()), kSmallBlockRows,
                                                kMostBlockRows - tile);
     rows = resident

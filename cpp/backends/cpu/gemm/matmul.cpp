@@ -70,8 +70,8 @@ struct MatMul {
 
 Value* with_weights(Builder& b, Value* a, const Tensor& weights, const Layout& layout) {
   MatMul node{{layout.shape}};
-  const Precision precision = layout.rank() == 2 ? precision_of(b.node) : Precision::AsFile;
-  Value* panels = b.constant(pack_floats(weights, layout, precision, node.weights.operands));
+  Value* panels =
+      b.constant(pack_floats(weights, layout, precision_of(b.node), node.weights.operands));
   return build_anchor(b, node, {left_operand(b, a, node.weights), panels});
 }
 

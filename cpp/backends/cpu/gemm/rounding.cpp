@@ -122,22 +122,22 @@ Value* left_operand(Builder& b, Value* x, const Packing& weights) {
   for (const Node* user : x->users) {
     if (user->type != RoundRows::kType) continue;
     const auto [operands, depth] = read_node<RoundRows>(user->attributes);
-    if (micro_kernel(operands).round_rows == round_rows && depth == weights.shape[0])
+    if (micro_kernel(operands).round_rows == round_rows && depth == weights.shape.end()[-2])
       return user->output();
   }
-  return build_node(b, RoundRows{weights.operands, weights.shape[0]}, {x})[0];
+  return build_node(b, RoundRows{weights.operands, weights.shape.end()[-2]}, {x})[0];
 }
 
 void infer_product(Inference& rule, const Packing& weights) {
   const auto row_bytes = micro_kernel(weights.operands).row_bytes;
   if (row_bytes == nullptr) return infer_anchor(rule, "MatMul", weights.shape);
-  require(weights.shape.size() == 2, "it rounds its rows for no matrix");
+  require(weights.shape.size() >= 2, "it rounds its rows for no matrix");
   expect_type(rule, 0, DType::UInt8);
   rule.set_type(0, DType::Float32);
   Dims shape = rule.shape(0);
-  require(!shape.empty() && !differ(shape.back(), row_bytes(weights.shape[0])),
-          "its input has no rounded rows of ", weights.shape[0]);
-  shape.back() = weights.shape[0];
+  require(!shape.empty() && !differ(shape.back(), row_bytes(weights.shape.end()[-2])),
+          "its input has no rounded rows of ", weights.shape.end()[-2]);
+  shape.back() = weights.shape.end()[-2];
   const Fact rows{.dtype = DType::Float32, .shape = std::move(shape)};
   std::vector<const Fact*> inputs{&rows};
   for (size_t i = 1; i < rule.input_count(); ++i) inputs.push_back(&rule.in(i));

@@ -21,8 +21,8 @@ bool fits_float16(const Tensor& weights, int64_t row_length);
 void emit_rounding(Binder& binder, const MicroKernel& kernel, const View& x, int64_t depth,
                    const View& to);
 
-// The left operand of a product with these weights, which are depth by columns: `x`, or its rounded
-// rows as an axis of bytes. All products of one value share those.
+// The left operand of a product with these weights, which end in depth by columns: `x`, or its
+// rounded rows as an axis of bytes. All products of one value share those.
 Value* left_operand(Builder& b, Value* x, const Packing& weights);
 // The shape rule of an anchor that multiplies such an operand by these weights.
 void infer_product(Inference& rule, const Packing& weights);

@@ -11,99 +11,128 @@ namespace graphkiln::cpu::GRAPHKILN_ISA {
 
 constexpr int64_t kPanelRowBytes = 4 * kTileColumns;
 
-// `Rows` rows times `Count` panels that are `apart` panels from one another.
+// Tiles of `Rows` rows times `Count` panels that are `apart` panels from one another.
 template <class Format, int Rows, int Count>
-[[gnu::noinline]] void multiply_fixed_tile(const Tiles& tiles, int64_t top, int64_t apart = 0) {
-  constexpr int kVectors = Count * kTileVectors;
-  const int64_t gap = Count > 1 ? apart * tiles.panels->panel_bytes : 0;
-  const char* b = tiles.b;
-  const auto weights = [&](int64_t word, int v) __attribute__((always_inline)) {
-    return load_as<WordVec>(b + word * kPanelRowBytes + v / kTileVectors * gap +
-                            v % kTileVectors * sizeof(Vec));
-  };
-  const auto for_each_sum = [](auto body) __attribute__((always_inline)) {
+struct FixedTile {
+  static constexpr int kVectors = Count * kTileVectors;
+  using Totals = Vec[Rows][kVectors];
+
+  GRAPHKILN_INLINE static void for_each_sum(auto body) {
     GRAPHKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       GRAPHKILN_UNROLL
       for (int v = 0; v < kVectors; ++v) body(r, v);
     }
-  };
-  auto [ahead, ahead_step] = take_stream(*tiles.prefetch, tiles.taps * tiles.depth);
-  Vec totals[Rows][kVectors];
-  for_each_sum([&](int r, int v) __attribute__((always_inline)) { totals[r][v] = Vec{}; });
-  for (int64_t tap = 0; tap < tiles.taps; ++tap) {
-    const uint32_t* a[Rows];
-    GRAPHKILN_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const void* piece = tiles.a[tap * tiles.rows + top + r];
-      a[r] = static_cast<const uint32_t*>(piece) + tiles.a_offset + tiles.depth;
-    }
-    for (int64_t k = -tiles.depth; k < 0;) {
-      const int64_t words = Format::kBits == 8 ? Format::kAllWords : least(Format::kAllWords, -k);
-      WordVec sums[Rows][kVectors];
-      for_each_sum([&](int r, int v) __attribute__((always_inline)) {
-        sums[r][v] = Format::kOffset != 0 ? weights(1, v) : WordVec{};
-      });
-      const auto step = [&](int64_t word) __attribute__((always_inline)) {
+  }
+
+  // Adds the block of `words` that starts at `k` in the rows, and at `b` in the first panel.
+  GRAPHKILN_INLINE static void add_block(const uint32_t* const (&a)[Rows], int64_t k, int64_t words,
+                                         const char* b, int64_t gap, Prefetch::Stream& ahead,
+                                         Totals& totals) {
+    const auto weights = [&](int64_t word, int v) __attribute__((always_inline)) {
+      return load_as<WordVec>(b + word * kPanelRowBytes + v / kTileVectors * gap +
+                              v % kTileVectors * sizeof(Vec));
+    };
+    WordVec sums[Rows][kVectors];
+    for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+      sums[r][v] = Format::kOffset != 0 ? weights(1, v) : WordVec{};
+    });
+    // Whole vectors of words come in fours.
+    int64_t word = Format::kHeader;
+    _Pragma("GCC unroll 2") do {
+      GRAPHKILN_UNROLL
+      for (int i = 0; i < 4; ++i, ++word) {
+        if (Count == 1 && (i % 2 == 0 || Rows < kTileRows))
+          __builtin_prefetch(ahead.at + i * ahead.step, 0, 2);
         WordVec w[kVectors];
         GRAPHKILN_UNROLL
         for (int v = 0; v < kVectors; ++v) w[v] = weights(word, v);
         for_each_sum([&](int r, int v) __attribute__((always_inline)) {
           Format::add(sums[r][v], WordVec{} + load_as<uint32_t>(a[r] + k + word), w[v]);
         });
-      };
-      // Whole vectors of words come in fours.
-      _Pragma("GCC unroll 2") for (int64_t word = Format::kHeader; word < words; word += 4) {
-        GRAPHKILN_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          if (Count == 1 && (i == 0 || Rows < kTileRows || i == 2))
-            __builtin_prefetch(ahead + i * ahead_step, 0, 2);
-          step(word + i);
-        }
-        ahead += 4 * ahead_step;
       }
-      ahead += Format::kHeader * ahead_step;
-      asm volatile("" : : "r"(totals) : "memory");  // the sums need all the registers
-      for_each_sum([&](int r, int v) __attribute__((always_inline)) {
-        const Vec sum = __builtin_convertvector(Format::total(sums[r][v]), Vec);
-        totals[r][v] += sum * Vec(weights(0, v)) * load_as<float>(a[r] + k);
-      });
-      k += words;
-      b += words * kPanelRowBytes;
+      ahead.at += 4 * ahead.step;
     }
+    while (word < words);
+    ahead.at += Format::kHeader * ahead.step;
+    asm volatile("" : : "r"(totals) : "memory");  // the sums need all the registers
+    for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+      const Vec sum = __builtin_convertvector(Format::total(sums[r][v]), Vec);
+      totals[r][v] += sum * Vec(weights(0, v)) * load_as<float>(a[r] + k);
+    });
   }
 
-  const PostOps post = tiles.post_ops;
-  const int64_t left = tiles.column;
-  const int64_t columns = tiles.columns;
-  const int64_t c_stride = tiles.c_stride;
-  auto* const c = static_cast<float*>(tiles.c);
-  for (int v = 0; v < kVectors; ++v) {
-    const int64_t lanes = least(kLanes, columns - v % kTileVectors * kLanes);
-    const int64_t column =
-        left + v / kTileVectors * apart * kTileColumns + v % kTileVectors * kLanes;
-    const auto finish = [&](int64_t count) __attribute__((always_inline)) {
-      GRAPHKILN_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        store(c + (top + r) * c_stride + column,
-              with_post_ops(totals[r][v], post, top + r, column, count), count);
-      }
+  // Takes the whole tiles from `top` on, and returns where they end.
+  [[gnu::noinline]] static int64_t multiply(const Tiles& given, int64_t top, int64_t apart = 0) {
+    const Tiles tiles = given;
+    const PostOps& post = tiles.post_ops;
+    const int64_t gap = Count > 1 ? apart * tiles.panels->panel_bytes : 0;
+    const auto column = [&](int v) {
+      return tiles.column + v / kTileVectors * apart * kTileColumns + v % kTileVectors * kLanes;
     };
-    if (lanes == kLanes) {
-      finish(kLanes);
-    } else if (lanes > 0) {
-      finish(lanes);
+    const auto lanes = [&](int v) {
+      return least(kLanes, tiles.columns - v % kTileVectors * kLanes);
+    };
+    Vec bias[kVectors];
+    for (int v = 0; v < kVectors; ++v)
+      bias[v] =
+          post.bias != nullptr && lanes(v) > 0 ? load(post.bias + column(v), lanes(v)) : Vec{};
+
+    for (; top + Rows <= tiles.rows; top += Rows) {
+      float* const c = static_cast<float*>(tiles.c) + top * tiles.c_stride;
+      Prefetch::Stream ahead = take_stream(*tiles.prefetch, tiles.taps * tiles.depth);
+      Totals totals;
+      for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+        totals[r][v] = bias[v];
+        // The sums come so quickly that their stores would wait for memory.
+        if (Count == 1 && v * kLanes % 16 == 0)
+          __builtin_prefetch(c + r * tiles.c_stride + column(v), 1);
+      });
+      const char* b = tiles.b;
+      int64_t tap = 0;
+      do {
+        const uint32_t* a[Rows];
+        GRAPHKILN_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const void* piece = tiles.a[tap * tiles.rows + top + r];
+          a[r] = static_cast<const uint32_t*>(piece) + tiles.a_offset + tiles.depth;
+        }
+        int64_t k = -tiles.depth;
+        do {
+          const int64_t words =
+              Format::kBits == 8 ? Format::kAllWords : least(Format::kAllWords, -k);
+          add_block(a, k, words, b, gap, ahead, totals);
+          k += words;
+          b += words * kPanelRowBytes;
+        } while (k < 0);
+      } while (++tap < tiles.taps);
+
+      const auto finish = [&](bool is_whole, bool adds) __attribute__((always_inline)) {
+        for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+          const int64_t count = is_whole ? kLanes : lanes(v);
+          if (count <= 0) return;
+          Vec sum = totals[r][v];
+          if (adds) sum += load(post.addend + (top + r) * post.addend_stride + column(v), count);
+          store(c + r * tiles.c_stride + column(v), clamp(sum, post.low, post.high), count);
+        });
+      };
+      if (tiles.columns < kTileColumns) {
+        finish(false, post.addend != nullptr);
+      } else if (post.addend != nullptr) {
+        finish(true, true);
+      } else {
+        finish(true, false);
+      }
     }
+    return top;
   }
-}
+};
 
 template <class Format>
 void multiply_fixed(const Tiles& tiles) {
-  int64_t top = 0;
-  for (; top + kTileRows <= tiles.rows; top += kTileRows)
-    multiply_fixed_tile<Format, kTileRows, 1>(tiles, top);
-  for (; top + 2 <= tiles.rows; top += 2) multiply_fixed_tile<Format, 2, 1>(tiles, top);
-  if (top < tiles.rows) multiply_fixed_tile<Format, 1, 1>(tiles, top);
+  int64_t top = FixedTile<Format, kTileRows, 1>::multiply(tiles, 0);
+  if (top + 2 <= tiles.rows) top = FixedTile<Format, 2, 1>::multiply(tiles, top);
+  if (top < tiles.rows) FixedTile<Format, 1, 1>::multiply(tiles, top);
 }
 
 template <class Format, int Count = Streams::kMost>
@@ -111,7 +140,7 @@ void multiply_fixed_row(const Tiles& tiles, Streams streams) {
   if constexpr (Count > 1) {
     if (streams.count < Count) return multiply_fixed_row<Format, Count - 1>(tiles, streams);
   }
-  multiply_fixed_tile<Format, 1, Count>(tiles, 0, streams.apart);
+  FixedTile<Format, 1, Count>::multiply(tiles, 0, streams.apart);
 }
 
 template <class Format>
