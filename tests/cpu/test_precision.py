@@ -186,6 +186,15 @@ def test_siblings_share_their_rounded_rows(precision):
     assert names == ["round-rows"] * bool(KERNELS.keys() & {precision, "16-bit"}) + ["matmul"] * 2
 
 
+def test_gelu_after_a_rounded_product():
+    text = "g (float[n, 128] x) => (p, y) { p = MatMul(x, v)  q = MatMul(x, w)  y = Gelu(q) }"
+    model = parse(text, 20, v=np.eye(128, dtype=F), w=np.eye(128, 129, dtype=F))
+    x = np.repeat(F([*np.linspace(-6, 6, 2001), -1e6, 1e6, np.nan])[:, None], 128, 1)
+    p, y = run(model, {"x": x}, "16-bit")
+    (expected,) = reference(*single("Gelu", p, opset=20))
+    np.testing.assert_allclose(y[:, :128], expected, 0, 1.1e-4)
+
+
 @each_precision
 def test_small_products_stay_exact(precision):
     model, feeds = product(normal(9, 48), normal(48, 40))

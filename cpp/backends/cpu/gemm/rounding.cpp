@@ -146,4 +146,18 @@ void infer_product(Inference& rule, const Packing& weights) {
   rule.out().shape = real.out().shape;
 }
 
+void roughen_epilogues(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    if (!node.type.starts_with("graphkiln.") || !node.attributes.has("program") ||
+        !is_rounded(static_cast<Operands>(node.attributes.integer("operands", 0)))) {
+      continue;
+    }
+    Instructions program = program_of(node.attributes);
+    for (Instruction& instruction : program) {
+      if (instruction.op == "Gelu") instruction.op = "RoughGelu";
+    }
+    set_program(node.attributes, program);
+  }
+}
+
 }  // namespace graphkiln::cpu

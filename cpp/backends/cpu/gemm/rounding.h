@@ -27,4 +27,7 @@ Value* left_operand(Builder& b, Value* x, const Packing& weights);
 // The shape rule of an anchor that multiplies such an operand by these weights.
 void infer_product(Inference& rule, const Packing& weights);
 
+// Lets the programs that are fused into rounded products take a quicker Gelu.
+void roughen_epilogues(Graph& graph);
+
 }  // namespace graphkiln::cpu

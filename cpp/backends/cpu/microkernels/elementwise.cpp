@@ -90,6 +90,7 @@ constexpr ElementRoutines::Routine kRoutines[] = {
     routine("LessOrEqual", [](Vec a, Vec b) { return from_bits(a <= b); }),
     routine("Equal", [](Vec a, Vec b) { return from_bits(a == b); }),
     routine("Where", [](Vec mask, Vec a, Vec b) { return bits(mask) != 0 ? a : b; }),
+    routine("RoughGelu", [](Vec x) { return rough_gelu(x); }),
 };
 
 }  // namespace

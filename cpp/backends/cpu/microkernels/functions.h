@@ -96,6 +96,15 @@ GRAPHKILN_INLINE Vec gelu(Vec x) {
   return x * (x > 0 ? 1 - tail : tail);
 }
 
+// Good to 1.1e-4, for results of products that are no better.
+GRAPHKILN_INLINE Vec rough_gelu(Vec x) {
+  const Vec near = clamp(x, -4.25F, 4.25F);
+  const Vec slope =
+      polynomial(near * near, 0.398580074F, -0.0656273961F, 0.0093271099F, -0.000954116811F,
+                 6.70076624e-05F, -3.02845092e-06F, 7.85546845e-08F, -8.82951157e-10F);
+  return x * clamp(near * slope + 0.5F, 0, 1);
+}
+
 GRAPHKILN_INLINE Vec tanh_gelu(Vec x) {
   return x * sigmoid(x * (1.59576912F + 0.0713548163F * (x * x)));
 }
