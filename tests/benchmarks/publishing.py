@@ -130,12 +130,12 @@ def publish(suites):
     both = suites["core"] | suites["wide"]
     sections = [
         hardware(next(iter(both.values())).threads),
-        "![Each model's speed over the faster peer's](performance.svg)",
+        *(language_section(suites["language"]) if "language" in suites else ()),
         "## The core suite",
+        "![Each model's speed over the faster peer's](performance.svg)",
         speed_table(suites["core"]),
         "## The wide suite",
         speed_table(suites["wide"]),
-        *(language_section(suites["language"]) if "language" in suites else ()),
         "## From import to first result",
         start_table(suites["core"]),
         "## Peak memory",
