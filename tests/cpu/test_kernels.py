@@ -67,6 +67,9 @@ def test_epilogue_operands_broadcast(shape, operator):
         ((1, 12, 10, 10), (18, 4, 3, 2), {"group": 3, "dilations": [2, 3], "pads": [2, 2, 2, 2]}),
         ((2, 21, 13, 30), (21, 1, 5, 5), {"group": 21, "pads": [2, 2, 2, 2]}),
         ((1, 8, 13, 30), (8, 1, 3, 3), {"group": 8, "strides": [2, 2], "dilations": [1, 2]}),
+        ((1, 9, 8, 37), (9, 1, 7, 7), {"group": 9, "pads": [3, 9, 3, 2]}),
+        ((1, 700, 3, 31), (700, 1, 2, 3), {"group": 700, "strides": [1, 2], "pads": [0, 1, 0, 1]}),
+        ((2, 16, 2), (16, 1, 5), {"group": 16, "strides": [2], "pads": [4, 4]}),
         ((1, 4, 9, 9), (8, 1, 3, 3), {"group": 4}),
         ((3, 20, 100), (7, 20, 5), {"pads": [4, 4], "dilations": [2]}),
         ((1, 1, 600), (30, 1, 64), {"strides": [32]}),
@@ -216,6 +219,18 @@ def test_attention(q, k, v, mask):
         "Transpose",
         "ai.graphkiln.Attention",
     ]
+
+
+def test_gather_elements_with_repeated_indices():
+    text = """g (float[4, 50, 9] x, int64[40, 301] i) => (y) {
+        e = Expand(i, shape)  y = GatherElements<axis = -1>(x, e)
+    }"""
+    model = parse(text, shape=[3, 40, 301])
+    feeds = {"x": normal(4, 50, 9), "i": np.random.default_rng(0).integers(-9, 9, (40, 301))}
+    check(model, feeds, runs="gather-elements")
+    feeds["i"][39, 300] = 9
+    with pytest.raises(graphkiln.InputError, match="out of range"):
+        graphkiln.load(model).run(feeds)
 
 
 TURNS = {

@@ -35,15 +35,16 @@ Run run_at(const WindowAxis& axis, int64_t output) {
           taps_before(axis.input + axis.pad_end)};
 }
 
-BudgetedVector<Run> runs_of_line(const ImageWindow& window) {
-  const int64_t longest = round_up(ceil_div(kRunElements, window.channels), 8);
+// A kernel that slides takes care of the padding along a line, and is given only the first taps.
+BudgetedVector<Run> runs_of_line(const ImageWindow& window, bool slides) {
+  const int64_t longest = round_up(ceil_div(kRunElements, window.channels), slides ? 7 : 8);
   const auto taps = [](const Run& run) {
     return std::tie(run.first_tap, run.last_tap, run.padded_taps);
   };
   BudgetedVector<Run> runs;
   for (int64_t output = 0; output < window.axes[2].output; ++output) {
     if (output % kOutputsPerLook == kOutputsPerLook - 1) check_cancelled();
-    const Run next = run_at(window.axes[2], output);
+    const Run next = slides ? Run{output, 1, 0, 1, 1} : run_at(window.axes[2], output);
     if (!runs.empty() && runs.back().count < longest && taps(runs.back()) == taps(next)) {
       ++runs.back().count;
     } else {
@@ -55,9 +56,9 @@ BudgetedVector<Run> runs_of_line(const ImageWindow& window) {
 
 class Sweep {
  public:
-  Sweep(const ImageWindow& window, bool counts_padding)
-      : window_(window), counts_padding_(counts_padding) {
-    if (window.axes[2].output <= kWidestKept) runs_ = runs_of_line(window);
+  Sweep(const ImageWindow& window, bool counts_padding, bool slides = false)
+      : window_(window), counts_padding_(counts_padding), slides_(slides) {
+    if (window.axes[2].output <= kWidestKept) runs_ = runs_of_line(window, slides);
   }
 
   size_t workspace() const {
@@ -73,7 +74,8 @@ class Sweep {
   void run(const Frame& frame, FunctionRef<void(Windows&, int64_t)> apply) const {
     const int64_t channels = window_.channels;
     const int64_t lines = window_.batch * window_.axes[0].output * window_.axes[1].output;
-    const BudgetedVector<Run> late = runs_.empty() ? runs_of_line(window_) : BudgetedVector<Run>();
+    const BudgetedVector<Run> late =
+        runs_.empty() ? runs_of_line(window_, slides_) : BudgetedVector<Run>();
     const std::span<const Run> runs = runs_.empty() ? late : runs_;
     const bool whole_lines = lines >= 32 && operations() <= work_of({lines, kMostTaskWork});
     const int64_t per_task = whole_lines ? std::ssize(runs) : 1;
@@ -106,7 +108,9 @@ class Sweep {
                         .tap_count = count,
                         .divisor = static_cast<float>(std::max<int64_t>(divisor, 1)),
                         .pixels = run.count,
-                        .channels = channels};
+                        .channels = channels,
+                        .first_inside = -position(width, run.first, 0),
+                        .last_inside = width.input - position(width, run.first, 0)};
         apply(windows, line * width.output + run.first);
       }
     });
@@ -114,7 +118,7 @@ class Sweep {
 
  private:
   ImageWindow window_;
-  bool counts_padding_;
+  bool counts_padding_, slides_;
   BudgetedVector<Run> runs_;
 };
 
@@ -158,7 +162,11 @@ void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias)
   const View weights =
       constant ? binder.constant(constant.gathered(constant.layout().transposed(weight_order)))
                : binder.dense_input(1, weight_order);
-  const Sweep sweep(window, false);
+  const auto& all = routines<WindowRoutines>();
+  const WindowAxis& width = window.axes[2];
+  const auto slide =
+      width.dilation == 1 && width.input > 0 ? all.slide(width.kernel, width.stride) : nullptr;
+  const Sweep sweep(window, false, slide != nullptr);
   Launch launch{.kernel = "depthwise",
                 .reads = {binder.dense_input(0, order), weights},
                 .workspace = sweep.workspace(),
@@ -168,12 +176,13 @@ void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias)
                            .order = order,
                            .columns = window.channels,
                            .bias = bias});
-  launch.run = [sweep, epilogue](const Frame& frame) {
+  launch.run = [sweep, epilogue,
+                convolve = slide != nullptr ? slide : all.convolve](const Frame& frame) {
     sweep.run(frame, [&](Windows& windows, int64_t pixel) {
       windows.weights = frame.at(1);
       windows.y = epilogue.result(frame, pixel);
       windows.post_ops = epilogue.post_ops(frame, pixel, 0);
-      routines<WindowRoutines>().convolve(windows);
+      convolve(windows);
       epilogue.complete(frame, pixel, 0, windows.pixels, windows.channels);
     });
   };

@@ -44,6 +44,55 @@ template <Kind kind>
   for (; pixel < s.pixels; ++pixel) apply_to_pixels<kind, 1>(s, pixel);
 }
 
+template <int Width, int Stride>
+[[gnu::flatten]] void slide(const Windows& windows) {
+  constexpr int kPixels = 7, kInputs = (kPixels - 1) * Stride + Width;
+  const Windows s = windows;
+  for (int64_t pixel = 0; pixel < s.pixels; pixel += kPixels) {
+    const int64_t first = s.first_inside - pixel * Stride;
+    const int64_t last = s.last_inside - pixel * Stride;
+    const int64_t pixels = least(kPixels, s.pixels - pixel);
+    const auto channels = [&](bool is_inside) __attribute__((always_inline)) {
+      for_vectors(s.channels, [&](int64_t c, int64_t lanes) {
+        Vec sums[kPixels] = {};
+        for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
+          Vec weights[Width];
+          GRAPHKILN_UNROLL
+          for (int w = 0; w < Width; ++w)
+            weights[w] = load(s.weights + tap->weight + w * s.channels + c, lanes);
+          int64_t at = pixel * s.x_step + tap->input + c;
+          _Pragma("GCC unroll 20") for (int i = 0; i < kInputs; ++i, at += s.channels) {
+            asm("" : "+r"(at));  // or each input's address gets a register, and they spill
+            if (!is_inside && (i < first || i >= last)) continue;
+            const Vec x = load(static_cast<const float*>(s.x) + at, lanes);
+            GRAPHKILN_UNROLL
+            for (int p = 0; p < kPixels; ++p) {
+              if (const int w = i - p * Stride; w >= 0 && w < Width) sums[p] += x * weights[w];
+            }
+          }
+        }
+        GRAPHKILN_UNROLL
+        for (int p = 0; p < kPixels; ++p) {
+          if (!is_inside && p >= pixels) break;
+          store(static_cast<float*>(s.y) + (pixel + p) * s.channels + c,
+                with_post_ops(sums[p], s.post_ops, pixel + p, c, lanes), lanes);
+        }
+      });
+    };
+    if (first <= 0 && last >= kInputs && pixels == kPixels) {
+      channels(true);
+    } else {
+      channels(false);
+    }
+  }
+}
+
+WindowRoutines::Apply slide_for(int64_t width, int64_t stride) {
+  if (stride == 2) return width == 3 ? slide<3, 2> : width == 5 ? slide<5, 2> : nullptr;
+  if (stride != 1) return nullptr;
+  return width == 3 ? slide<3, 1> : width == 5 ? slide<5, 1> : width == 7 ? slide<7, 1> : nullptr;
+}
+
 // Takes whole vectors of `Size` channels from `first` on, and leaves the rest to narrower ones.
 template <int Size>
 void maximum_of_bytes(const Windows& s, int64_t pixel, int64_t first) {
@@ -65,10 +114,12 @@ void maximum_of_bytes(const Windows& s, int64_t pixel, int64_t first) {
 
 template <>
 WindowRoutines built_for<WindowRoutines, kIsa>() {
-  return {apply<Kind::Convolve>, apply<Kind::Average>, apply<Kind::Maximum>, [](const Windows& s) {
+  return {apply<Kind::Convolve>, apply<Kind::Average>, apply<Kind::Maximum>,
+          [](const Windows& s) {
             for (int64_t pixel = 0; pixel < s.pixels; ++pixel)
               maximum_of_bytes<sizeof(Vec)>(s, pixel, 0);
-          }};
+          },
+          slide_for};
 }
 
 }  // namespace graphkiln::cpu

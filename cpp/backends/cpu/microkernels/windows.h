@@ -20,11 +20,16 @@ struct Windows {
   void* y;
   int64_t pixels, channels;
   PostOps post_ops;
+  // For `slide`, whose taps each start a whole row of the window: the input pixels from a tap on
+  // that are not padding.
+  int64_t first_inside, last_inside;
 };
 
 struct WindowRoutines {
   using Apply = void (*)(const Windows&);
   Apply convolve, average, maximum, maximum_of_bytes;
+  // `convolve` with each input read once for all the windows of a row. Null for unusual sizes.
+  Apply (*slide)(int64_t width, int64_t stride);
 };
 
 }  // namespace graphkiln::cpu
