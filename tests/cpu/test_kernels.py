@@ -233,6 +233,13 @@ def test_gather_elements_with_repeated_indices():
         graphkiln.load(model).run(feeds)
 
 
+def test_an_element_wise_step_keeps_the_layout_of_most_operands():
+    body = "t = Transpose(a)  s = Add(t, b)  y = Add(s, c)"
+    model = parse(f"g (float[9, 9] a, float[9, 9] b, float[9, 9] c) => (y) {{ {body} }}")
+    feeds = {name: normal(9, 9, seed=seed) for seed, name in enumerate("abc")}
+    check(model, feeds, runs="elementwise@1")
+
+
 TURNS = {
     "negated": "n = Neg(high)  t = Concat<axis = -1>(n, low)"
     "  a = Mul(x, cos)  b = Mul(sin, t)  y = Add(a, b)",

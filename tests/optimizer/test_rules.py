@@ -43,6 +43,11 @@ def test_a_shape_computed_from_the_input_leaves_the_graph():
     assert remaining(body, normal(5, 6), tail=np.array([2, 3])) == ["Reshape"]
 
 
+@pytest.mark.parametrize(("pads", "left"), [([0, 0, 0, 0], []), ([0, 1, 0, -1], ["Pad"])])
+def test_a_pad_of_nothing_goes(pads, left):
+    assert remaining("y = Pad(x, pads)", normal(2, 3), pads=np.array(pads)) == left
+
+
 def test_inverse_transposes_cancel_and_others_merge():
     there = "t = Transpose<perm = [1, 2, 0]>(x)"
     assert remaining(there + " y = Transpose<perm = [2, 0, 1]>(t)", normal(2, 3, 4)) == []

@@ -24,6 +24,12 @@ Value* if_same_shape(Builder& b, const Match& m) {
   return shape && shape == b.node.output()->fact.shape ? m["x"] : nullptr;
 }
 
+// Exporters pad to a multiple of a window, also where the size is one already.
+Value* drop_idle_pad(Builder& b, const Match& m) {
+  const Ints pads = m["pads"]->constant().to_ints();
+  return std::ranges::count(pads, 0) == std::ssize(pads) ? if_same_shape(b, m) : nullptr;
+}
+
 // Sizes that are only known in a run must still be checked then.
 Value* drop_idle_expand(Builder& b, const Match& m) {
   const auto& target = m["shape"]->fact.elements;
@@ -91,6 +97,7 @@ const Simplifications registered{
       "Slice(x, start, end, axes?, 1)"},
      if_same_shape,
      2},
+    {"idle-pad", {"Pad(x, $pads, value?, axes?)"}, drop_idle_pad},
     {"idle-expand", {"Expand(x, shape)"}, drop_idle_expand},
     {"idle-transpose", {"Transpose(x)"}, drop_idle_transpose, 2},
     {"merge-transposes", {"Transpose(inner:Transpose(x))"}, merge_transposes},

@@ -338,13 +338,15 @@ Launch Binder::elementwise(std::string_view kernel, const Ints& inputs, bool str
   Launch launch{.kernel = kernel};
   for (const int64_t i : inputs)
     launch.reads.push_back(with_rank(i < 0 ? anchor : input(i), shape));
-  const auto whole = std::ranges::find_if(launch.reads, [&](const View& view) {
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (shape[axis] != 1 && (view.shape[axis] == 1 || view.strides[axis] == 0)) return false;
-    }
-    return view.rank() == shape.size();
-  });
-  const Ints order = whole != launch.reads.end() ? whole->order() : Ints{};
+  std::vector<Ints> orders;
+  for (const View& view : launch.reads) {
+    bool whole = view.rank() == shape.size();
+    for (size_t axis = 0; whole && axis < shape.size(); ++axis)
+      whole = shape[axis] == 1 || (view.shape[axis] != 1 && view.strides[axis] != 0);
+    if (whole) orders.push_back(view.order());
+  }
+  const auto votes = [&](const Ints& order) { return std::ranges::count(orders, order); };
+  const Ints order = orders.empty() ? Ints{} : *std::ranges::max_element(orders, {}, votes);
   launch.writes = {strided ? spaced_output(0, order) : output(0, order)};
   const int inner = inner_axis(launch.writes[0]);
   for (size_t i = 0; i < inputs.size(); ++i) {
