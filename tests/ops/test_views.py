@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import check, normal, parse, single
+from harness import check, fix_shapes, normal, parse, single
 
 
 def ints(*values):
@@ -22,6 +22,19 @@ def ints(*values):
 def test_shape_operands_may_come_at_load_or_in_the_run(op_type, operands, constant):
     fixed = range(1, len(operands) + 1) if constant else ()
     check(*single(op_type, normal(4, 1, 6), *operands, constant=fixed))
+
+
+@pytest.mark.parametrize("size", [0, 1, 3])
+@pytest.mark.parametrize("step", [1, -1, -(2**63), 2**63 - 1])
+@pytest.mark.parametrize("start", [-1, 0, -(2**63), 2**63 - 1])
+@pytest.mark.parametrize("end", [-(2**63), 2**63 - 1])
+def test_a_slice_may_have_the_most_extreme_bounds(size, start, end, step):
+    x = normal(size)
+    model, feeds = single("Slice", x, *map(ints, (start, end, 0, step)), constant=range(1, 5))
+    # Unlike Python, ONNX clamps a start ahead of the axis to its first element.
+    expected = [x[max(start, -size) : end : step]]
+    check(model, feeds, expected)
+    check(fix_shapes(model, feeds), feeds, expected)
 
 
 @pytest.mark.parametrize("shape", [(2, 6, 4), (1, 70, 130), (0, 2, 2)])

@@ -155,7 +155,7 @@ struct AxisSlice {
 // Resolves an index that may count from the end, and clamps it.
 Dim clamped(const Dim& index, const Dim& size, const Dim& low, const Dim& high) {
   // Exporters spell "to the end" as a huge number.
-  if (!size.is_constant() && index.is_constant()) {
+  if (index.is_constant()) {
     if (index.value() >= kBeyondAnyAxis) return high;
     if (index.value() <= -kBeyondAnyAxis) return min(low, high);
   }
