@@ -422,3 +422,14 @@ def test_recurrent_layers(op_type, gates, extra, direction):
 def test_transposition_of_each_element_size(dtype, shape):
     x = (np.arange(math.prod(shape)) % 251).astype(dtype).reshape(shape)
     check(*single("Transpose", x), [x.T], 0, runs="")
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_l2_normalization(axis):
+    check(*single("LpNormalization", normal(3, 5, 37), axis=axis), runs="l2-norm")
+
+
+def test_l2_normalization_of_zero_huge_and_tiny_rows():
+    x = np.float32([[0, 0], [3, -4], [3, 4]]) * np.float32([[1], [2.0**125], [2.0**-125]])
+    expected = np.float32([[0, 0], [3, -4], [3, 4]]) / 5
+    check(*single("LpNormalization", x), [expected], runs="l2-norm")

@@ -1,6 +1,7 @@
 // Softmax and the normalizations that work row by row.
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "backends/cpu/microkernels/rows.h"
@@ -10,7 +11,10 @@
 namespace graphkiln::cpu {
 namespace {
 
-bool bind_softmax(Binder& binder) {
+using RowFunction = void (*)(const float* x, float* y, int64_t length);
+
+// An operator that maps each row along its `axis`.
+bool bind_rows(Binder& binder, const char* kernel, RowFunction function) {
   const View x = binder.input(0);
   if (x.dtype != DType::Float32) return false;
   const auto axis =
@@ -18,20 +22,36 @@ bool bind_softmax(Binder& binder) {
   Ints order = x.order();
   std::erase(order, axis);
   order.push_back(axis);
-  binder.emit({.kernel = "softmax",
+  binder.emit({.kernel = kernel,
                .reads = {binder.dense_input(0, order)},
                .writes = {binder.output(0, order)},
                .overwritable = {0},
-               .run = [length = x.shape[axis], count = x.count()](const Frame& frame) {
-                 const auto& row = routines<RowRoutines>();
+               .run = [function, length = x.shape[axis], count = x.count()](const Frame& frame) {
                  parallel_ranges(count / length, 2 * length + 64, [&](int64_t begin, int64_t end) {
-                   for (int64_t i = begin * length; i < end * length; i += length) {
-                     float* y = frame.at(1) + i;
-                     row.scale(y, 1 / row.exponentiate(frame.at(0) + i, y, length), y, length);
-                   }
+                   for (int64_t i = begin * length; i < end * length; i += length)
+                     function(frame.at(0) + i, frame.at(1) + i, length);
                  });
                }});
   return true;
+}
+
+bool bind_softmax(Binder& binder) {
+  return bind_rows(binder, "softmax", [](const float* x, float* y, int64_t length) {
+    const auto& row = routines<RowRoutines>();
+    row.scale(y, 1 / row.exponentiate(x, y, length), y, length);
+  });
+}
+
+// In float64 the squares neither overflow nor vanish.
+void to_unit_length(const float* x, float* y, int64_t length) {
+  const double squares =
+      std::transform_reduce(x, x + length, 0.0, std::plus(), [](double v) { return v * v; });
+  const double factor = squares == 0 ? 1 : 1 / std::sqrt(squares);
+  std::transform(x, x + length, y, [=](float v) { return static_cast<float>(v * factor); });
+}
+
+bool bind_lp_norm(Binder& binder) {
+  return binder.attributes().integer("p", 2) == 2 && bind_rows(binder, "l2-norm", to_unit_length);
 }
 
 template <bool centre>
@@ -92,6 +112,7 @@ const Registration registered({
                       {"InstanceNormalization(x, $scale, $bias)"},
                       lower_instance_norm}},
     .kernels = {{"Softmax", bind_softmax},
+                {"LpNormalization", bind_lp_norm},
                 {"LayerNormalization", bind_norm<true>},
                 {"RMSNormalization", bind_norm<false>}},
 });
