@@ -138,6 +138,29 @@ def test_causal_attention_plans_no_more_memory_than_the_plain_kind():
     assert arena(causal=1) == arena(causal=0) < 2**21
 
 
+def test_a_large_batch_of_short_sequences_plans_no_room_for_a_long_cache():
+    model = parse("g (float[b, 8, 4, 64] x) => (y) { y = Attention(x, x, x) }", 23)
+    x = normal(64, 8, 4, 64)
+    assert graphkiln.load(model).memory_plan({"x": x.shape}).arena < 3 * x.nbytes
+    check(model, {"x": x})
+
+
+@pytest.mark.parametrize("has_past", [False, True])
+def test_group_query_attention_plans_no_memory_for_its_scores(has_past):
+    cache = "k0, v0" if has_past else ","
+    model = parse(
+        f"""g (float[1, n, 256] q, float[1, n, 256] k, float[1, n, 256] v,
+               float[1, 4, p, 64] k0, float[1, 4, p, 64] v0) => (y, k1, v1) {{
+            y, k1, v1 = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 4>
+                (q, k, v, {cache}, last, total)
+        }}""",
+        last=np.int32([32767]),
+        total=np.int32(32768),
+    )
+    shapes = dict.fromkeys("qkv", (1, 32768, 256)) | dict.fromkeys(("k0", "v0"), (1, 4, 0, 64))
+    assert graphkiln.load(model).memory_plan(shapes).arena <= 32768 * 256 * 4  # one input
+
+
 @pytest.mark.parametrize(("upper", "is_fused"), [(0, True), (1, False)])
 def test_pytorchs_triangle_becomes_causality(upper, is_fused):
     model = parse(

@@ -32,7 +32,7 @@ constexpr int64_t kLeastRowsToGather = 64;
 // Rounding pays with this many queries and keys, and heads this wide.
 constexpr int64_t kLeastRoundedLength = 384, kLeastRoundedWidth = 48;
 // Up to this many queries are decoding: their keys are split into parts, for the threads to share.
-constexpr int64_t kFewQueries = 4, kMostParts = 32;
+constexpr int64_t kFewQueries = 4, kMostParts = 32, kMostRowsWithRoom = 1024;
 // A bias at most this low may hide a key. It does if the key's weight is sure to underflow.
 constexpr float kLowBias = -1000, kUnderflow = 200;
 // Decoding has no time to bound the scores, and takes them to be below this.
@@ -451,9 +451,10 @@ bool bind_attention(Binder& binder) {
                     checked_add(plan.block_floats(), plan.tile_floats()), int64_t{sizeof(float)})),
                 .flops = plan.flops()};
   if (plan.decodes()) {
+    // Room for all parts lets a growing cache keep its plan, but a large batch cannot spare it.
+    const int64_t parts = plan.groups * rows <= kMostRowsWithRoom ? kMostParts : plan.parts;
     launch.writes.push_back(binder.temporary(
-        DType::Float32,
-        {plan.groups, plan.blocks(), plan.block_rows, kMostParts, plan.part_size()}));
+        DType::Float32, {plan.groups, plan.blocks(), plan.block_rows, parts, plan.part_size()}));
   }
   launch.run = [plan = std::move(plan)](const Frame& frame) { run(plan, frame); };
   binder.emit(std::move(launch));
