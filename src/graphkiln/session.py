@@ -23,7 +23,7 @@ def _by_stem(names: Iterable[str], role: str) -> dict[str, str]:
     return {word.sub("*", name, 1): name for name in names if word.search(name)}
 
 
-def _usual_pairs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
+def usual_pairs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
     pasts, presents = _by_stem(inputs, "past"), _by_stem(outputs, "present")
     if pairs := {name: pasts[stem] for stem, name in presents.items() if stem in pasts}:
         return pairs
@@ -40,13 +40,18 @@ def _holds(spec: ValueSpec) -> str:
 class Session:
     """A model and the state of one sequence of runs, from `Model.session`."""
 
-    def __init__(self, executable: Executable, state: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, executable: Executable, state: Mapping[str, str] | None, is_usual: bool = False
+    ) -> None:
+        """`is_usual` says that `state` stems from `usual_pairs`."""
         self._inputs, outputs = executable.inputs, executable.outputs
         # Inputs that keep their first value, and the output that gives it, if there is one.
         self._cross: dict[str, str | None] = {}
-        self._is_usual = state is None
         if state is None:
-            sources = {name: output for output, name in _usual_pairs(self._inputs, outputs).items()}
+            state, is_usual = usual_pairs(self._inputs, outputs), True
+        self._is_usual = is_usual
+        if is_usual:
+            sources = {name: output for output, name in state.items()}
             self._cross = {
                 name: sources.pop(name, None) for name in filter(_CROSS.match, self._inputs)
             }

@@ -56,8 +56,7 @@ def compare_times(model, whole, batches, rounds):
 
 def generate(model, prompt):
     """Greedy tokens from the suite's export, which may be divided among ranks."""
-    present = [name for name in model.outputs if name.startswith("present.")]
-    session = model.session({name: name.replace("present", "past") for name in present})
+    session = model.session()
     new, seen = prompt, 0
     while True:
         total = seen + len(new)

@@ -53,6 +53,15 @@ def sessions():
             alone.reset()
         else:
             assert_same(divided.run(step), alone.run(step))
+    model = distributed.load(source)
+    usual = model.session()
+    usual.run({"ids": np.tile(feeds["ids"], 2)})
+    usual.truncate(alone.length)
+    assert usual.length == alone.length > 0
+    assert_same(usual.run({"ids": feeds["ids"]}), alone.run({"ids": feeds["ids"]}))
+    usual.truncate(1 + (model.rank == 1))
+    with pytest.raises(graphkiln.InputError, match="out of step"):
+        usual.run({"ids": feeds["ids"]})
     with pytest.raises(graphkiln.UnsupportedError, match="cannot be pickled"):
         pickle.dumps(divided)
     with pytest.raises(graphkiln.UnsupportedError, match="not divided alike"):

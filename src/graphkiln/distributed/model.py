@@ -17,6 +17,7 @@ from graphkiln.distributed.job import Job
 from graphkiln.distributed.plan import Cut, Plan
 from graphkiln.errors import InputError, ModelError, UnsupportedError
 from graphkiln.model import Model, Placement
+from graphkiln.session import Session, usual_pairs
 
 Feeds: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = dict[str, Any]
@@ -97,16 +98,18 @@ class DistributedModel(abc.ABC):
         with self._job.running(), guards.time_limit(timeout):
             return self._run(self._name, self._local.run, batches, outputs)
 
-    def session(self, state: Mapping[str, str]) -> "DistributedSession":
+    def session(self, state: Mapping[str, str] | None = None) -> "DistributedSession":
         """Like `Model.session`. Each rank keeps its own part of the state, which never travels."""
         name = f"session {next(self._sessions)} of {self._name}"
         with self._job.together(f"{name} with {state}"):
             if self._plan.strategy != "tensor":
                 raise UnsupportedError("a pipeline has no sessions: feed its state to each run")
-            in_order("output", state, self._plan.outputs)
-            check_known("input", state.values(), self._plan.inputs)
-            local_state = {output: self._fed_by(output, fed) for output, fed in state.items()}
-            return DistributedSession(self, local_state, name)
+            pairs = usual_pairs(self._plan.inputs, self._plan.outputs) if state is None else state
+            in_order("output", pairs, self._plan.outputs)
+            check_known("input", pairs.values(), self._plan.inputs)
+            local_pairs = {output: self._fed_by(output, fed) for output, fed in pairs.items()}
+            local = Session(self._local._executable, local_pairs, is_usual=state is None)
+            return DistributedSession(self, local, pairs, name)
 
     def _fed_by(self, output: str, name: str) -> str:
         """This rank's name for an input that is state."""
@@ -160,8 +163,10 @@ class DistributedModel(abc.ABC):
 class DistributedSession:
     """From `DistributedModel.session`."""
 
-    def __init__(self, model: DistributedModel, state: Mapping[str, str], name: str) -> None:
-        self._model, self._local, self._name = model, model._local.session(state), name
+    def __init__(
+        self, model: DistributedModel, local: Session, state: Mapping[str, str], name: str
+    ) -> None:
+        self._model, self._local, self._name = model, local, name
         self._results = [output for output in model.outputs if output not in state]
 
     def run(self, feeds: Feeds, timeout: float | None = None) -> Results:
@@ -169,8 +174,17 @@ class DistributedSession:
         local = self._local
         with local._shared_step(), self._model._job.running(), guards.time_limit(timeout):
             local._expect_in_step()
-            runner = f"{self._name} after {local._steps} steps"
+            runner = f"{self._name} after {local._steps} steps, at length {local.length}"
             return self._model._run(runner, local.run, [feeds], self._results)[0]
+
+    @property
+    def length(self) -> int:
+        """How many positions the caches have seen. Zero if no state is a cache."""
+        return self._local.length
+
+    def truncate(self, length: int) -> None:
+        """Like `Session.truncate`. Every rank must cut its caches to the same length."""
+        self._local.truncate(length)
 
     def reset(self) -> None:
         """Drops the state, so that the next run starts a new sequence."""
