@@ -110,10 +110,12 @@ def test_a_chat_goes_on_after_ctrl_c(state, has_run, tmp_path, monkeypatch):
     assert "".join(chat.ask("so")) == continuation(prompt_of("hello", start, "so"), 9)
 
 
+@pytest.mark.parametrize("name", ["model.onnx", "model.kiln"])
 @pytest.mark.parametrize("optimize", [False, True])
-def test_all_is_read_again_when_the_position_tables_change(optimize, tmp_path, monkeypatch):
+def test_all_is_read_again_when_the_position_tables_change(name, optimize, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder, "PIECE", 3)
-    reader = decoder.Decoder(publish(tmp_path, model(switch=8)) / "model.onnx", optimize=optimize)
+    graphkiln.load(publish(tmp_path, model(switch=8)) / "model.onnx").save(tmp_path / "model.kiln")
+    reader = decoder.Decoder(tmp_path / name, optimize=optimize)
 
     def expect(logits, length):
         assert_close(logits, logits_after([*range(length)], -PLACES if length > 8 else PLACES))
@@ -181,6 +183,14 @@ def test_the_context_bounds_the_answer_and_the_prompt(configs, tmp_path):
 def test_a_base_model_continues_the_text(tmp_path):
     answer = graphkiln.generate(publish(tmp_path, template=None), "once upon", max_tokens=7)
     assert "".join(answer) == continuation([START, *b"once upon"], 7)
+
+
+@pytest.mark.parametrize("message", ["hello", {"role": "user"}, {"role": "user", "content": None}])
+def test_a_base_models_history_must_be_text(message, tmp_path):
+    chat = graphkiln.Chat(publish(tmp_path, template=None))
+    chat.messages.append(message)
+    with pytest.raises(graphkiln.InputError, match="each of messages"):
+        chat.ask("so")
 
 
 def test_characters_come_whole_and_nothing_is_kept_back(tmp_path):

@@ -106,8 +106,9 @@ def test_what_a_folder_lacks_or_has_wrong_is_named(name, contents, cause, tmp_pa
 
 
 def test_what_is_no_language_model_is_refused(tmp_path):
-    with pytest.raises(ModelError, match="does not exist"):
-        answer(tmp_path / "absent")
+    for name in "absent", "a question in the place of the source " * 9:
+        with pytest.raises(ModelError, match="does not exist"):
+            answer(tmp_path / name)
     publish(tmp_path, parse("g (float[1] x) => (y) { y = Relu(x) }"))
     with pytest.raises(ModelError, match='takes "input_ids"'):
         answer(tmp_path)

@@ -124,6 +124,8 @@ class Chat:
     def _prompt(self, messages: list[dict[str, Any]]) -> list[int]:
         if self._template:
             text = template.render(self._template, messages, self._special)
+        elif not all(map(_is_text_message, messages)):
+            raise InputError('each of messages must be a dict with a "role" and a str "content"')
         else:
             text = "".join(
                 "\n" * (i > 0 and message["role"] != "assistant") + message["content"]
@@ -175,6 +177,10 @@ def _message(role: str, content: object) -> dict[str, Any]:
     if not isinstance(content, str):
         raise InputError(f"a {role} message must be a str, not {type(content).__name__}")
     return {"role": role, "content": content}
+
+
+def _is_text_message(message: object) -> bool:
+    return isinstance(message, dict) and "role" in message and type(message.get("content")) is str
 
 
 def _recorded(pieces: Iterator[str], message: dict[str, Any]) -> Generator[str, None, None]:

@@ -31,6 +31,8 @@ class _Disk:
         return os.path.isfile(file)
 
     def under(self, folder: PurePath) -> list[PurePath]:
+        if not os.path.isdir(folder):
+            return []
         return [file for pattern in ("*.*", "*/*.*") for file in Path(folder).glob(pattern)]
 
     def fetch(self, file: PurePath) -> Path:
