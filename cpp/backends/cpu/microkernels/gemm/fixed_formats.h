@@ -35,11 +35,11 @@ struct Fixed16 : BlockShape<16, 256, 1> {
 
 #ifdef __AVX2__
 // Each half of a word keeps a sum of its own in 16 bits, which saves widening after every step.
-// Rounding a half's codes adds at most 3 to their norm, and 181 squared fits. The rows' offset
+// Rounding a half's codes adds at most 2 to their norm, and 181 squared fits. The rows' offset
 // wraps around and cancels. No two neighbouring weights add up to over 128, so their pair cannot
 // saturate.
-struct Fixed8InHalves : BlockShape<8, 4 * kLanes, 2> {
-  static constexpr float kLargest = INT8_MAX, kNorm = kSize == 32 ? 179 : 178;
+struct Fixed8InHalves : BlockShape<8, 32, 2> {
+  static constexpr float kLargest = INT8_MAX, kNorm = 179;
   static constexpr bool kSumsHalves = true;
   static constexpr int kOffset = kSignBit;
 

@@ -13,13 +13,13 @@ namespace graphkiln::cpu::GRAPHKILN_ISA {
 template <int Bits, int Size, int Header>
 struct BlockShape {
   static constexpr int kBits = Bits, kSize = Size, kHeader = Header;
-  // A group of this many vectors becomes one vector of words, lane by lane.
-  static constexpr int kPerWord = 32 / Bits, kGroup = kPerWord * kLanes;
-  static constexpr int kWords = Size / kPerWord, kAllWords = Header + kWords;
+  static constexpr int kPerWord = 32 / Bits, kWords = Size / kPerWord, kAllWords = Header + kWords;
+  // A group of `kPerWord` vectors becomes one vector of words, in the first `kSpan` lanes.
+  static constexpr int kSpan = kWords < kLanes ? kWords : kLanes, kGroup = kPerWord * kSpan;
 
   // Short blocks are always whole, so that their loops have a constant length.
   GRAPHKILN_INLINE static int64_t words_in(int64_t count) {
-    return Bits == 8 ? kWords : (count + kGroup - 1) / kGroup * kLanes;
+    return Bits == 8 ? kWords : (count + kGroup - 1) / kGroup * kSpan;
   }
   static int64_t row_bytes(int64_t count) {
     const int64_t rest = count % Size;
@@ -47,7 +47,7 @@ class Rounder {
   }
 
  private:
-  static constexpr int kPerWord = Format::kPerWord, kGroup = Format::kGroup;
+  static constexpr int kPerWord = Format::kPerWord, kSpan = Format::kSpan, kGroup = Format::kGroup;
 
   struct Block {
     const float* x;
@@ -60,14 +60,14 @@ class Rounder {
         for (int64_t first = 0; first < end; first += kGroup) {
           Vec group[kPerWord];
           GRAPHKILN_UNROLL
-          for (int i = 0; i < kPerWord; ++i) group[i] = element(first + i * kLanes);
+          for (int i = 0; i < kPerWord; ++i) group[i] = element(first + i * kSpan);
           body(first / kPerWord, group);
         }
       };
       if (count == Format::kSize)
-        return groups(Format::kSize, [&](int64_t k) { return load(x + k); });
+        return groups(Format::kSize, [&](int64_t k) { return load(x + k, kSpan); });
       groups(Format::words_in(count) * kPerWord,
-             [&](int64_t k) { return k < count ? load(x + k, least(kLanes, count - k)) : Vec{}; });
+             [&](int64_t k) { return k < count ? load(x + k, least(kSpan, count - k)) : Vec{}; });
     }
   };
 
@@ -120,7 +120,7 @@ class Rounder {
         const auto code = WordVec(x[i] * factor + kShift);
         words |= (code & ((1U << Format::kBits) - 1)) << i * Format::kBits;
       }
-      store_as(to + 4 * (Format::kHeader + word), words);
+      __builtin_memcpy(to + 4 * (Format::kHeader + word), &words, 4 * size_t{kSpan});
     });
   }
 

@@ -185,8 +185,9 @@ void unpack_fixed_column(const Panels& p, int64_t column, float* to) {
       p.data + column / kTileColumns * p.panel_bytes + column % kTileColumns * 4;
   for (int64_t k = 0; k < p.depth; ++k) {
     const char* const block = from + k / Format::kSize * Format::kAllWords * kPanelRowBytes;
-    const int64_t word = Format::kHeader + k % Format::kSize / Format::kGroup * kLanes + k % kLanes;
-    const int64_t above = 32 - Format::kBits * (1 + k % Format::kGroup / kLanes);
+    const int64_t word =
+        Format::kHeader + k % Format::kSize / Format::kGroup * Format::kSpan + k % Format::kSpan;
+    const int64_t above = 32 - Format::kBits * (1 + k % Format::kGroup / Format::kSpan);
     const auto code =
         static_cast<int32_t>(load_as<uint32_t>(block + word * kPanelRowBytes) << above);
     to[k] = static_cast<float>(code >> (32 - Format::kBits)) * load_as<float>(block);
