@@ -138,6 +138,15 @@ def test_causal_attention_plans_no_more_memory_than_the_plain_kind():
     assert arena(causal=1) == arena(causal=0) < 2**21
 
 
+@pytest.mark.parametrize("stage", range(4))
+def test_scores_that_nothing_reads_are_not_computed(stage):
+    text = f"""g (float[1, 2, n, 8] x) => (y) {{
+        y, k, v, scores = Attention<is_causal = 1, qk_matmul_output_mode = {stage}>(x, x, x)
+    }}"""
+    model, x = parse(text, 23), normal(1, 2, 9, 8)
+    assert check(model, {"x": x}, [formula(x, x, x, right_window=0)]) == ["ai.graphkiln.Attention"]
+
+
 def test_a_large_batch_of_short_sequences_plans_no_room_for_a_long_cache():
     model = parse("g (float[b, 8, 4, 64] x) => (y) { y = Attention(x, x, x) }", 23)
     x = normal(64, 8, 4, 64)

@@ -246,10 +246,14 @@ Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& given) {
   for (Value** counts : {&options.past, &options.lengths}) {
     if (*counts != nullptr) *counts = b.cast(*counts, DType::Int64);
   }
-  if (wide != DType::Float32 || options.report != Stage::None ||
-      (options.softmax_type != DType::Undefined && options.softmax_type != wide)) {
-    const auto [output, scores] = decomposition(b, q, k, v, options);
-    return {b.cast(output, dtype), scores != nullptr ? b.cast(scores, dtype) : nullptr};
+  const bool is_spelt = wide != DType::Float32 ||
+                        (options.softmax_type != DType::Undefined && options.softmax_type != wide);
+  Value* scores = nullptr;
+  // The result does not come from the scores, which cost nothing then if nothing reads them.
+  if (is_spelt || options.report != Stage::None) {
+    const Result spelt = decomposition(b, q, k, v, options);
+    if (spelt.scores != nullptr) scores = b.cast(spelt.scores, dtype);
+    if (is_spelt) return {b.cast(spelt.output, dtype), scores};
   }
   // The decomposition needs the ranks.
   for (Value** x : {&q, &k, &v}) {
@@ -267,7 +271,7 @@ Result attend(Builder& b, Value* q, Value* k, Value* v, const Options& given) {
   Value* output = b.op(std::string(kAttention),
                        {q, k, v, options.bias, options.past, options.lengths, options.sink},
                        std::move(attributes));
-  return {b.cast(output, dtype), nullptr};
+  return {b.cast(output, dtype), scores};
 }
 
 std::optional<float> nonzero_scale(const Builder& b) {
