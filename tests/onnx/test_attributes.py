@@ -40,7 +40,8 @@ WITHOUT_SCHEMAS = {
     "Send": "destination source",
     "ai.graphkiln.AffineSum": "extents reads reads_image sizes writes writes_image",
     "ai.graphkiln.Attention": (
-        "fill grouped left_window may_round right_window scale softcap zero_for_nan zero_hidden_rows"
+        "fill grouped left_window may_round right_window scale softcap zero_for_nan "
+        "zero_hidden_rows"
     ),
     "ai.graphkiln.CacheUpdate": "axis window",
 }
