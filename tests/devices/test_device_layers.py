@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from harness import assert_close, codes, fix_shapes, normal, parse, single
 from on_device import agree, load
+from random_graphs import Graph
+from random_steps import IMAGES, MOVES, POINTWISE, ROWS
 
 import graphkiln
 from graphkiln.devices import open_device, survey
@@ -253,6 +255,31 @@ def test_gathering_quantized_blocks(bits, has_zeros, device):
     inputs = codes("uint8", 6, 2, 5 * bits), np.int32([[0, -1, 6], [-7, 3, 3]]), normal(6, 2, 3)
     attributes = {"bits": bits, "block_size": 16, "quantize_axis": 2}
     agree(*single("com.microsoft.GatherBlockQuantized", *inputs, *zeros, **attributes), device)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_gathering_4_bit_integers(dtype, has_zeros, device):
+    zeros = [codes("int8", 6, 3).astype(dtype)] * has_zeros
+    inputs = codes("int8", 6, 40).astype(dtype), np.int64([5, -2, 0]), normal(6, 3)
+    agree(*single("com.microsoft.GatherBlockQuantized", *inputs, *zeros, block_size=16), device)
+
+
+def test_integer_convolution(device):
+    x, w = codes("uint8", 2, 80, 4, 5), codes("int8", 4, 40, 3, 3)
+    zeros = np.uint8(3), codes("int8", 4)
+    agree(*single("ConvInteger", x, w, *zeros, group=2, pads=[1, 0, 1, 1]), device)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs(seed, device):
+    g = Graph(seed)
+    if seed % 2:
+        g.input(g.pick(["batch", 1]), g.pick([3, 8]), g.pick(["height", 5]), g.pick(["width", 12]))
+    else:
+        g.input(g.pick(["batch", 2]), g.pick(["length", 1, 7]), g.pick([5, 16]))
+    g.grow(POINTWISE + MOVES + (IMAGES if seed % 2 else ROWS) * 3, 8)
+    agree(g.model(), g.feeds(), device, 2e-4, fallback="cpu")
 
 
 @pytest.mark.parametrize("to", ["int8", "uint8", "int32", "int64", "uint64", "float16"])

@@ -25,7 +25,9 @@ def ints(*values):
 
 def test_each_node_case_is_right_or_refused_at_load(device, monkeypatch, capsys):
     def outcome(case, where):
-        loader = functools.partial(graphkiln.load, device=where)
+        # ATen rounds attention's weights to float16, which can put it two units in the last place
+        # from a case's answer. test_device_layers.py checks that route.
+        loader = functools.partial(graphkiln.load, device=where, disable=["narrow-attention"])
         monkeypatch.setattr(graphkiln.backend, "load", loader)
         try:
             conformance.run_case(case, optimize=True)

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/device/arrays.h"
+#include "base/tensor/convert.h"
 
 namespace graphkiln::device {
 namespace {
@@ -44,7 +46,12 @@ Array batched_product(const Array& a, const Array& b) {
     e.call("Matmul", {a, b}, {y}, products);
     return y;
   };
-  return e.fastest("product", {a, b}, {by_gemm, by_matmul}, products);
+  // A processor without 16-bit arithmetic is dozens of times faster so.
+  const auto in_float32 = [&] {
+    if (!is(a.dtype, Floats) || bits_of(a.dtype) != 16) return Array{};
+    return cast(batched_product(cast(a, DType::Float32), cast(b, DType::Float32)), a.dtype);
+  };
+  return e.fastest("product", {a, b}, {by_gemm, by_matmul, in_float32}, products);
 }
 
 // The order in memory of the first operand that has all of `shape`.
@@ -79,6 +86,19 @@ Array sum_by_product(const Array& x, const Ints& axes) {
   const int64_t length = count_along(x, axes);
   const Array rows = reshaped(x.with(x.transposed(order)), {count_of(shape), length});
   return reshaped(matmul(rows, broadcast(like(x, 1), {length, 1})), shape);
+}
+
+// No device has a type of under 8 bits or a float of 8, but each is a byte that can be looked up.
+Array cast_by_table(const Array& x, DType dtype) {
+  Tensor codes = Tensor::empty(DType::UInt8, {256});
+  std::iota(codes.as<uint8_t>(), codes.as<uint8_t>() + 256, 0);
+  codes.dtype = x.dtype;
+  const Array rows = dense(reshaped(cast(x.as(DType::UInt8), DType::Int64), {x.count()}));
+  return reshaped(take(x.emitter->constant(converted(codes, dtype)), 0, rows), x.shape);
+}
+
+bool is_coded(DType dtype) {
+  return is(dtype, Numbers) && bits_of(dtype) < (is(dtype, Floats) ? 16 : 8);
 }
 
 }  // namespace
@@ -123,6 +143,7 @@ Array like(const Array& x, double number) { return x.emitter->scalar(number, x.d
 
 Array cast(const Array& x, DType dtype) {
   if (x.dtype == dtype) return x;
+  if (is_coded(x.dtype) && !is_coded(dtype)) return cast_by_table(x, dtype);
   // Only the CPU and Ascend have Cast, and Add and Mul assert equal types. Other operators of ATen
   // round to a float result of any type. A sum loses a zero's sign, so floats do not use it.
   const auto by_maximum = [&] { return map("Maximum", {x, x}, {}, dtype); };
@@ -226,7 +247,8 @@ Array sum(const Array& x, const Ints& axes) {
 
 Array mean(const Array& x, const Ints& axes) {
   const auto scaled_sum = [&] {
-    return sum(x, axes) * (1.0 / static_cast<double>(count_along(x, axes)));
+    const double share = 1.0 / static_cast<double>(count_along(x, axes));
+    return cast(sum(wide(x), axes) * share, x.dtype);
   };
   if (x.count() == 0) return scaled_sum();
   return x.emitter->either({[&] { return reduce("Mean", x, axes); }, scaled_sum});
@@ -250,6 +272,21 @@ Array matmul(const Array& a, const Array& b) {
           : batched_product(reshaped(broadcast(a, stacked(batch, m, k)), {count, m, k}),
                             reshaped(broadcast(b, stacked(batch, k, n)), {count, k, n}));
   return reshaped(y, stacked(batch, m, n));
+}
+
+Array exact_matmul(const Array& a, const Array& b) {
+  constexpr int64_t kExactTerms = 256;  // float32 holds any sum of this many
+  const int64_t depth = a.shape.back();
+  const auto part = [&](int64_t first) {
+    const int64_t count = std::min(kExactTerms, depth - first);
+    return cast(matmul(slice(a, a.rank() - 1, first, count), slice(b, b.rank() - 2, first, count)),
+                DType::Int32);
+  };
+  Array total = part(0);
+  if (a.emitter->rehearsing()) return total + total;
+  for (int64_t first = kExactTerms; first < depth; first += kExactTerms)
+    total = total + part(first);
+  return total;
 }
 
 Array addmm(const Array& a, const Array& b, const Array& term) {

@@ -68,6 +68,9 @@ Array mean(const Array& x, const Ints& axes);
 
 // The matrix product of the last two axes.
 Array matmul(const Array& a, const Array& b);
+// The same in int32, of differences of bytes that are given in float32. No device has a product of
+// integers that is wide enough.
+Array exact_matmul(const Array& a, const Array& b);
 // The product of two matrices, plus a term that broadcasts to it, if there is one.
 Array addmm(const Array& a, const Array& b, const Array& term);
 

@@ -6,6 +6,7 @@
 
 #include "backends/device/emitter.h"
 #include "backends/device/stopwatch.h"
+#include "base/system/cancellation.h"
 
 namespace graphkiln::device {
 namespace {
@@ -83,6 +84,7 @@ std::vector<double> Emitter::race(const std::vector<size_t>& entrants,
   const int rounds = findings_.choices->afresh() ? kRoundsAfresh : kRounds;
   std::vector<double> seconds(entrants.size(), INFINITY);
   for (size_t i = 0; i < entrants.size(); ++i) {
+    check_cancelled();
     std::vector<Launch> launches;
     std::vector<Launch>* outer = std::exchange(timed_, &launches);
     attempt(entrants[i]);

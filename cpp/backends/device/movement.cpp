@@ -48,7 +48,7 @@ void copy(const Array& from, const Array& to) {
   std::array<Layout, 2> layouts{whole.transposed(order), to.transposed(order)};
   coalesce(layouts);
   const Array source = whole.with(layouts[0]);
-  const Array target = to.with(layouts[1]);
+  Array target = to.with(layouts[1]);
   if (source.is_dense() && target.is_dense()) return e.copy_rows(source, target);
 
   // As integers, since computing with floats may change their bits.

@@ -164,7 +164,11 @@ _TABLE: list[tuple[str, list[str], Calls]] = [
     ("Amax Amin", NUMBERS, lambda s: [[s.extreme(), [0, 2], 1]]),
     ("Argmax Argmin", NUMBERS, lambda s: [[s.permuted(), 2, 1], [s.repeated(), 1, 1]]),
     ("Cumsum", NUMBERS, lambda s: [[s.permuted(), 1, None]]),
-    ("Softmax LogSoftmax", FLOATS, lambda s: [[s.dense(2, 3, 5), axis, None] for axis in (1, 2)]),
+    (
+        "Softmax LogSoftmax",
+        FLOATS,
+        lambda s: [[x, 1, None] for x in (s.dense(2, 3, 5), s.dense(2, 5))],
+    ),
     ("Tril Triu", NUMBERS, lambda s: [[s.dense(2, 3, 5), 1]]),
     ("IndexSelect", NUMBERS, lambda s: [[s.dense(2, 3, 5), np.array([2, 0, 2, 1]), 1]]),
     ("Gemm", FLOATS, _products),

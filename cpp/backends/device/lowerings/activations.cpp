@@ -55,8 +55,6 @@ Array spelt_out(const Array& x) {
   return expression_of(node.type, node.attributes)
       .evaluate<Array>(x, [&](const Expression::Step& step, const std::vector<Array>& operands) {
         if (step.op == "Constant") return like(x, step.numbers[0]);
-        if (step.op == "HardSwish" && x.emitter->can("Hardswish", x.dtype))
-          return map("Hardswish", operands);
         return step.fallback ? Array{} : primitive(step, operands);
       });
 }
@@ -69,6 +67,11 @@ void gelu(Emitter& e) {
     return e.give(spelt_out(x));
   e.give(e.either({[&] { return map("Gelu", {x}, {exact ? "none" : "tanh"}); },
                    [&] { return spelt_out(wide(x)); }}));
+}
+
+void hard_swish(Emitter& e) {
+  const Array x = e.in(0);
+  e.give(e.can("Hardswish", x.dtype) ? map("Hardswish", {x}) : spelt_out(wide(x)));
 }
 
 void parametric_relu(Emitter& e) {
@@ -88,7 +91,7 @@ Array silu(const Array& x) {
 Array joined_rows(const Array& left, const Array& right) {
   Layout both = left;
   const int64_t width = std::exchange(both.shape.back(), 2 * left.shape.back());
-  const Array whole = left.with(both);
+  Array whole = left.with(both);
   if (whole.is_dense() && same_elements(slice(whole, whole.rank() - 1, width, width), right))
     return whole;
   Array result = left.emitter->temporary(left.dtype, both.shape);
@@ -116,6 +119,8 @@ const Lowerings registered{
     {"Relu", [](Emitter& e) { e.give(relu(e.in(0))); }},
     {"Sigmoid", [](Emitter& e) { e.give(sigmoid(e.in(0))); }},
     {"PRelu", parametric_relu},
+    {"LeakyRelu", [](Emitter& e) { e.give(spelt_out(e.in(0))); }},
+    {"HardSwish", hard_swish},
     {"Gelu", gelu},
     {kSilu, [](Emitter& e) { e.give(silu(e.in(0))); }},
     {kSwiglu, swiglu},

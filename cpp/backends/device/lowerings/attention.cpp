@@ -43,7 +43,7 @@ Array seen_keys(Emitter& e, const Options& options, int64_t queries, int64_t key
   }
   if (!end && options.left_window < 0) return {};
   const Array places = e.count_up(keys);
-  const Array before_end = end ? less(places, end) : Array{};
+  Array before_end = end ? less(places, end) : Array{};
   if (options.left_window < 0) return before_end;
   const Array in_window = less(positions_plus(-std::min(options.left_window, kFar) - 1), places);
   return end ? before_end * in_window : in_window;

@@ -81,12 +81,12 @@ struct Convolution {
   }
 
   // im2col, with a column for each output position.
-  Array by_columns() const {
+  Array by_columns(Array (*multiply)(const Array&, const Array&) = matmul) const {
     const int64_t filters = w.shape[0] / groups;
     const int64_t depth = w.shape[1] * window.taps();
     const Array columns = reshaped(window.unfolded(window.covered(x, 0)),
                                    {x.shape[0], groups, depth, count_of(window.outputs)});
-    const Array y = matmul(reshaped(w, {groups, filters, depth}), columns);
+    const Array y = multiply(reshaped(w, {groups, filters, depth}), columns);
     return bias ? y + reshaped(bias, {groups, filters, 1}) : y;
   }
 
@@ -138,6 +138,16 @@ void convolution(Emitter& e) {
       e.rehearsing() ? 0 : c.products()));
 }
 
+void integer_convolution(Emitter& e) {
+  const Window window(slide(e.attributes, spatial(e, 0), spatial(e, 1)));
+  const auto centred = [&](size_t input) {
+    const Array x = cast(e.in(input), DType::Float32);
+    return e.has(input + 2) ? x - per_channel(cast(e.in(input + 2), x.dtype), x.rank() + 1) : x;
+  };
+  const Convolution c{e, window, e.attributes.integer("group", 1), centred(0), centred(1)};
+  e.give(c.by_columns(exact_matmul));
+}
+
 // Adds the terms of a transposed convolution, whose axes are those of `Window::unfolded`, to their
 // places. Taps that are less than a stride apart never meet, so one call takes them all.
 void add_taps(const Array& terms, const Array& places, const Window& window, size_t axis = 0) {
@@ -187,6 +197,7 @@ void transposed_convolution(Emitter& e) {
 
 const Lowerings registered{
     {"Conv", convolution},
+    {"ConvInteger", integer_convolution},
     {"ConvTranspose", transposed_convolution, true},
 };
 

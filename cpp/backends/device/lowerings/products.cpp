@@ -6,9 +6,6 @@
 namespace graphkiln::device {
 namespace {
 
-// This many products of two differences of bytes have a sum that float32 holds exactly.
-constexpr int64_t kExactTerms = 256;
-
 // A vector stands for one row on the left, and for one column on the right.
 Array as_matrices(const Array& x, size_t operand) {
   if (x.rank() != 1) return x;
@@ -38,7 +35,6 @@ void product_plus_term(Emitter& e) {
   e.give(addmm(reshaped(a, {rows, a.shape.back()}), b, terms));
 }
 
-// No device has a product of integers that is both exact and wide, but floats can be.
 void integer_product(Emitter& e) {
   const auto centred = [&](size_t input) {
     const Array x = cast(operand(e, input), DType::Float32);
@@ -46,18 +42,7 @@ void integer_product(Emitter& e) {
     return e.has(input + 2) ? x - as_matrices(cast(e.in(input + 2), x.dtype), 1 - input) : x;
   };
   const Array a = centred(0);
-  const Array b = centred(1);
-  const int64_t depth = a.shape.back();
-  const auto part = [&](int64_t first) {
-    const int64_t count = std::min(kExactTerms, depth - first);
-    return cast(matmul(slice(a, a.rank() - 1, first, count), slice(b, b.rank() - 2, first, count)),
-                DType::Int32);
-  };
-  Array total = part(0);
-  if (e.rehearsing()) return e.give(total + total);
-  for (int64_t first = kExactTerms; first < depth; first += kExactTerms)
-    total = total + part(first);
-  e.give(total);
+  e.give(exact_matmul(a, centred(1)));
 }
 
 const Lowerings registered{

@@ -66,9 +66,9 @@ void dynamic_quantize(Emitter& e) {
   e.give(zero, 2);
 }
 
-// The codes in each byte, lowest first, as numbers along the last axis.
+// The codes in each uint8, lowest first, as numbers along the last axis. Other types hold one each.
 Array unpacked(const Array& bytes, int64_t bits, DType dtype) {
-  if (bits == 8) return cast(bytes, dtype);
+  if (bits == 8 || bytes.dtype != DType::UInt8) return cast(bytes, dtype);
   const int64_t per_byte = 8 / bits;
   const Tensor codes = Tensor::empty(DType::Float32, {256, per_byte});
   for (int byte = 0; byte < 256; ++byte) {
@@ -89,12 +89,9 @@ Array expanded_rows(const Array& bytes, const Array& scales, const Array& zeros,
   Array codes = unpacked(bytes, bits, scales.dtype);
   if (codes.shape[1] < blocks * block)
     codes = padded(codes, {0, 0}, {0, blocks * block - codes.shape[1]}, like(codes, 0));
-  Array zero = like(codes, 1 << (bits - 1));
-  if (zeros) {
-    zero =
-        zeros.dtype == DType::UInt8 ? unpacked(zeros, bits, codes.dtype) : cast(zeros, codes.dtype);
-    zero = reshaped(slice(zero, 1, 0, blocks), {rows, blocks, 1});
-  }
+  Array zero = like(codes, bytes.dtype == DType::UInt8 ? 1 << (bits - 1) : 0);
+  if (zeros)
+    zero = reshaped(slice(unpacked(zeros, bits, codes.dtype), 1, 0, blocks), {rows, blocks, 1});
   const Array y =
       (reshaped(codes, {rows, blocks, block}) - zero) * reshaped(scales, {rows, blocks, 1});
   return slice(reshaped(y, {rows, blocks * block}), 1, 0, length);
@@ -121,9 +118,14 @@ void matmul_nbits(Emitter& e) {
 
 // An index out of range gives zeros, so nothing has to be checked on the host.
 void gather_block_quantized(Emitter& e) {
-  if (e.fact(0).dtype != DType::UInt8)
-    unsupported("a device gathers only codes that are packed in uint8");
   const Shape shape = to_shape(e.dims(0));
+  const auto axis = [&](std::string_view name, int64_t fallback) {
+    return normalize_axis(e.attributes.integer(name, fallback), shape.size());
+  };
+  if (!is(e.fact(0).dtype, Integers) || shape.size() < 2 || axis("gather_axis", 0) != 0 ||
+      axis("quantize_axis", 1) + 1 != shape.size()) {
+    unsupported("a device gathers only along the first axis, of integers quantized along the last");
+  }
   const int64_t entries = shape[0];
   if (count_of(shape) == 0) return e.give(broadcast(like(e.in(2), 0), e.output_shape()));
   const Array given = cast(e.in(1), DType::Int64);
@@ -136,12 +138,13 @@ void gather_block_quantized(Emitter& e) {
     return reshaped(y, {y.count() / y.shape.back(), y.shape.back()});
   };
   const int64_t bits = e.attributes.integer("bits", 4);
-  const int64_t length = shape.back() * 8 / bits;
+  const int64_t per_element = e.fact(0).dtype == DType::UInt8 ? 8 / bits : 1;
+  const int64_t length = shape.back() * per_element;
   const Array bytes = picked(0);
   const Array scales = picked(2);
   const Array y = expanded_rows(bytes, scales, e.has(3) ? picked(3) : Array{}, bits,
                                 std::min(e.attributes.integer("block_size", 128), length), length);
-  const Array slices = reshaped(y, {rows.count(), count_of(shape) / entries * 8 / bits});
+  const Array slices = reshaped(y, {rows.count(), count_of(shape) / entries * per_element});
   e.give(where(reshaped(equal(rows, counted), {rows.count(), 1}), slices, like(y, 0)));
 }
 

@@ -67,8 +67,8 @@ Array average(const Array& x, const Ints& axes) {
 }
 
 template <auto Reduce>
-Lowering reduction(std::string_view name) {
-  return {name, [](Emitter& e) { e.give(Reduce(e.in(0), reduced_axes(e))); }, true};
+Lowering reduction(std::string_view name, bool precise = true) {
+  return {name, [](Emitter& e) { e.give(Reduce(e.in(0), reduced_axes(e))); }, precise};
 }
 
 void find_position(Emitter& e, const char* name) {
@@ -83,7 +83,8 @@ void find_position(Emitter& e, const char* name) {
 // An operator that works along one axis and keeps the shape.
 Array along(const char* name, const Array& x, size_t axis) {
   const AxisSplit split(x.shape, axis);
-  const Shape shape{split.outer, split.length, split.inner};
+  Shape shape{split.outer, split.length, split.inner};
+  if (split.inner == 1) shape.pop_back();  // ATen has faster and more exact kernels for a last axis
   const Array y = x.emitter->temporary(x.dtype, shape);
   x.emitter->call(name, {dense(reshaped(x, shape)), int64_t{1}, {}}, {y});
   return reshaped(y, x.shape);
@@ -151,10 +152,10 @@ using X = const Array&;
 using Axes = const Ints&;
 
 const Lowerings registered{
-    reduction<sum>("ReduceSum"),
-    reduction<average>("ReduceMean"),
-    reduction<largest>("ReduceMax"),
-    reduction<smallest>("ReduceMin"),
+    reduction<sum>("ReduceSum", false),
+    reduction<average>("ReduceMean", false),
+    reduction<largest>("ReduceMax", false),
+    reduction<smallest>("ReduceMin", false),
     reduction<log_sum_exp>("ReduceLogSumExp"),
     reduction<[](X x, Axes axes) { return sum(abs(x), axes); }>("ReduceL1"),
     reduction<[](X x, Axes axes) { return sum(x * x, axes); }>("ReduceSumSquare"),
