@@ -146,8 +146,9 @@ struct Layer {
     return step * form.directions * batch * size + state_at(direction, item);
   }
 
+  // Each thread reads its weights forwards and backwards in turn, to find the latest still cached.
   void recall(const float* states, int64_t rows, const Panels& weights, const float* bias,
-              float* out, float* rounded) const {
+              float* out, float* rounded, bool backwards) const {
     const MicroKernel& kernel = *weights.kernel;
     int64_t stride = row_size();
     if (kernel.round_rows != nullptr) {
@@ -157,17 +158,20 @@ struct Layer {
     }
     // One row reads several panels at once.
     const int64_t panel = kernel.columns * Streams::kMost;
-    parallel_for(ceil_div(weights.columns, panel), weights.depth * weights.columns / 2,
-                 [&](int64_t i, int) {
-                   multiply(states, stride,
-                            {.rows = rows,
-                             .b = weights,
-                             .first_column = i * panel,
-                             .last_column = std::min(weights.columns, (i + 1) * panel),
-                             .c = out,
-                             .c_stride = row_size(),
-                             .post_ops = {.bias = bias}});
-                 });
+    const int64_t count = ceil_div(weights.columns, panel);
+    const int64_t share = ceil_div(count, int64_t{run_context().threads});
+    parallel_for(count, weights.depth * weights.columns / 2, [&](int64_t i, int) {
+      const int64_t first = i / share * share;
+      if (backwards) i = first + std::min(first + share, count) - 1 - i;
+      multiply(states, stride,
+               {.rows = rows,
+                .b = weights,
+                .first_column = i * panel,
+                .last_column = std::min(weights.columns, (i + 1) * panel),
+                .c = out,
+                .c_stride = row_size(),
+                .post_ops = {.bias = bias}});
+    });
   }
 
   // Takes up to a tile's rows of sequences through time together, sharing each read of the weights.
@@ -201,7 +205,8 @@ struct Layer {
                         frame.at(kSequence) + output_at(t, direction, first + r));
         }
       };
-      recall(hidden, rows, direct_weights.nth(frame.at(kR), direction), nullptr, recalled, rounded);
+      recall(hidden, rows, direct_weights.nth(frame.at(kR), direction), nullptr, recalled, rounded,
+             i % 2 == 1);
       if (form.cell == Recurrence::Gru) {
         const bool late = form.linear_before_reset;
         float* const last = recalled + direct;
@@ -211,7 +216,7 @@ struct Layer {
         };
         if (!late) for_live_rows(reset, false);
         recall(late ? hidden : cell, rows, reset_weights.nth(frame.at(kResetWeights), direction),
-               frame.at(kBias) + direction * size, last, rounded);
+               frame.at(kBias) + direction * size, last, rounded, i % 2 == 1);
         if (late) for_live_rows(reset, false);
       }
       for_live_rows(
@@ -238,7 +243,9 @@ struct Layer {
     const Ints lengths = given ? sequence_lengths(given, steps) : Ints(batch, steps);
     const int64_t blocks = ceil_div(batch, tile_rows());
     const int64_t work = work_of({steps, blocks, size, width()});
+    const int threads = form.directions * blocks > 1 ? 1 : run_context().threads;  // for each step
     parallel_for(form.directions * blocks, work, [&](int64_t task, int thread) {
+      const ContextScope scope(&RunContext::threads, threads);
       const int64_t first = task % blocks * tile_rows();
       run(frame, task / blocks, first,
           std::span(lengths).subspan(first, std::min(tile_rows(), batch - first)),
