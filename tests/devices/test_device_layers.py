@@ -3,6 +3,7 @@
 import re
 from unittest import mock
 
+import hidden_operators
 import ml_dtypes
 import numpy as np
 import pytest
@@ -129,6 +130,21 @@ def test_attention(seed, device):
     lengths = [None, None, np.int64([5, 3])] if seed % 5 == 0 else []
     model, feeds = single("Attention", q, k, v, mask, *lengths, opset=24, is_causal=seed // 4 % 2)
     expect(device, calls(agree(model, feeds, device), feeds), "ScaledDotProductAttention")
+
+
+@pytest.mark.parametrize("window", [-1, 2])
+def test_attention_reads_its_lengths_on_the_device(window, device):
+    inputs = normal(2, 4, 32), normal(2, 4, 16), normal(2, 4, 16, seed=1), None, None
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": window}
+    counts = np.int32([3, 3]), np.int32(4)
+    model, feeds = single("com.microsoft.GroupQueryAttention", *inputs, *counts, **attributes)
+    loaded, native = agree(model, feeds, device), graphkiln.load(model, optimize=False)
+    prepared = len(hidden_operators.prepared)
+    for last in ([1, 3], [2, 0]):
+        feeds["x5"] = np.int32(last)
+        assert_close(loaded.run(feeds)["y0"], native.run(feeds)["y0"])
+    assert len(hidden_operators.prepared) == prepared
+    expect(device, calls(loaded, feeds), "ScaledDotProductAttention")
 
 
 def test_attention_that_the_operator_cannot_do_is_decomposed(device):

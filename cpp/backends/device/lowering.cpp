@@ -51,7 +51,8 @@ bool can_lower(const Findings& findings, const Node& node) {
 }
 
 std::set<std::string> operators_for(const Findings& findings, const Graph& graph) {
-  std::set<std::string> names{"Add", "Copy", "IndexSelect"};  // rehearsals leave out the copies
+  // Rehearsals leave out the copies, and InfiniOps' Sub takes no integers, so those need a Mul.
+  std::set<std::string> names{"Add", "Copy", "IndexSelect", "Mul"};
   const auto is_settled = [](const Value* value) { return value->fact.elements.has_value(); };
   for (const Node& node : graph.nodes) {
     for (const Graph* body : node.bodies()) names.merge(operators_for(findings, *body));
