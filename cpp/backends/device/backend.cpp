@@ -2,11 +2,15 @@
 
 #include <algorithm>
 
+#include "backends/device/decoding.h"
 #include "backends/device/fusion.h"
 #include "backends/device/lowering.h"
 #include "graph/communication.h"
+#include "ops/attention/cache_update.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
+#include "optimizer/engine/pattern.h"
+#include "optimizer/passes/decompose.h"
 
 namespace graphkiln::device {
 namespace {
@@ -30,6 +34,13 @@ bool is_settled_at_bind(const Node& node, const std::unordered_set<const Value*>
 // Control flow is the executor's work, on whatever device its bodies run.
 bool only_directs(const Node& node) {
   return node.op->enter != nullptr || node.type == "graphkiln.Fail" || communicates(node.type);
+}
+
+void for_each_node(Graph& graph, FunctionRef<void(Node&)> visit) {
+  for (Node& node : graph.nodes) {
+    for (Graph* body : node.bodies()) for_each_node(*body, visit);
+    visit(node);
+  }
 }
 
 std::string refusal(const std::vector<PluginBackend::Placement>& placements,
@@ -56,7 +67,10 @@ std::string refusal(const std::vector<PluginBackend::Placement>& placements,
 
 }  // namespace
 
-void PluginBackend::fuse(Graph& graph) const { device::fuse(graph, findings_); }
+void PluginBackend::fuse(Graph& graph) const {
+  optimizes_ = true;
+  device::fuse(graph, findings_);
+}
 
 bool PluginBackend::keeps_whole(const Node& node) const { return can_lower(findings_, node); }
 
@@ -66,7 +80,7 @@ std::string PluginBackend::obstacle_to(const Node& node, const ValueSet& settled
       return cat("a device cannot hold ", input->fact.dtype, " values");
     }
   }
-  if (node.op->view != nullptr) return "";
+  if (node.op->view != nullptr || caches::is_update(node)) return "";
   const Lowering* lowering = find_lowering(node.type);
   if (lowering == nullptr)
     return cat("Graphkiln cannot express ", node.type, " in InfiniOps operators");
@@ -97,30 +111,54 @@ std::string PluginBackend::obstacle_to(const Node& node, const ValueSet& settled
 
 void PluginBackend::place(const Graph& graph) const {
   ValueSet settled;
+  const auto bookkeeping = bookkeeping_of(graph);
   for (const Node& node : graph.nodes) {
     for (const Graph* body : node.bodies()) place(*body);
-    if (only_directs(node)) {
+    if (only_directs(node) || node.type == kRounding) {
       on_host_.insert(&node);
     } else if (is_settled_at_bind(node, settled)) {
       settled.insert(node.outputs.begin(), node.outputs.end());
+    } else if (bookkeeping.contains(&node)) {
+      on_host_.insert(&node);
     } else {
       placements_.push_back({node.origin, obstacle_to(node, settled)});
-      if (!placements_.back().obstacle.empty()) on_host_.insert(&node);
+      if (placements_.back().obstacle.empty()) continue;
+      on_host_.insert(&node);
+      refused_.insert(&node);
     }
   }
 }
 
+// Lets the fallback fuse its nodes and pack their weights. Its rules leave reserved nodes alone.
+void PluginBackend::lower_for_fallback(Graph& graph) const {
+  constexpr int64_t kForDevice = 2;  // a user's kernel reserves with 1
+  for_each_node(graph, [&](Node& node) {
+    if (!refused_.contains(&node) && !node.attributes.has(kReserved))
+      node.attributes.set(kReserved, kForDevice);
+  });
+  refused_.clear();
+  fallback_->lower(graph);
+  const auto earlier = std::exchange(on_host_, {});
+  for_each_node(graph, [&](Node& node) {
+    if (!node.attributes.has(kReserved) || earlier.contains(&node)) on_host_.insert(&node);
+    if (node.attributes.integer(kReserved, 0) == kForDevice) node.attributes.erase(kReserved);
+  });
+}
+
 void PluginBackend::lower(Graph& graph) const {
+  // The binder writes to a cache itself, but does not slide a window.
+  decompose(graph,
+            [](const Node& node) { return !caches::is_update(node) || node.outputs.size() == 1; });
+  round_caches(graph, findings_);
   place(graph);
-  const auto is_refused = [](const Placement& placement) { return !placement.obstacle.empty(); };
-  if (!fallback_ && std::ranges::any_of(placements_, is_refused)) {
-    unsupported(refusal(placements_, name_));
-  }
+  if (!refused_.empty() && !fallback_) unsupported(refusal(placements_, name_));
+  if (!refused_.empty() && optimizes_) lower_for_fallback(graph);
   for (Tensor& weight : weights_) weight = resident(weight);
 }
 
 bool PluginBackend::bind(Binder& binder) const {
   if (on_host_.contains(&binder.node())) return fallback_ && fallback_->bind(binder);
+  if (binder.writes_cache()) return false;
   const Lowering* lowering = find_lowering(binder.node().type);
   if (lowering == nullptr) unsupported("it cannot run on ", name_);
   Emitter emitter(*queue_, findings_, binder.node(), &binder);
@@ -136,14 +174,18 @@ void PluginBackend::download(void* to, const void* from, size_t bytes) const {
   queue_->copy(GK_DOWNLOAD, to, from, bytes);
 }
 
+void PluginBackend::copy_bytes(void* to, const void* from, size_t bytes) const {
+  queue_->copy(GK_ON_DEVICE, to, from, bytes);
+}
+
 void PluginBackend::copy(Binder& binder, const View& from, const View& to) const {
   Emitter emitter(*queue_, findings_, binder.node(), &binder);
   device::copy({from, &emitter}, {to, &emitter});
 }
 
-void PluginBackend::run(const Segment& segment, const void* arena, bool timed,
+void PluginBackend::run(const Segment& segment, std::span<std::byte* const> bases, bool timed,
                         FunctionRef<void(std::span<const Step>)> launch) const {
-  if (!timed) return run_segment(*queue_, segment, arena, launch);
+  if (!timed) return run_segment(*queue_, segment, bases, launch);
   for (const Step& step : segment.steps) {
     Step awaited = step;
     awaited.run =

@@ -37,14 +37,19 @@ class PluginBackend final : public Backend, Device {
   using ValueSet = std::unordered_set<const Value*>;
 
   void place(const Graph& graph) const;
+  void lower_for_fallback(Graph& graph) const;
   std::string obstacle_to(const Node& node, const ValueSet& settled) const;
 
+  std::pair<std::string, int> identity() const override { return queue_->identity; }
+  bool runs(const Node& node) const override { return !on_host_.contains(&node); }
   std::shared_ptr<void> allocate(size_t bytes) const override { return queue_->allocate(bytes); }
   Tensor resident(const Tensor& constant) const override { return queue_->resident(constant); }
   void upload(void* to, const void* from, size_t bytes) const override;
   void download(void* to, const void* from, size_t bytes) const override;
+  void copy_bytes(void* to, const void* from, size_t bytes) const override;
+  void synchronize() const override { queue_->drain(); }
   void copy(Binder& binder, const View& from, const View& to) const override;
-  void run(const Segment& segment, const void* arena, bool timed,
+  void run(const Segment& segment, std::span<std::byte* const> bases, bool timed,
            FunctionRef<void(std::span<const Step>)> launch) const override;
 
   std::shared_ptr<const Queue> queue_;
@@ -52,8 +57,10 @@ class PluginBackend final : public Backend, Device {
   std::string name_;
   std::shared_ptr<const Backend> fallback_;
 
-  // Written by `lower` alone, before anything runs.
+  // Written by `fuse` and `lower` alone, before anything runs.
+  mutable bool optimizes_ = false;
   mutable std::vector<Placement> placements_;
+  mutable std::unordered_set<const Node*> refused_;
   mutable std::unordered_set<const Node*> on_host_;
   mutable std::vector<Tensor> weights_;  // keeps those that lowerings read on the device
 };

@@ -1,13 +1,16 @@
 #include "backends/device/launches.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 namespace graphkiln::device {
 namespace {
 
-// Recordings hold addresses, so each arena needs its own. This bounds those of dead arenas.
-constexpr size_t kMostArenas = 16;
-constexpr int kReplaysThatPay = 4;  // for the cost of recording
+// Recordings hold addresses, so a stretch needs one for each set. This bounds those of dead sets.
+constexpr size_t kMostVariants = 16;
+constexpr uint64_t kCopies = uint64_t{1} << 63;  // sets their signatures apart from calls'
+constexpr int kReplaysThatPay = 4;               // for the cost of recording
 constexpr int kMostPatience = 64;
 
 gk_argument encode(const Argument& argument) {
@@ -27,6 +30,37 @@ gk_argument encode(const Argument& argument) {
   return {.kind = GK_ABSENT};
 }
 
+// All that a prepared operator depends on.
+std::string description_of(const char* name, int slot, const std::vector<Argument>& arguments) {
+  std::string text = cat(name, " ", slot, " ");
+  const auto add = [&](const auto* items, int64_t count) {
+    if (items != nullptr) text.append(reinterpret_cast<const char*>(items), count * sizeof(*items));
+  };
+  for (const Argument& argument : arguments) {
+    const gk_argument a = encode(argument);
+    const std::array<int64_t, 4> head{a.kind, a.dtype, a.integer, std::bit_cast<int64_t>(a.real)};
+    add(head.data(), std::ssize(head));
+    add(a.values, a.integer);
+    add(a.strides, a.integer);
+    if (a.text != nullptr) text.append(a.text).push_back('\0');
+  }
+  return text;
+}
+
+// The signatures and addresses of steps, which settle the work that they queue.
+using Fingerprint = std::vector<uint64_t>;
+
+Fingerprint fingerprint_of(std::span<const Step> steps, std::span<std::byte* const> bases) {
+  Fingerprint numbers;
+  numbers.reserve(4 * steps.size());
+  for (const Step& step : steps) {
+    numbers.push_back(step.signature);
+    for (const auto& [buffer, offset] : step.operands)
+      numbers.push_back(reinterpret_cast<uintptr_t>(bases[buffer]) + offset);
+  }
+  return numbers;
+}
+
 struct Stretch {
   std::optional<Queue::Recording> recording;
   int runs = 0;      // since the recording was made or lost
@@ -36,7 +70,7 @@ struct Stretch {
     *this = {.patience = has_paid ? 1 : std::min(2 * patience, kMostPatience)};
   }
 };
-using Recordings = std::map<const void*, std::map<const Step*, Stretch>>;
+using Recordings = std::map<const Step*, std::map<Fingerprint, Stretch>>;
 
 void run_stretch(const Queue& queue, Stretch& stretch, FunctionRef<void()> launch) {
   if (stretch.recording) {
@@ -60,21 +94,21 @@ void run_stretch(const Queue& queue, Stretch& stretch, FunctionRef<void()> launc
 
 Launch operator_launch(const Queue& queue, const char* name, int slot,
                        std::vector<Argument> arguments, std::vector<View> results) {
-  Launch launch{
-      .kernel = name, .writes = std::move(results), .recordable = queue.is_recordable(name, slot)};
+  Launch launch{.kernel = name, .writes = std::move(results)};
   for (const Argument& argument : arguments) {
     if (const auto* view = std::get_if<View>(&argument)) launch.reads.push_back(*view);
   }
   arguments.insert(arguments.end(), launch.writes.begin(), launch.writes.end());
-  launch.run = [&queue, name, slot, arguments = std::move(arguments),
-                call = Queue::Call()](const Frame& frame) mutable {
+  const auto call = queue.call_for(description_of(name, slot, arguments));
+  if (queue.is_recordable(name, slot)) launch.signature = call->serial;
+  launch.run = [&queue, name, slot, arguments = std::move(arguments), call](const Frame& frame) {
     const auto held = queue.hold();
-    if (!call.prepared) {
+    if (!call->prepared) {
       std::vector<gk_argument> encoded(arguments.size());
       std::ranges::transform(arguments, encoded.begin(), encode);
-      call = queue.prepare(name, slot, encoded, frame.operands);
+      queue.prepare(*call, name, slot, encoded, frame.operands);
     }
-    queue.launch(call, frame.operands);
+    queue.launch(*call, frame.operands);
   };
   return launch;
 }
@@ -88,7 +122,7 @@ Launch row_copy_launch(const Queue& queue, const View& from, const View& to) {
   return {.kernel = "Memcpy",
           .reads = {from},
           .writes = {to},
-          .recordable = rows == 1,
+          .signature = rows == 1 ? kCopies | length * size : 0,
           .run = [=, &queue](const Frame& frame) {
             for (int64_t row = 0; row < rows; ++row) {
               queue.copy(GK_ON_DEVICE, frame.at<std::byte>(1) + offset_of(to, row, axes) * size,
@@ -97,22 +131,22 @@ Launch row_copy_launch(const Queue& queue, const View& from, const View& to) {
           }};
 }
 
-void run_segment(const Queue& queue, const Segment& segment, const void* arena,
+void run_segment(const Queue& queue, const Segment& segment, std::span<std::byte* const> bases,
                  FunctionRef<void(std::span<const Step>)> launch) {
   for (auto begin = segment.steps.begin(); begin != segment.steps.end();) {
     const auto end = std::find_if(begin, segment.steps.end(), [&](const Step& step) {
-      return step.recordable != begin->recordable;
+      return (step.signature == 0) != (begin->signature == 0);
     });
     const std::span<const Step> steps(std::exchange(begin, end), end);
-    if (!steps[0].recordable || steps.size() == 1) {
+    if (steps[0].signature == 0 || steps.size() == 1) {
       launch(steps);
       continue;
     }
     const auto held = queue.hold();
     if (!segment.recordings) segment.recordings = std::make_shared<Recordings>();
-    auto& recordings = *static_cast<Recordings*>(segment.recordings.get());
-    if (recordings.size() > kMostArenas) recordings.clear();
-    run_stretch(queue, recordings[arena][steps.data()], [&] { launch(steps); });
+    auto& variants = (*static_cast<Recordings*>(segment.recordings.get()))[steps.data()];
+    if (variants.size() > kMostVariants) variants.clear();
+    run_stretch(queue, variants[fingerprint_of(steps, bases)], [&] { launch(steps); });
   }
 }
 

@@ -19,7 +19,10 @@ void check(gk_error error) {
 }  // namespace
 
 Queue::Queue(const gk_plugin& plugin, const std::string& kind, int index, Strays strays)
-    : plugin_(plugin), device_(SharedDevice::of(plugin, kind, index)), strays_(std::move(strays)) {
+    : identity(kind, index),
+      plugin_(plugin),
+      device_(SharedDevice::of(plugin, kind, index)),
+      strays_(std::move(strays)) {
   const auto open = [&] { return plugin.open(kind.c_str(), index, &queue_); };
   if (const gk_error error = device_.between_captures(open)) raise(Fault::Resource, error);
 }
@@ -63,13 +66,31 @@ void Queue::wait() const {
   check(plugin_.wait(queue_));
 }
 
+void Queue::drain() const {
+  const auto held = hold();
+  strays_are_running_ = true;
+  check(await_strays());
+}
+
 bool Queue::is_recordable(const char* name, int slot) const {
   // The other slots call into ATen, whose own temporaries would not outlive a recording.
   return slot == 0 && !strays_.contains({name, slot});
 }
 
-Queue::Call Queue::prepare(const char* name, int slot, std::span<const gk_argument> arguments,
-                           void* const* addresses) const {
+std::shared_ptr<Queue::Call> Queue::call_for(const std::string& description) const {
+  const auto held = hold();
+  if (calls_.size() > next_sweep_) {
+    std::erase_if(calls_, [](const auto& entry) { return entry.second.expired(); });
+    next_sweep_ = 2 * calls_.size();
+  }
+  std::weak_ptr<Call>& known = calls_[description];
+  std::shared_ptr<Call> call = known.lock();
+  if (!call) known = call = std::make_shared<Call>(++serials_);
+  return call;
+}
+
+void Queue::prepare(Call& call, const char* name, int slot, std::span<const gk_argument> arguments,
+                    void* const* addresses) const {
   const auto held = hold();
   gk_call* made = nullptr;
   check(device_.between_captures([&] {
@@ -77,7 +98,8 @@ Queue::Call Queue::prepare(const char* name, int slot, std::span<const gk_argume
                            &made);
   }));
   const auto tensors = std::ranges::count(arguments, int32_t{GK_TENSOR}, &gk_argument::kind);
-  return {.prepared = own(made, plugin_.discard),
+  call = {.serial = call.serial,
+          .prepared = own(made, plugin_.discard),
           .tensors = static_cast<size_t>(tensors),
           .strays = strays_.contains({name, slot}),
           // Ascend's kernels share one workspace per stream, and free it when one needs more.

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "backends/device/interface.h"
@@ -25,6 +26,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
  public:
   // An operator prepared for fixed shapes and strides.
   struct Call {
+    uint64_t serial = 0;  // no other call of the queue has had it
     std::shared_ptr<gk_call> prepared;
     size_t tensors = 0;
     bool strays = false;
@@ -40,6 +42,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
+  const std::pair<std::string, int> identity;  // its kind and index
+
   // Keeps other threads off the queue.
   std::unique_lock<Mutex> hold() const { return std::unique_lock(mutex_); }
 
@@ -47,8 +51,12 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void copy(int32_t direction, void* to, const void* from, size_t bytes) const;
   void launch(Call& call, void* const* addresses) const;
   void wait() const;
+  // Waits for the other streams of the device too.
+  void drain() const;
 
-  Call prepare(const char* name, int slot, std::span<const gk_argument> arguments,
+  // The one call that all share who ask with this description while it lives. It starts unprepared.
+  std::shared_ptr<Call> call_for(const std::string& description) const;
+  void prepare(Call& call, const char* name, int slot, std::span<const gk_argument> arguments,
                void* const* addresses) const;
   bool is_recordable(const char* name, int slot) const;
 
@@ -82,7 +90,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   mutable uint64_t workspace_moves_ = 0;
   mutable std::optional<Log> log_;  // of the work that is about to be captured
   mutable std::map<Key, std::weak_ptr<void>> residents_;
-  mutable Mutex mutex_{[this] { abandon(residents_, log_); }};
+  mutable std::unordered_map<std::string, std::weak_ptr<Call>> calls_;
+  mutable uint64_t serials_ = 0, next_sweep_ = 0;
+  mutable Mutex mutex_{[this] { abandon(residents_, calls_, log_); }};
 };
 
 }  // namespace graphkiln::device

@@ -119,7 +119,8 @@ Binder::State& Binder::state(int slot) {
   const auto& [tensor, known, capacity] = slots_[slot];
   state.capacity = capacity;
   state.guard = static_cast<int>(segment_.guards.size());
-  segment_.guards.push_back({slot, tensor.dtype, tensor.shape, capacity, {}});
+  segment_.guards.push_back(
+      {slot, tensor.dtype, tensor.shape, capacity, Device::of(tensor) != nullptr, {}});
   state.bound =
       known ? Fact::of(*peek(slot)) : Fact{.dtype = tensor.dtype, .shape = to_dims(tensor.shape)};
   state.bound.item = value.fact.item;
@@ -145,14 +146,18 @@ bool Binder::bind_node(bool first) {
     if (slot >= 0 && state(slot).pending) return false;
     inputs.push_back(slot >= 0 ? state(slot).fact : nullptr);
   }
+  if (lacks_starts() && !first) return false;
   Inference rule(node(), std::move(inputs), [&](size_t i) { return peek(entry_->inputs[i]); });
   std::vector<Fact>& facts = rule.run();
   const auto concrete = [](const Fact& fact) {
     return fact.shape && std::ranges::all_of(*fact.shape, &Dim::is_constant);
   };
-  const bool settled = std::ranges::all_of(facts, concrete);
+  bool settled = std::ranges::all_of(facts, concrete);
   if (rule.lacked_contents() && !first && (!settled || node().op->view != nullptr)) return false;
 
+  // Only the run tells where a body's results are.
+  const bool is_late = passes_device_values();
+  settled = settled && !is_late;
   bool computed = true;
   bool empty = settled;
   for (size_t i = 0; i < facts.size(); ++i) {
@@ -160,13 +165,15 @@ bool Binder::bind_node(bool first) {
     output.capacity = {};
     output.bound = facts[i];
     output.fact = &output.bound;
-    output.pending = !concrete(facts[i]);
+    output.pending = !concrete(facts[i]) || (is_late && is_plain(facts[i].dtype));
     computed = computed && facts[i].constant;
     empty = empty && product(*facts[i].shape) == 0;
   }
   if (computed) return true;
   if (!settled && patched_ == nullptr) records_.back().unique = true;
-  if (empty) {
+  if (node().type == kRounding) {
+    bind_rounding();
+  } else if (empty) {
     for (size_t i = 0; i < facts.size(); ++i) output(i);
   } else if (node().op->view != nullptr) {
     bind_views(rule);
@@ -187,7 +194,7 @@ void Binder::bind_views(Inference& rule) {
       layout.shape = output_shape(i);
       layout.strides.assign(layout.rank(), 0);
     } else if (!is_view) {
-      source = backend_.device() != nullptr ? rearranged(source) : dense_input(0);
+      source = backend_.device() != nullptr ? rearranged(source, node()) : dense_input(0);
       layout = static_cast<const Layout&>(source);
       node().op->view(rule, i, layout);
     }
@@ -212,8 +219,12 @@ void Binder::bind_portable() {
   std::vector<Tensor> inputs(entry_->inputs.size());
   std::vector<Tensor> outputs(entry_->outputs.size());
   std::vector<int> late_slots;
+  std::vector<std::pair<size_t, size_t>> owned;  // inputs on a device, and their operands
   for (size_t i = 0; i < present.size(); ++i) {
-    if (!keeps) launch.reads.push_back(dense_input(present[i]));
+    if (!keeps)
+      launch.reads.push_back(passes_device_values() ? body_input(present[i])
+                                                    : dense_input(present[i]));
+    if (on_device(launch.reads[i])) owned.emplace_back(present[i], i);
     inputs[present[i]] = tensor_of(launch.reads[i]);
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -223,11 +234,13 @@ void Binder::bind_portable() {
     outputs[i] = late ? Tensor{out(i).dtype} : tensor_of(launch.writes.back());
   }
   launch.run = [&node = node(), inputs = std::move(inputs), outputs = std::move(outputs),
-                late_slots = std::move(late_slots), order](const Frame& frame) {
+                late_slots = std::move(late_slots), owned = std::move(owned),
+                order](const Frame& frame) {
     std::vector<Tensor> reads = inputs;
     std::vector<Tensor> writes = outputs;
     void* const* address = frame.operands;
     for (Tensor& tensor : reads) tensor.data = tensor ? *address++ : nullptr;
+    for (const auto& [input, operand] : owned) reads[input].owner = frame.owner(operand);
     for (size_t i = 0; i < writes.size(); ++i)
       writes[i].data = late_slots[i] < 0 ? *address++ : nullptr;
     writes = Call(node, std::move(reads), std::move(writes), frame.run_body, order).run();
@@ -239,16 +252,28 @@ void Binder::bind_portable() {
   emit(std::move(launch));
 }
 
+void Binder::detach(const View& view, int slot) {
+  Buffer& buffer = segment_.buffers[view.buffer];
+  if (buffer.home != Buffer::Home::Arena) return;
+  if (patched_ != nullptr) throw Diverged{};
+  buffer.home = Buffer::Home::Heap;
+  buffer.value = slot;
+}
+
 Segment::Export Binder::export_value(int slot) {
   entry_ = &schedule_.entries[segment_.end - 1];
   const State& value = state(slot);
-  const View view = value.capacity.empty() ? moved(rearranged(view_of(slot)), false) : value.view;
-  Buffer& buffer = segment_.buffers[view.buffer];
-  if (buffer.home == Buffer::Home::Arena) {
-    if (patched_ != nullptr) throw Diverged{};
-    buffer.home = Buffer::Home::Heap;
-    buffer.value = slot;
+  View view = view_of(slot);
+  if (value.capacity.empty()) {
+    view = rearranged(view, *schedule_.values[slot]->producer);
+    // A few integers are likely to decide a shape or a branch, which the host must see.
+    const auto output = schedule_.stays.find(slot);
+    const bool stays = output != schedule_.stays.end() ? output->second
+                                                       : view.count() > Fact::kMostElements ||
+                                                             !is(view.dtype, Integers | Bools);
+    if (!stays || view.count() == 0) view = moved(view, false);
   }
+  detach(view, slot);
   return {slot, view, value.capacity, static_cast<bool>(value.fact->constant)};
 }
 
@@ -286,6 +311,7 @@ View Binder::view_of(int slot) {
   const Tensor& constant = value.fact->constant;
   const Buffer buffer{.home = constant ? Buffer::Home::Constant : Buffer::Home::Slot,
                       .dtype = constant ? constant.dtype : slots_[slot].tensor.dtype,
+                      .on_device = !constant && Device::of(slots_[slot].tensor) != nullptr,
                       .constant = constant,
                       .slot = slot};
   return value.view = add_buffer(buffer, constant ? constant.layout() : slots_[slot].layout());
@@ -392,7 +418,7 @@ void Binder::emit(Launch launch) {
             .micro_kernel = launch.micro_kernel,
             .flops = launch.flops,
             .inner_axis = launch.writes.empty() ? -1 : inner_axis(launch.writes[0]),
-            .recordable = launch.recordable,
+            .signature = launch.signature,
             .run = std::make_shared<const decltype(launch.run)>(std::move(launch.run))};
   const auto touch = [&](int index) {
     Buffer& buffer = segment_.buffers[index];

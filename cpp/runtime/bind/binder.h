@@ -12,6 +12,7 @@
 namespace graphkiln {
 
 class Backend;
+class Device;
 class Inference;
 
 // One kernel call, as a backend describes it.
@@ -21,7 +22,9 @@ struct Launch {
   size_t workspace = 0;              // bytes per thread
   std::vector<size_t> overwritable;  // reads that the first write may replace, if laid out alike
   int64_t flops = 0;
-  bool recordable = false;  // it only queues work on a device, and the same work each time
+  // Not zero if it only queues work on a device, which may then be recorded. Launches with equal
+  // signatures and addresses queue the same work.
+  uint64_t signature = 0;
   std::function<void(const Frame&)> run;
 };
 
@@ -81,6 +84,8 @@ class Binder {
   void copy(const View& from, const View& to);
 
   // For backends with a device. The views from the functions above are always on the host.
+  // Whether the node writes to a cache, which the binder does itself.
+  bool writes_cache() const;
   View device_input(size_t index);
   View device_temporary(DType dtype, const Shape& shape);
   // The same elements on the device or on the host. They are transferred only if need be.
@@ -121,8 +126,14 @@ class Binder {
   State& state(int slot);
   View view_of(int slot);
   bool on_device(const View& view) const;
-  // Like `dense`, but done by the device if there is one.
-  View rearranged(const View& view);
+  // The device, if it is the one to run the node.
+  const Device* device_for(const Node& node) const;
+  // Like `dense`, but done by the device if that holds the view or runs the node.
+  View rearranged(const View& view, const Node& node);
+  // Gives the view's buffer memory of its own, which outlives the segment.
+  void detach(const View& view, int slot);
+  bool passes_device_values() const;
+  View body_input(size_t index);
   View add_buffer(Buffer buffer, Layout layout);
   bool meet(const View& view, const Demand& demand);
   View temporary_as(const Demand& demand);
@@ -136,6 +147,13 @@ class Binder {
   void keep_capacity(const View& whole, const View& window);
   bool bind_concat();
   bool bind_cache_update();
+  bool lacks_starts();
+  void write_on_device(const View& from, const View& to);
+  View cache_on_device(size_t axis, int64_t zeros_from);
+  void save_for_undo(const View& rows, size_t axis);
+  void bind_device_concat();
+  void bind_device_update();
+  void bind_rounding();
   Segment::Export export_value(int slot);
   void export_live_values();
 

@@ -58,18 +58,26 @@ View Binder::place_in_concat(size_t index, const Ints& order, bool spaced) {
 // buffer of its own, so that a `Rebinder` follows it when it moves.
 View Binder::extended_state(size_t axis) {
   const Shape shape = output_shape();
-  const View past = input(0);
+  const bool to_device = device_for(node()) != nullptr;
+  const View past = to_device ? view_of(entry_->inputs[0]) : input(0);
   const Buffer& source = segment_.buffers[past.buffer];
-  const int slot = source.home == Buffer::Home::Slot ? source.slot : -1;
+  const int slot =
+      source.home == Buffer::Home::Slot && source.on_device == to_device ? source.slot : -1;
+  const auto reach = [&](int64_t length) {
+    return to_device ? round_up(length, kRoundedTo) : length;
+  };
+  const bool is_fixed = shape == past.shape && schedule_.consumed.contains(entry_->inputs[0]);
   Capacity capacity = state(entry_->inputs[0]).capacity;
   const bool fits =
-      slot >= 0 && (capacity.empty() ? shape == past.shape && schedule_.consumed.contains(slot)
-                                     : capacity.shape[axis] - capacity.dropped >= shape[axis]);
-  if (!fits) {
-    capacity = {shape};
-    capacity.shape[axis] = checked_add(shape[axis], std::max(shape[axis] / 2, kLeastSpare));
+      slot >= 0 &&
+      (capacity.empty() ? is_fixed : capacity.shape[axis] - capacity.dropped >= reach(shape[axis]));
+  if (!fits) capacity = {};
+  if (!fits && !(is_fixed && to_device)) {
+    capacity.shape = shape;
+    capacity.shape[axis] = reach(checked_add(shape[axis], std::max(shape[axis] / 2, kLeastSpare)));
   }
-  View result = temporary(past.dtype, fits ? shape : capacity.shape);
+  View result = add_buffer({.dtype = past.dtype, .on_device = to_device},
+                           Layout::dense(fits || capacity.empty() ? shape : capacity.shape));
   Buffer& buffer = segment_.buffers[result.buffer];
   buffer.home = fits ? Buffer::Home::Slot : Buffer::Home::Heap;
   buffer.slot = slot;
@@ -106,6 +114,10 @@ void Binder::keep_capacity(const View& whole, const View& window) {
 
 bool Binder::bind_cache_update() {
   using namespace caches;
+  if (is_update(node()) && device_for(node()) != nullptr) {
+    bind_device_update();
+    return true;
+  }
   if (!is_update(node()) || !backend_.concatenates_in_place() || !is_plain(out().dtype) ||
       product(*out().shape) == 0 || (has(Starts) && in(Starts).dtype != DType::Int64))
     return false;
@@ -153,6 +165,10 @@ bool Binder::bind_cache_update() {
 }
 
 bool Binder::bind_concat() {
+  if (node().type == "Concat" && device_for(node()) != nullptr) {
+    bind_device_concat();
+    return true;
+  }
   if (node().type != "Concat" || !backend_.concatenates_in_place() || !is_plain(out().dtype))
     return false;
   const Shape shape = output_shape();

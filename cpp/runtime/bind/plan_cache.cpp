@@ -46,8 +46,9 @@ PlanCache::Lease PlanCache::borrow(size_t begin, std::span<const Slot> slots) {
     lease.shared = entry.kept.front();
     return lease;
   }
-  // A device's recordings would not follow a segment that changes.
-  const bool keeps = entry.kept.empty() || backend_.device() != nullptr || recurs(entry, slots);
+  // On a device a new shape means new operators anyway, unless it is only a cache's length.
+  const bool keeps = entry.kept.empty() || (backend_.device() != nullptr ? !schedule_.writes_caches
+                                                                         : recurs(entry, slots));
   if (!keeps && !entry.rebinders.empty()) {
     lease.own = std::move(entry.rebinders.back());
     entry.rebinders.pop_back();

@@ -4,6 +4,7 @@
 
 #include "base/system/run_context.h"
 #include "ops/core/op.h"
+#include "runtime/backend.h"
 #include "runtime/memory/planner.h"
 
 namespace graphkiln {
@@ -149,19 +150,20 @@ bool Rebinder::follow(std::span<const Slot> slots) {
 
   // A buffer that outgrows its place gets room to spare, unless every byte counts.
   const bool tight = run_context().budget != nullptr;
-  bool replan = false;
+  std::array<bool, 2> replan{};  // the host's arena, and the device's
   for (const int index : resized_) {
     Buffer& buffer = segment.buffers[index];
     const size_t bytes = buffer.bytes();
     if (bytes <= buffer.reserved && bytes >= (tight ? buffer.reserved : buffer.reserved / 2)) {
       // Margins are drawn around the first of the buffers that share a place.
-      replan |= segment.margin > 0;
+      replan[0] |= segment.margin > 0;
       continue;
     }
     buffer.reserved = tight || bytes < buffer.reserved ? bytes : bytes + bytes / 4;
-    replan = true;
+    replan[buffer.on_device] = true;
   }
-  if (replan) segment.arena_bytes = plan_arena(segment.buffers, false, segment.margin);
+  if (replan[0]) segment.arena_bytes = plan_arena(segment.buffers, false, segment.margin);
+  if (replan[1]) segment.device_arena_bytes = plan_arena(segment.buffers, true);
   return true;
 }
 
@@ -172,7 +174,9 @@ void Rebinder::follow_guards(std::span<const Slot> slots) {
     const Slot& slot = slots[guard.slot];
     if (guard.admits(slot)) continue;
     const Tensor& tensor = slot.tensor;
-    if (tensor.dtype != guard.dtype || !is_plain(tensor.dtype)) throw Binder::Diverged{};
+    if (tensor.dtype != guard.dtype || !is_plain(tensor.dtype) ||
+        (Device::of(tensor) != nullptr) != guard.on_device)
+      throw Binder::Diverged{};
     guard.shape = tensor.shape;
     guard.capacity = slot.capacity;
     if (guard.contents) guard.contents = slot.copy();
@@ -244,6 +248,7 @@ void Rebinder::copy_twin(size_t from, size_t to) {
     for (size_t i = 0; i < step.operands.size(); ++i)
       step.operands[i].byte_offset = source->operands[i].byte_offset;
     step.workspace_bytes = source->workspace_bytes;
+    step.signature = source->signature;
     step.flops = source->flops;
     step.traffic = source->traffic;
     step.run = source++->run;

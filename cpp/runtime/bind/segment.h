@@ -34,6 +34,8 @@ bool same_elements(const View& a, const View& b);
 struct Capacity {
   Shape shape;          // larger than the state's, and so it sets the strides
   int64_t dropped = 0;  // the positions at its start that a window has left behind
+  // On a device the spare positions hold zeros, since attention reads some. But not if this is set.
+  bool stale = false;
 
   bool empty() const { return shape.empty(); }
   bool operator==(const Capacity&) const = default;
@@ -46,7 +48,7 @@ struct Slot {
   Capacity capacity;
 
   Layout layout() const;
-  // A dense copy.
+  // A dense copy on the host.
   Tensor copy() const;
 };
 
@@ -116,7 +118,7 @@ struct Step {
   size_t workspace_bytes = 0;
   int64_t flops = 0, traffic = 0;  // for profiles
   int inner_axis = -1;             // likewise: the one along which its first result is contiguous
-  bool recordable = false;
+  uint64_t signature = 0;          // as in `Launch`
   std::shared_ptr<const std::function<void(const Frame&)>> run;
 };
 
@@ -128,7 +130,8 @@ struct Segment {
     DType dtype;
     Shape shape;
     Capacity capacity;
-    Tensor contents;  // only if they decided a shape
+    bool on_device;
+    Tensor contents;  // only if they decided a shape or a place
 
     bool admits(const Slot& value) const;
   };

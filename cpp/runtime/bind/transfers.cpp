@@ -21,8 +21,13 @@ View Binder::moved(View view, bool to_device) {
     return add_buffer({.dtype = view.dtype, .on_device = to_device}, Layout::dense(shape));
   };
   if (view.count() == 0) return fresh(view.shape);
-  if (const Buffer& source = segment_.buffers[view.buffer]; to_device && source.constant) {
-    const Tensor constant = device.resident(source.constant);
+  // What a decoder works out from its shapes is new at each token, so that is copied like an input.
+  const Buffer& source = segment_.buffers[view.buffer];
+  const bool is_passing =
+      schedule_.writes_caches && source.slot >= 0 && !schedule_.values[source.slot]->constant();
+  if (to_device && source.constant && !is_passing) {
+    Tensor constant = device.resident(source.constant);
+    constant.owner = device.owner(std::move(constant.owner));
     view.buffer = this->constant(constant).buffer;
     segment_.buffers[view.buffer].on_device = true;
     return view;
@@ -35,7 +40,11 @@ View Binder::moved(View view, bool to_device) {
     (view.strides[axis] < 0 ? low : high) += (view.shape[axis] - 1) * view.strides[axis];
   }
   View& target = transfers_[{view.buffer, low, high}];
-  if (!target) {
+  // Later records may share the copy, so a patch can make it again but not change it.
+  if (patched_ == nullptr) records_.back().unique = true;
+  if (patched_ != nullptr && !target) throw Diverged{};
+  if (!target || (patched_ != nullptr && next_.buffers < patched_[1].buffers &&
+                  made_[next_.buffers] == target.buffer)) {
     target = fresh({high - low + 1});
     emit(
         {.kernel = to_device ? "upload" : "download",
@@ -51,12 +60,43 @@ View Binder::moved(View view, bool to_device) {
   return view;
 }
 
-View Binder::rearranged(const View& view) {
-  if (backend_.device() == nullptr || !is_plain(view.dtype) || view.is_dense()) return dense(view);
+const Device* Binder::device_for(const Node& node) const {
+  const Device* device = backend_.device();
+  return device != nullptr && device->runs(node) ? device : nullptr;
+}
+
+View Binder::rearranged(const View& view, const Node& node) {
+  const bool by_device = on_device(view) || device_for(node) != nullptr;
+  if (!by_device || !is_plain(view.dtype) || view.is_dense()) return dense(view);
   const View source = moved(view, true);
   View result = device_temporary(view.dtype, view.shape);
   backend_.device()->copy(*this, source, result);
   return result;
+}
+
+bool Binder::passes_device_values() const {
+  return backend_.device() != nullptr && node().op->enter != nullptr &&
+         node().type != "SequenceMap";
+}
+
+// An input of an If, Loop or Scan: on the host if its kernel reads it, and otherwise where it suits
+// the body.
+View Binder::body_input(size_t index) {
+  const size_t own = node().inputs.size() - attributes().get<int64_t>("captures");
+  const bool repeats = node().type != "If";
+  const bool steers = node().type == "Scan"
+                          ? index + attributes().get<int64_t>("num_scan_inputs") >= own
+                          : index < 2;
+  View view = view_of(entry_->inputs[index]);
+  // A loop that does not run infers its shapes from the contents of short inputs.
+  if ((steers && index < own) || !is_plain(view.dtype) ||
+      view.count() <= (repeats ? Fact::kMostElements : 0))
+    return dense_input(index);
+  if (is(view.dtype, Floats) && (repeats || in(index).constant)) view = moved(view, true);
+  if (!on_device(view)) return dense_input(index);
+  view = rearranged(view, node());
+  detach(view, entry_->inputs[index]);  // the body may hand it back
+  return view;
 }
 
 }  // namespace graphkiln

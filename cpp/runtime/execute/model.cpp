@@ -169,11 +169,31 @@ void check_destinations(const Signature& signature, std::vector<Slot>& results,
 
 }  // namespace
 
-std::vector<Tensor> handed_over(std::vector<Slot> values) {
+Tensor Model::exclusive_on_device(Slot value) const {
+  if (!value.capacity.empty()) value = {value.copy()};
+  const Tensor& tensor = value.tensor;
+  const bool is_there = Device::of(tensor) != nullptr;
+  if (is_there && tensor.owner.use_count() == 1 && !Device::is_lent(tensor)) return tensor;
+  const std::shared_ptr<void> memory = setting_.pool->allocate_on(*device(), tensor.bytes());
+  if (tensor.count() > 0 && is_there)
+    device()->copy_bytes(memory.get(), tensor.data, tensor.bytes());
+  if (tensor.count() > 0 && !is_there) device()->upload(memory.get(), tensor.data, tensor.bytes());
+  return {tensor.dtype, tensor.shape, memory.get(), memory};
+}
+
+std::vector<Tensor> Model::handed_over(std::vector<Slot> values, bool on_device) const {
   std::vector<Tensor> tensors(values.size());
-  for (size_t i = 0; i < values.size(); ++i)
-    tensors[i] =
-        exclusive(values[i].capacity.empty() ? std::move(values[i].tensor) : values[i].copy());
+  for (size_t i = 0; i < values.size(); ++i) {
+    Slot& value = values[i];
+    if (!value.tensor) continue;
+    if (on_device && is_plain(value.tensor.dtype)) {
+      tensors[i] = exclusive_on_device(std::move(value));
+    } else {
+      const bool is_ready = value.capacity.empty() && Device::of(value.tensor) == nullptr;
+      tensors[i] = exclusive(is_ready ? std::move(value.tensor) : value.copy());
+    }
+  }
+  if (on_device) device()->synchronize();
   return tensors;
 }
 
@@ -218,7 +238,7 @@ std::vector<Tensor> Model::run(std::vector<Tensor> inputs, const RunOptions& opt
   const Scope scope{*this};
   std::vector<Slot> slots(signature_.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) slots.at(i).tensor = std::move(inputs[i]);
-  add_shared_caches(*graph_, slots, destinations, requested);
+  if (device() == nullptr) add_shared_caches(*graph_, slots, destinations, requested);
   UndoLog undo;
   const auto variant = requested == RequestedOutputs{} ? nullptr : program_for(requested);
   std::vector<Slot> results =
@@ -227,7 +247,7 @@ std::vector<Tensor> Model::run(std::vector<Tensor> inputs, const RunOptions& opt
   results.resize(signature_.outputs.size());
   check_destinations(signature_, results, destinations);
   // Results may be views of inputs that a destination overlaps, so they are detached first.
-  std::vector<Tensor> outputs = handed_over(std::move(results));
+  std::vector<Tensor> outputs = handed_over(std::move(results), !requested.resident.empty());
   for (size_t i = 0; i < destinations.size(); ++i) {
     if (!destinations[i] || !outputs[i]) continue;
     const Tensor result = std::exchange(outputs[i], {});

@@ -18,9 +18,12 @@ class Model {
   const Signature& signature() const { return signature_; }
   const Graph& graph() const { return *graph_; }
   int threads() const { return threads_; }
+  // Null if it runs on the host.
+  const Device* device() const { return setting_.backend->device(); }
 
   // One tensor per input of the signature; an absent one takes its default. An output is absent
-  // from the results if it is not requested, or if it has a destination to be written to.
+  // from the results if it is not requested, or if it has a destination to be written to. If
+  // any is requested as resident, all tensors that the device can hold are left there.
   std::vector<Tensor> run(std::vector<Tensor> inputs, const RunOptions& options = {},
                           RequestedOutputs requested = {},
                           std::span<const Tensor> destinations = {}) const;
@@ -40,6 +43,9 @@ class Model {
   std::shared_ptr<const Program> program_for(const RequestedOutputs& requested) const;
   std::vector<Slot> execute(const Program& program, std::vector<Slot>& inputs, RunOptions options,
                             UndoLog& undo, std::span<const Tensor> destinations) const;
+  // Dense tensors that nothing else refers to, on the host or else complete on the device.
+  std::vector<Tensor> handed_over(std::vector<Slot> values, bool on_device = false) const;
+  Tensor exclusive_on_device(Slot value) const;
 
   Signature signature_;
   int threads_;
@@ -52,8 +58,5 @@ class Model {
   mutable std::list<std::pair<RequestedOutputs, std::shared_ptr<const Program>>> variants_;
   mutable Mutex mutex_{[this] { abandon(variants_); }};
 };
-
-// Dense tensors that nothing else refers to.
-std::vector<Tensor> handed_over(std::vector<Slot> values);
 
 }  // namespace graphkiln

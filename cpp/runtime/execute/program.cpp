@@ -32,13 +32,27 @@ void check_budget(const Budget& budget, const Segment& segment, Arena& arena, Ar
                   std::span<std::byte* const> placed) {
   int64_t bytes = 0;
   for (size_t i = 0; i < placed.size(); ++i) {
-    if (segment.buffers[i].home == Buffer::Home::Heap && placed[i] == nullptr)
-      bytes = checked_add(bytes, static_cast<int64_t>(segment.buffers[i].bytes()));
+    const Buffer& buffer = segment.buffers[i];
+    if (buffer.home == Buffer::Home::Heap && !buffer.on_device && placed[i] == nullptr)
+      bytes = checked_add(bytes, static_cast<int64_t>(buffer.bytes()));
   }
   if (arena.bytes < segment.arena_bytes || !budget.has_room(bytes)) arena.memory.reset();
   const size_t needed = bytes + (arena.memory ? 0 : segment.arena_bytes);
   if (!budget.has_room(needed)) pool.trim();
   budget.expect_room(needed);
+}
+
+// The results of a body that its node only hands on.
+RequestedOutputs handed_on(const Node& node, const Graph& body) {
+  const auto own = std::ssize(node.inputs) - node.attributes.integer("captures", 0);
+  int64_t first = 0;
+  int64_t end = 0;
+  if (node.type == "If") end = std::ssize(body.outputs());
+  if (node.type == "Scan") end = own - node.attributes.get<int64_t>("num_scan_inputs");
+  if (node.type == "Loop") std::tie(first, end) = std::pair(1, own - 1);
+  RequestedOutputs requested;
+  for (int64_t i = first; i < end; ++i) requested.resident.push_back(i);
+  return requested;
 }
 
 }  // namespace
@@ -61,8 +75,8 @@ Program::Program(std::shared_ptr<const Graph> graph, Setting setting,
       plans_(schedule_, *setting_.backend, setting_.margin) {
   for (const Schedule::Entry& entry : schedule_.entries) {
     for (const Graph* body : entry.node->bodies()) {
-      bodies_[body] =
-          std::make_unique<Program>(std::shared_ptr<const Graph>(graph_, body), setting_);
+      bodies_[body] = std::make_unique<Program>(std::shared_ptr<const Graph>(graph_, body),
+                                                setting_, handed_on(*entry.node, *body));
     }
   }
 }
@@ -82,7 +96,7 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
     const Buffer& buffer = segment.buffers[result.view.buffer];
     if (destination.dtype == buffer.dtype && destination.shape == result.view.shape &&
         buffer.home == Buffer::Home::Heap && buffer.count == destination.count() &&
-        segment.margin == 0 && buffer.alignment == 0)
+        segment.margin == 0 && buffer.alignment == 0 && !buffer.on_device)
       bases[result.view.buffer] = destination.at(0);
   }
   if (const Budget* budget = run_context().budget)
@@ -103,6 +117,11 @@ void Program::place_buffers(const Segment& segment, Run& run) const {
         break;
       case Buffer::Home::Heap:
         if (bases[i] != nullptr) break;
+        if (buffer.on_device) {
+          owners[i] = setting_.pool->allocate_on(*device_, buffer.bytes());
+          bases[i] = static_cast<std::byte*>(owners[i].get());
+          break;
+        }
         const bool plain = is_plain(buffer.dtype);
         const size_t margin = plain ? segment.margin : 0;
         owners[i] =
@@ -154,7 +173,7 @@ void Program::execute(const Segment& segment, Run& run) const {
   if (device_ == nullptr) {
     launch(segment.steps);
   } else {
-    device_->run(segment, run.arena.device_memory.get(), options.profile != nullptr, launch);
+    device_->run(segment, bases, options.profile != nullptr, launch);
   }
 
   for (const auto& [slot, view, capacity, known] : segment.exports) {
@@ -221,6 +240,8 @@ std::vector<Slot> Program::run(std::vector<Slot> inputs, const RunOptions& optio
     } else {
       outputs[i] = std::move(run.slots[slot]);
     }
+    if (device_ != nullptr && !schedule_.resident[i] && Device::of(outputs[i].tensor) != nullptr)
+      outputs[i] = {outputs[i].copy()};
   }
   return outputs;
 }

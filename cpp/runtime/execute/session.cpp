@@ -14,8 +14,13 @@ int64_t positions_seen(const Schedule::State& state, const std::vector<Slot>& re
   if (!state.cache) return 0;
   const auto size = [&](size_t result) { return results[result].tensor.shape[state.cache->axis]; };
   if (state.probes.empty()) return size(state.output);
-  if (state.probes.size() == 1) return results[state.probes[0]].tensor.to_int();
+  if (state.probes.size() == 1) return results[state.probes[0]].copy().to_int();
   return size(state.probes[1]) + (before ? *before - size(state.probes[0]) : 0);
+}
+
+// Notes that a cache's spare positions may have been written.
+void spoil(Slot& slot) {
+  if (!slot.capacity.empty() && Device::of(slot.tensor) != nullptr) slot.capacity.stale = true;
 }
 
 bool is_fixed(const ValueInfo& info, size_t axis) {
@@ -24,9 +29,11 @@ bool is_fixed(const ValueInfo& info, size_t axis) {
 
 }  // namespace
 
-Session::Session(const Model& model, std::vector<std::pair<size_t, size_t>> state)
+Session::Session(const Model& model, std::vector<std::pair<size_t, size_t>> state,
+                 std::vector<size_t> resident)
     : model_(model),
-      program_(model.program_for({.state = std::move(state)})),
+      leaves_on_device_(!resident.empty()),
+      program_(model.program_for({.state = std::move(state), .resident = std::move(resident)})),
       state_(model.signature().inputs.size()),
       lengths_(program_->schedule().state.size()) {}
 
@@ -63,8 +70,13 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
     const bool is_own = tensor.owner == state_[i].tensor.owner && tensor.owner.use_count() == 2;
     if (is_own || !schedule.consumed.contains(schedule.inputs[i])) continue;
     if (!tensor) tensor = model_.signature().defaults[i];
-    if (tensor) slots[i] = {slots[i].copy()};
+    if (Device::of(tensor) != nullptr) {
+      slots[i] = {model_.exclusive_on_device(slots[i])};
+    } else if (tensor) {
+      slots[i] = {slots[i].copy()};
+    }
   }
+  if (model_.device() != nullptr) std::ranges::for_each(state_, spoil);  // in case the run fails
   UndoLog undo;
   std::vector<Slot> results = model_.execute(*program_, slots, options, undo, {});
   std::vector<Slot> next(state_.size());
@@ -75,10 +87,15 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
     lengths[i] = positions_seen(state, results, goes_on ? std::optional(lengths[i]) : std::nullopt);
     Slot& slot = next[state.input] = std::exchange(results[state.output], {});
     slot.known = false;
-    if (!slot.tensor.owner) slot.tensor = slot.tensor.clone();
+    if (Device::is_lent(slot.tensor)) {
+      slot = {model_.exclusive_on_device(slot)};
+      model_.device()->synchronize();
+    } else if (Device::of(slot.tensor) == nullptr && !slot.tensor.owner) {
+      slot.tensor = slot.tensor.clone();
+    }
   }
   results.resize(model_.signature().outputs.size());
-  std::vector<Tensor> outputs = handed_over(std::move(results));
+  std::vector<Tensor> outputs = model_.handed_over(std::move(results), leaves_on_device_);
   undo.commit();
   state_ = std::move(next);
   lengths_ = std::move(lengths);
@@ -88,7 +105,7 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
 std::vector<Tensor> Session::state() const {
   const std::scoped_lock lock(mutex_);
   expect_state();
-  return handed_over(state_);
+  return model_.handed_over(state_);
 }
 
 int64_t Session::length() const {
@@ -137,6 +154,7 @@ void Session::truncate(int64_t length) {
       continue;
     if (slot.capacity.empty()) slot.capacity = {slot.tensor.shape};
     slot.tensor.shape[state.cache->axis] = length;
+    spoil(slot);
   }
   state_ = std::move(next);
   std::ranges::fill(lengths_, length);

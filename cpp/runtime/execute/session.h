@@ -7,8 +7,9 @@ namespace graphkiln {
 // Runs of a model in which some outputs stay in the engine, as inputs of the next run.
 class Session {
  public:
-  // `state` is as in `RequestedOutputs`. The model must outlive the session.
-  Session(const Model& model, std::vector<std::pair<size_t, size_t>> state);
+  // `state` and `resident` are as in `RequestedOutputs`. The model must outlive the session.
+  Session(const Model& model, std::vector<std::pair<size_t, size_t>> state,
+          std::vector<size_t> resident = {});
 
   const Model& model() const { return model_; }
   // What the graph says of the shape with which each state starts: zero along the axis of a cache,
@@ -33,6 +34,7 @@ class Session {
   void expect_state() const;
 
   const Model& model_;
+  bool leaves_on_device_;
   std::shared_ptr<const Program> program_;
   bool running_ = false;     // a signal handler or a Python kernel may come back here
   bool is_lost_ = false;     // to a fork during another thread's run

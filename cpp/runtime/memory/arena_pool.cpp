@@ -14,6 +14,7 @@ constexpr int kMostOversizedRuns = 64;
 constexpr size_t kSmallArena = size_t{1} << 20;
 // malloc reuses smaller blocks well enough.
 constexpr size_t kLeastSpare = size_t{32} << 10;
+constexpr size_t kLeastOnDevice = 256;
 constexpr size_t kMostSpareBytes = size_t{64} << 20;
 
 // Eight sizes per doubling, so that a result that grows a little fits the same block.
@@ -86,8 +87,43 @@ void ArenaPool::keep(Spare spare) {
   spares_.push_back(std::move(spare));
 }
 
-void ArenaPool::trim() {
+std::shared_ptr<void> ArenaPool::allocate_on(const Device& device, size_t bytes) {
+  Spare spare{size_class(std::max(bytes, kLeastOnDevice))};
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto found = device_spares_.lower_bound({spare.bytes, 0});
+    if (found != device_spares_.end() && found->first.first == spare.bytes) {
+      spare.memory = std::move(device_spares_.extract(found).mapped());
+      device_spare_bytes_ -= spare.bytes;
+    }
+  }
+  if (!spare.memory) spare.memory = device.allocate(spare.bytes);
+  void* const start = spare.memory.get();
+  return device.owner({start, [pool = weak_from_this(), spare = std::move(spare)](void*) mutable {
+                         if (const auto alive = pool.lock())
+                           alive->keep_on_device(std::move(spare));
+                       }});
+}
+
+void ArenaPool::keep_on_device(Spare spare) {
+  DeviceSpares dropped;  // after the lock, since freeing waits for the device
   const std::scoped_lock lock(mutex_);
+  if (spare.bytes > kMostSpareBytes) return;
+  // Sizes that are no longer asked for, as of caches that have grown, must not fill it for good.
+  if (device_spare_bytes_ + spare.bytes > kMostSpareBytes) {
+    dropped.swap(device_spares_);
+    device_spare_bytes_ = 0;
+  }
+  device_spare_bytes_ += spare.bytes;
+  const auto address = reinterpret_cast<uintptr_t>(spare.memory.get());
+  device_spares_[{spare.bytes, address}] = std::move(spare.memory);
+}
+
+void ArenaPool::trim() {
+  DeviceSpares dropped;
+  const std::scoped_lock lock(mutex_);
+  dropped.swap(device_spares_);
+  device_spare_bytes_ = 0;
   arenas_.clear();
   spares_.clear();
   spare_bytes_ = 0;

@@ -14,6 +14,17 @@ struct Cache {
   bool is_direct = true;             // no other node lies between the past and the present
 };
 
+// A node between caches on a device and their attention, which spares that a new shape at each
+// token. Its results are its first five inputs. But where the caches grow in place, the keys and
+// values reach on to a multiple of `kRoundedTo` positions, and the mask is the padded one. The
+// counts lose their contents, so that attention is not bound to those.
+constexpr std::string_view kRounding = "graphkiln.device.RoundCaches";
+constexpr int64_t kRoundedTo = 128;
+namespace rounding {
+enum Operand : uint8_t { Keys, Vals, Mask, Past, Lengths, KeyCache, ValueCache, PaddedMask };
+constexpr size_t kAxis = 2;
+}  // namespace rounding
+
 // Nothing unless `present` is `past` with more positions.
 std::optional<Cache> find_cache(const Value* past, const Value* present);
 

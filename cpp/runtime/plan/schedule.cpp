@@ -84,9 +84,15 @@ Schedule::Schedule(const Graph& graph, const RequestedOutputs& requested) {
   for (const Node* node : running_order(graph, wanted)) {
     Entry entry{node, use(node->inputs), use(node->outputs), in_place.contains(node)};
     if (node->type == "Concat" && !entry.in_place) find_parts(entry, parts);
+    writes_caches |= entry.in_place || caches::is_update(*node);
     entries.push_back(std::move(entry));
   }
   outputs = use(wanted);
+  resident.resize(graph.outputs().size());
+  resident.resize(outputs.size(), true);
+  for (const size_t output : requested.resident) resident.at(output) = true;
+  for (const State& held : state) resident[held.output] = true;
+  for (size_t i = 0; i < outputs.size(); ++i) stays[outputs[i]] |= resident[i];
 }
 
 }  // namespace graphkiln

@@ -13,6 +13,7 @@ namespace graphkiln {
 struct RequestedOutputs {
   std::optional<std::vector<size_t>> outputs;    // all of them by default
   std::vector<std::pair<size_t, size_t>> state;  // an output, and the input that it feeds next
+  std::vector<size_t> resident;                  // outputs that may stay on a device, as state does
 
   bool operator==(const RequestedOutputs&) const = default;
 };
@@ -42,8 +43,11 @@ struct Schedule {
 
   std::vector<Entry> entries;
   std::vector<const Value*> values;
-  std::vector<size_t> last_use;      // per slot; past the last entry for graph outputs
-  std::vector<int> inputs, outputs;  // -1 for an output that is not requested; probes come last
+  std::vector<size_t> last_use;         // per slot; past the last entry for graph outputs
+  std::vector<int> inputs, outputs;     // -1 for an output that is not requested; probes come last
+  std::vector<bool> resident;           // per output: it may stay on a device
+  std::unordered_map<int, bool> stays;  // the same by slot, for those that are outputs
+  bool writes_caches = false;           // in place or not
   std::vector<State> state;
   std::unordered_map<int, Part> parts;
   // State that its only reader may overwrite: a user's operator, or a cache's update. Nothing else
