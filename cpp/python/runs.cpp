@@ -8,6 +8,7 @@
 
 #include "base/system/cancellation.h"
 #include "python/arrays.h"
+#include "python/dlpack.h"
 #include "python/gil.h"
 #include "runtime/execute/session.h"
 
@@ -17,19 +18,19 @@ namespace {
 using namespace nb::literals;
 using TensorList = std::vector<Tensor>;
 
-TensorList tensors_of(const nb::list& values, const std::vector<ValueInfo>& infos,
-                      std::string_view role, nb::list& keep) {
+TensorList tensors_of(const nb::list& values, const Model& model, nb::list& keep) {
   TensorList tensors;
   tensors.reserve(values.size());
   for (const nb::handle value : values) {
-    const std::string& name = infos.at(tensors.size()).name;
+    const std::string& name = model.signature().inputs.at(tensors.size()).name;
     try {
-      tensors.push_back(from_python(value, keep));
+      Tensor lent = from_dlpack(value, model.device(), keep);
+      tensors.push_back(lent ? std::move(lent) : from_python(value, keep));
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
-      raise(Fault::Input, cat(role, " ", quote(name), ": ", nb::str(error.value()).c_str()));
+      raise(Fault::Input, cat("input ", quote(name), ": ", nb::str(error.value()).c_str()));
     } catch (const Error& error) {
-      raise(Fault::Input, cat(role, " ", quote(name), ": ", error.what()));
+      raise(Fault::Input, cat("input ", quote(name), ": ", error.what()));
     }
   }
   return tensors;
@@ -39,13 +40,17 @@ TensorList tensors_of(const nb::list& values, const std::vector<ValueInfo>& info
 nb::list call(const Model& model, const nb::list& values,
               FunctionRef<TensorList(TensorList)> compute) {
   nb::list keep;
-  TensorList tensors = tensors_of(values, model.signature().inputs, "input", keep);
+  TensorList tensors = tensors_of(values, model, keep);
   {
     const Interruptible unlocked;
+    // Whoever made those may still be writing them, on a stream of its own.
+    if (model.device() != nullptr && std::ranges::any_of(tensors, Device::is_lent))
+      model.device()->synchronize();
     tensors = compute(std::move(tensors));
   }
   nb::list results;
-  for (const Tensor& tensor : tensors) results.append(to_python(tensor));
+  for (const Tensor& tensor : tensors)
+    results.append(Device::of(tensor) != nullptr ? to_dlpack(tensor) : to_python(tensor));
   return results;
 }
 
@@ -61,7 +66,8 @@ nb::list run(Session& session, const nb::list& values, const RunOptions& options
 
 // Each destination is None, or an array's bytes, type and shape.
 nb::list run_for(const Model& model, const nb::list& values,
-                 std::optional<std::vector<size_t>> outputs, const nb::list& described) {
+                 std::optional<std::vector<size_t>> outputs, const nb::list& described,
+                 std::vector<size_t> resident) {
   nb::list keep;
   TensorList destinations;
   for (const nb::handle entry : described) {
@@ -71,7 +77,7 @@ nb::list run_for(const Model& model, const nb::list& values,
     tensor.dtype = static_cast<DType>(nb::cast<int>(entry[1]));
     tensor.shape = nb::cast<Shape>(entry[2]);
   }
-  const RequestedOutputs requested{std::move(outputs)};
+  const RequestedOutputs requested{.outputs = std::move(outputs), .resident = std::move(resident)};
   return call(model, values, [&](TensorList inputs) {
     return model.run(std::move(inputs), {}, requested, destinations);
   });
@@ -148,14 +154,17 @@ struct MemoryLimit {
 
 void bind_runs(nb::module_& module, nb::class_<Model>& model) {
   bind_runner<const Model>(model);
-  model.def("run_for", run_for, "values"_a, "outputs"_a.none(), "destinations"_a)
+  model
+      .def("run_for", run_for, "values"_a, "outputs"_a.none(), "destinations"_a,
+           "resident"_a = std::vector<size_t>())
       .def("memory_plan", memory_plan, "values"_a)
       .def("trim", &Model::trim, nb::call_guard<Unlocked>());
 
   nb::class_<Session> session(module, "Session");
   bind_runner<Session>(session);
   session
-      .def(nb::init<const Model&, std::vector<std::pair<size_t, size_t>>>(), "model"_a, "state"_a,
+      .def(nb::init<const Model&, std::vector<std::pair<size_t, size_t>>, std::vector<size_t>>(),
+           "model"_a, "state"_a, "resident"_a = std::vector<size_t>(),
            // Whoever holds the model's lock may need the GIL, to drop a kernel.
            nb::keep_alive<1, 2>(), nb::call_guard<Unlocked>())
       .def("initial_shapes", &Session::initial_shapes)

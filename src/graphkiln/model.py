@@ -79,6 +79,8 @@ class Model:
         outputs: Iterable[str] | None = None,
         out: Mapping[str, np.ndarray[Any, Any]] | None = None,
         timeout: float | None = None,
+        *,
+        on_device: bool = False,
     ) -> dict[str, Any]:
         """Runs the model, and returns all its outputs by name, or computes just `outputs`.
 
@@ -87,18 +89,33 @@ class Model:
         list, a map is a dict, and an absent optional is None. The results are the caller's own.
         `out` gives arrays to write outputs to, which are then returned in their places.
         After `timeout` seconds the run stops with a `ResourceError`.
+
+        A model on a device takes DLPack tensors that are there already. With `on_device` it leaves
+        its results there too, as objects for `torch.from_dlpack` and the like.
         """
+        if on_device:
+            self._expect_device()
+            if out:
+                raise InputError("`out` takes arrays on the host, so it rules out `on_device`")
         if timeout is None and guards.lockstep is None:
-            return self._run(feeds, outputs, out)
+            return self._run(feeds, outputs, out, on_device)
         with guards.in_step(self._executable), guards.time_limit(timeout):
-            return self._run(feeds, outputs, out)
+            return self._run(feeds, outputs, out, on_device)
+
+    def _expect_device(self) -> None:
+        if self._opened is None:
+            raise InputError('`on_device` needs a model that is loaded on a device, not on "cpu"')
 
     def _run(
-        self, feeds: Mapping[str, Any], outputs: Iterable[str] | None, out: Mapping[str, Any] | None
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Iterable[str] | None,
+        out: Mapping[str, Any] | None,
+        on_device: bool = False,
     ) -> dict[str, Any]:
         executable = self._executable
         values, names = executable.ordered(feeds), executable.output_names
-        if outputs is None and out is None:
+        if outputs is None and out is None and not on_device:
             return dict(zip(names, self._core.run(values)))  # noqa: B905 (faster)
         wanted = names if outputs is None else several(outputs)
         check_known("output", wanted, executable.outputs)
@@ -116,20 +133,27 @@ class Model:
                 destinations[places[name]] = convert.destination(quoted(name), array)
         chosen = sorted({places[name] for name in wanted})
         results = self._core.run_for(
-            values, None if len(chosen) == len(names) else chosen, destinations
+            values,
+            None if len(chosen) == len(names) else chosen,
+            destinations,
+            chosen if on_device else [],
         )
         return {n: results[places[n]] if arrays[n] is None else arrays[n] for n in wanted}
 
-    def session(self, state: Mapping[str, str] | None = None) -> "Session":
+    def session(
+        self, state: Mapping[str, str] | None = None, *, on_device: bool = False
+    ) -> "Session":
         """Starts a sequence of runs in which outputs feed inputs, as in {"present": "past"}.
 
         By default each output named like "present.0.key" feeds the input of the same name with
-        "past" or "past_key_values".
+        "past" or "past_key_values". `on_device` is as for `run`.
         """
+        if on_device:
+            self._expect_device()
         with importing:
             from graphkiln.session import Session
 
-        return Session(self._executable, state)
+        return Session(self._executable, state, on_device=on_device)
 
     def memory_plan(self, shapes: Mapping[str, Any] | None = None) -> "MemoryPlan":
         """The buffers and the arena of a run with inputs of these shapes.

@@ -41,7 +41,11 @@ class Session:
     """A model and the state of one sequence of runs, from `Model.session`."""
 
     def __init__(
-        self, executable: Executable, state: Mapping[str, str] | None, is_usual: bool = False
+        self,
+        executable: Executable,
+        state: Mapping[str, str] | None,
+        is_usual: bool = False,
+        on_device: bool = False,
     ) -> None:
         """`is_usual` says that `state` stems from `usual_pairs`."""
         self._inputs, outputs = executable.inputs, executable.outputs
@@ -79,7 +83,10 @@ class Session:
         names = executable.output_names
         self._results = [(name, i) for i, name in enumerate(names) if name not in state]
         pairs = [(names.index(output), positions[name]) for output, name in state.items()]
-        self._core = _core.Session(executable.core, pairs)
+        if on_device and self._cross:
+            raise UnsupportedError("`on_device` does not work with cross-attention's state")
+        resident = [i for _, i in self._results] if on_device else []
+        self._core = _core.Session(executable.core, pairs, resident)
         self._shapes = dict(zip(self._held, self._core.initial_shapes(), strict=True))
         self._executable = executable
         self._cross_values: dict[str, Any] = {}

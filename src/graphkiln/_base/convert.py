@@ -21,6 +21,7 @@ STRING = _NAMES.index("object")
 _FIRST_ML_DTYPE = _NAMES.index("bfloat16")
 SEQUENCE = len(_NAMES)
 MAP = SEQUENCE + 1
+_HOST_MEMORY = (1, 3, 11, 13)  # DLPack's CPU, CUDA's and ROCm's pinned, and CUDA's managed
 
 
 def numpy_type(code: int) -> np.dtype[Any]:
@@ -81,6 +82,11 @@ def _column(items: list[Any]) -> NDArray[Any]:
     """A map's keys or values."""
     has_text = any(isinstance(item, str | bytes) for item in items)
     return np.array(items, object if has_text else None).reshape(len(items))
+
+
+def is_on_device(value: Any) -> bool:
+    """Whether DLPack places it where the host cannot read it."""
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_MEMORY
 
 
 def as_array(value: Any) -> NDArray[Any]:

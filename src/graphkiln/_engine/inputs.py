@@ -24,6 +24,8 @@ def conformed(name: str, value: Any, dtype: DType, is_sequence: bool) -> Any:
     try:
         if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
             return _from_python(value, dtype)
+        if convert.is_on_device(value):
+            return value  # It must have the type already.
         return _widened(convert.as_array(value), dtype)
     except (TypeError, ValueError, OverflowError, RuntimeError, BufferError) as error:
         raise InputError(f"input {quoted(name)}: {error}") from None
