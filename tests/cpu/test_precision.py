@@ -72,6 +72,13 @@ def test_convolutions(precision, kernel, attributes):
     check(*single("Conv", x, w, normal(140), constant=[1, 2], **attributes), precision, "conv")
 
 
+def test_one_tiny_weight_does_not_keep_a_convolution_in_float32():
+    w = normal(128, 128, 1, 1)
+    w[3, 5] = 1e-7
+    model, feeds = single("Conv", normal(1, 128, 3, 3), w, constant=[1])
+    assert not np.array_equal(run(model, feeds, "16-bit"), run(model, feeds, None))
+
+
 @each_precision
 @pytest.mark.parametrize(("cell", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 def test_recurrent_layers(precision, cell, gates):

@@ -145,8 +145,9 @@ Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precis
     if (rounded && is_finite(weights)) return *rounded;
     if (weights.count() < kPiece) return F32xF32;
     if (is_exact_in(DType::BFloat16, weights)) return F32xBF16;
-    const bool halves = may_halve ? fits_float16(weights, weights.shape.back())
-                                  : is_exact_in(DType::Float16, weights);
+    const int64_t line = layout.strides.end()[-2] == 1 ? matrix.depth : matrix.columns;
+    const bool halves =
+        may_halve ? fits_float16(weights, line) : is_exact_in(DType::Float16, weights);
     return halves ? F32xF16 : F32xF32;
   };
   Tensor result = WeightCache::once({weights}, form, [&] {
