@@ -288,13 +288,20 @@ def test_neon(session):
     space.run("cmake", "-GNinja", "-Stests/neon", "-B", folder, f"-DCMAKE_CXX_COMPILER={compiler}")
     space.run("cmake", "--build", folder)
     space.variables["PYTHONPATH"] = str(ROOT / "tests" / "neon")
-    # Without the dot-product instructions, and with them.
-    for processor in ("cortex-a72", "neoverse-n1"):
-        runner = shlex.join([emulator, "-cpu", processor, str(folder / "runner")])
+    rounding = ["tests/cpu/test_precision.py", "tests/cpu/test_attention_kernel.py"]
+    x86_only = "tests/cpu/test_precision.py::test_attention["  # ARM has no rounded attention
+    # Naming an entry makes it an error if the processor's extension goes undetected.
+    for processor, entries, tests in (
+        ("cortex-a72", "", ["tests/cpu"]),
+        ("neoverse-n1", "fixed8-dotprod", ["tests/cpu"]),
+        ("max,sve=off", "fixed8-i8mm,fixed16-i8mm", rounding),
+    ):
+        forced = ["env", f"GRAPHKILN_MICRO_KERNELS={entries}"]
+        runner = shlex.join([*forced, emulator, "-cpu", processor, str(folder / "runner")])
         emulated = ("-p", "emulation", "--runner", runner)
         # The runner takes no timeout, limit or Python kernel.
         served = "not (narrower or timeout or memory_limit or users_kernel)"
-        space.run("pytest", "-q", *emulated, "-k", served, "tests/cpu")
+        space.run("pytest", "-q", *emulated, "-k", served, "--deselect", x86_only, *tests)
 
 
 def instrumented(session, task):

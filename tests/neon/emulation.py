@@ -34,11 +34,14 @@ def run_elsewhere(command, model, feeds):
 
 @pytest.fixture(autouse=True)
 def emulated(request, monkeypatch):
-    command, native_load = shlex.split(request.config.getoption("runner")), graphkiln.load
+    runner, native_load = shlex.split(request.config.getoption("runner")), graphkiln.load
 
     def load(model, optimize=True, **options):
         loaded = native_load(model, optimize=optimize, **options)
         if optimize:
+            command = [*runner, str(options.get("threads") or 2)]
+            if precision := options.get("precision"):
+                command.append(precision)
             loaded.run = lambda feeds: dict(run_elsewhere(command, model, feeds))
         return loaded
 
