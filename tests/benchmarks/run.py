@@ -1,6 +1,7 @@
 """Times suites of models against the peers: `nox -s bench [-- SUITE... MODEL... --rounds N]`.
 
 With --search, it searches each model first, and times the results.
+`operators` as the first word times single operators instead.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import sys
 import language
 import narrow
 import numpy as np
+import operators
 import publishing
 from further import FURTHER
 from language import LANGUAGE
@@ -134,6 +136,8 @@ def print_group(title, comparisons, arguments):
 
 
 def main():
+    if sys.argv[1:2] == ["operators"]:
+        return operators.main(sys.argv[2:])
     arguments = parse()
     if narrow.SUITES.keys() & arguments.names:
         return narrow.main(arguments)
