@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from expectations import gives, refuses, result
-from harness import check, normal, parse, single
+from harness import check, codes, normal, parse, single
 
 import graphkiln
 
@@ -99,6 +99,48 @@ def test_tails_of_activations_keep_their_digits():
     np.testing.assert_allclose(result("Sigmoid", x), np.exp(x))
     np.testing.assert_allclose(result("Softplus", x), np.exp(x))
     np.testing.assert_allclose(result("Gelu", x / 3, opset=20), -7.619853024160527e-23)
+
+
+@pytest.mark.parametrize("shapes", [((3, 75), (3, 75)), ((3, 1), (75,)), ((1100,), ())])
+def test_int32_and_booleans_in_long_rows(shapes):
+    a, b = codes(np.int32, *shapes[0]), codes(np.int32, *shapes[1], seed=1) | 1
+    for op_type, function in [
+        ("Add", np.add),
+        ("Mul", np.multiply),
+        ("Mod", np.mod),
+        ("Max", np.maximum),
+        ("Less", np.less),
+        ("BitwiseXor", np.bitwise_xor),
+    ]:
+        gives(function(a, b), op_type, a, b)
+    p, q = a > 0, b > 0
+    for op_type, expected in ("And", p & q), ("Or", p | q), ("Xor", p ^ q):
+        gives(expected, op_type, p, q)
+    gives(~a, "BitwiseNot", a)
+    gives(~p, "Not", p)
+
+
+@pytest.mark.parametrize("negative", [0, 1])
+@pytest.mark.parametrize("positive", [0, 1])
+def test_infinities_are_told_by_sign(negative, positive):
+    x = np.tile(SPECIALS, 5)
+    expected = np.isinf(x) & np.where(x < 0, bool(negative), bool(positive))
+    gives(expected, "IsInf", x, detect_negative=negative, detect_positive=positive)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("op_type", "function"), [("Asin", np.arcsin), ("Acos", np.arccos), ("Atan", np.arctan)]
+)
+def test_inverse_trigonometry_keeps_its_digits(op_type, function, dtype):
+    sizes = [np.linspace(0, 1, 20001), 1 - np.logspace(-8, 0, 500), np.logspace(-37, 38, 5000)]
+    x = np.concatenate([*sizes, SPECIALS]).astype(dtype)
+    x = np.concatenate([x, -x])
+    with np.errstate(invalid="ignore"):
+        expected = function(x.astype(np.float64))
+    actual = result(op_type, x)
+    np.testing.assert_allclose(actual, expected, rtol=3 * np.finfo(dtype).eps)
+    assert (np.signbit(actual) == np.signbit(expected))[x == 0].all()
 
 
 def test_clip_bounds():

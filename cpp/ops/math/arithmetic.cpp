@@ -3,7 +3,7 @@
 #include "base/tensor/convert.h"
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
-#include "ops/support/broadcast.h"
+#include "ops/support/map_blocks.h"
 #include "ops/support/scalar_math.h"
 #include "ops/support/symbolic.h"
 
@@ -12,8 +12,9 @@ namespace {
 
 template <auto Function>
 void combine(Call& call) {
-  dispatch_numbers(widened(call.in(0).dtype), [&]<class T>() {
-    map_elements<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
+  const DType dtype = widened_unless_int32(call.in(0).dtype);
+  dispatch<float, double, int32_t, int64_t, uint64_t>(dtype, [&]<class T>() {
+    map_blocks<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
   });
 }
 

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "ops/core/call.h"
-#include "ops/support/broadcast.h"
+#include "ops/support/map_blocks.h"
 #include "ops/support/symbolic.h"
 
 namespace graphkiln {
@@ -12,8 +12,8 @@ namespace {
 
 template <auto Function, class... Ts>
 void combine(Call& call) {
-  dispatch<Ts...>(widened(call.in(0).dtype), [&]<class T>() {
-    map_elements<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
+  dispatch<Ts...>(widened_unless_int32(call.in(0).dtype), [&]<class T>() {
+    map_blocks<T, T>(call.out(), decltype(Function){}, call.in(0), call.in(1));
   });
 }
 
@@ -42,7 +42,7 @@ Op comparison(std::string_view name, int types = Numbers) {
           .types = types,
           .flags = KeepsLayout,
           .infer = infer_comparison<Compare>,
-          .kernel = combine<Compare, float, double, int64_t, uint64_t, Others...>};
+          .kernel = combine<Compare, float, double, int32_t, int64_t, uint64_t, Others...>};
 }
 
 void infer_where(Inference& rule) {
@@ -64,9 +64,6 @@ void infer_where(Inference& rule) {
   }
   rule.out().elements = std::move(chosen);
 }
-
-// Loops over a block of fixed size become vector instructions.
-constexpr int64_t kBlock = 32;
 
 // `step` is one, or zero for an element that is repeated.
 template <class T>
@@ -119,6 +116,10 @@ void where(Call& call) {
   }
 }
 
+// Unlike && and ||, these do not branch.
+constexpr auto both = [](uint8_t a, uint8_t b) { return (a & b) != 0; };
+constexpr auto either = [](uint8_t a, uint8_t b) { return (a | b) != 0; };
+
 template <auto Function>
 Op boolean(std::string_view name) {
   return {.name = name,
@@ -129,11 +130,11 @@ Op boolean(std::string_view name) {
           .kernel = combine<Function, bool>};
 }
 
-void logical_not(Call& call) { map_elements<bool>(call.out(), std::logical_not{}, call.in(0)); }
+void logical_not(Call& call) { map_blocks<bool>(call.out(), std::logical_not{}, call.in(0)); }
 
 template <auto Function>
 void combine_bits(Call& call) {
-  combine<Function, int64_t, uint64_t>(call);
+  combine<Function, int32_t, int64_t, uint64_t>(call);
 }
 
 Op bitwise(std::string_view name, size_t inputs, void (*kernel)(Call&),
@@ -147,8 +148,8 @@ Op bitwise(std::string_view name, size_t inputs, void (*kernel)(Call&),
 }
 
 void bitwise_not(Call& call) {
-  dispatch<int64_t, uint64_t>(widened(call.in(0).dtype), [&]<class T>() {
-    map_elements<T>(call.out(), std::bit_not{}, call.in(0));
+  dispatch<int32_t, int64_t, uint64_t>(widened_unless_int32(call.in(0).dtype), [&]<class T>() {
+    map_blocks<T>(call.out(), std::bit_not{}, call.in(0));
   });
 }
 
@@ -170,7 +171,12 @@ constexpr auto shift_right = []<class T>(T x, T by) {
 };
 
 void shift(Call& call) {
-  (shifts_left(call.attributes) ? combine_bits<shift_left> : combine_bits<shift_right>)(call);
+  dispatch<int64_t, uint64_t>(widened(call.in(0).dtype), [&]<class T>() {
+    const auto by = [&](auto function) {
+      map_elements<T, T>(call.out(), function, call.in(0), call.in(1));
+    };
+    shifts_left(call.attributes) ? by(shift_left) : by(shift_right);
+  });
 }
 
 const Operators registered{
@@ -185,8 +191,8 @@ const Operators registered{
      .flags = KeepsLayout,
      .infer = infer_where,
      .kernel = where},
-    boolean<std::logical_and{}>("And"),
-    boolean<std::logical_or{}>("Or"),
+    boolean<both>("And"),
+    boolean<either>("Or"),
     boolean<std::not_equal_to{}>("Xor"),
     {.name = "Not",
      .types = Bools,

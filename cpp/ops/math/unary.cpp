@@ -1,11 +1,14 @@
 // Functions of one element: elementary functions, rounding and tests. Activations that can be
 // written in terms of these are in activations.cpp.
 
+#include <bit>
+#include <numbers>
+
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/math/activations.h"
-#include "ops/support/broadcast.h"
+#include "ops/support/map_blocks.h"
 #include "ops/support/scalar_math.h"
 
 namespace graphkiln {
@@ -13,7 +16,7 @@ namespace {
 
 template <int Accepted = Floats>
 void apply(Call& call, const auto& function) {
-  const auto body = [&]<class T>() { map_elements<T>(call.out(), function, call.in(0)); };
+  const auto body = [&]<class T>() { map_blocks<T>(call.out(), function, call.in(0)); };
   if constexpr (Accepted == Floats) {
     dispatch_floats(widened(call.in(0).dtype), body);
   } else {
@@ -49,8 +52,65 @@ void infer_neg(Inference& rule) {
 void is_inf(Call& call) {
   const bool negative = call.attributes.flag("detect_negative", true);
   const bool positive = call.attributes.flag("detect_positive", true);
-  apply(call, [=](auto x) { return std::isinf(x) && (x < 0 ? negative : positive); });
+  apply(call, [=](auto x) {
+    using T = decltype(x);
+    return static_cast<bool>((negative & (x == kLowest<T>)) | (positive & (x == kHighest<T>)));
+  });
 }
+
+// Chooses without a branch, which would keep a loop from being vectorized.
+[[gnu::always_inline]] inline float blend(bool first, float a, float b) {
+  const uint32_t mask = -static_cast<uint32_t>(first);
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(a) & mask) |
+                              (std::bit_cast<uint32_t>(b) & ~mask));
+}
+
+// `std::atan2` to three units in the last place, unless both sides are zero or both infinite.
+[[gnu::always_inline]] inline float angle(float y, float x) {
+  // A least-squares fit of (atan(t) - t) / t^3 in t^2, on [0, 1].
+  constexpr std::array kTerms{-0.00177755882F, 0.0108415438F,  -0.0310391579F,
+                              0.0578153618F,   -0.0839493126F, 0.109491825F,
+                              -0.142636463F,   0.199984893F,   -0.333332956F};
+  constexpr float kPi = std::numbers::pi_v<float>;
+  const float rise = std::abs(y);
+  const float run = std::abs(x);
+  const bool steep = rise > run;
+  const float t = blend(steep, run, rise) / blend(steep, rise, run);
+  // Squares of tiny numbers would be subnormal, and slow.
+  const float large = blend(t > 0x1p-20F, t, 0);
+  const float square = large * large;
+  float sum = 0;
+#pragma GCC unroll 9
+  for (const float term : kTerms) sum = sum * square + term;
+  const float least = t + t * square * sum;
+  const float acute = blend(steep, kPi / 2 - least, least);
+  return std::copysign(blend(x < 0, kPi - acute, acute), y);
+}
+
+// Asin and Acos, as angles of a right triangle whose hypotenuse is one and of which x is a leg.
+template <bool Opposite>
+void arc(Call& call) {
+  const Tensor& x = call.in(0);
+  if (x.dtype == DType::Float64) {
+    return map_elements<double>(
+        call.out(), [](double leg) { return Opposite ? std::asin(leg) : std::acos(leg); }, x);
+  }
+  // The roots get a loop of their own, since setting errno keeps it from being vectorized.
+  const Tensor others = Tensor::empty(DType::Float32, x.shape);
+  map_elements<float>(others, [](float leg) { return std::sqrt((1 - leg) * (1 + leg)); }, x);
+  const auto between = [](float leg, float other) {
+    return Opposite ? angle(leg, other) : angle(other, leg);
+  };
+  map_blocks<float, float>(call.out(), between, x, others);
+}
+
+constexpr auto arctangent = []<class T>(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return angle(x, 1);
+  } else {
+    return std::atan(x);
+  }
+};
 
 constexpr auto sign = []<class T>(T x) { return x == 0 || is_nan(x) ? x : T(x > 0 ? 1 : -1); };
 constexpr auto relu = []<class T>(T x) { return larger(x, T{0}); };
@@ -94,9 +154,9 @@ const Operators registered{
     unary<[](auto x) { return std::sin(x); }>("Sin"),
     unary<[](auto x) { return std::cos(x); }>("Cos"),
     unary<[](auto x) { return std::tan(x); }>("Tan"),
-    unary<[](auto x) { return std::asin(x); }>("Asin"),
-    unary<[](auto x) { return std::acos(x); }>("Acos"),
-    unary<[](auto x) { return std::atan(x); }>("Atan"),
+    unary("Asin", arc<true>),
+    unary("Acos", arc<false>),
+    unary<arctangent>("Atan"),
     unary<[](auto x) { return std::sinh(x); }>("Sinh"),
     unary<[](auto x) { return std::cosh(x); }>("Cosh"),
     unary<[](auto x) { return std::tanh(x); }>("Tanh"),
