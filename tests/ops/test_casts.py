@@ -132,3 +132,12 @@ def test_bad_casts_are_refused():
     refuses("unknown", "Cast", np.float32(1), to=99)
     refuses("complex64", "Cast", np.float32(1), to=code(np.complex64))
     refuses("round_mode", "Cast", np.float32(1), to=1, round_mode="even", opset=24)
+
+
+@pytest.mark.parametrize("source", [bool, np.uint8, np.int32, np.int64, np.float64])
+def test_common_casts_of_long_rows(source):
+    x = np.random.default_rng(0).integers(-(2**40), 2**40, (3, 411)) * (np.arange(411) % 3)
+    x = x.astype(source)
+    gives(x.astype(np.float32), "Cast", x, to=1)
+    if source is np.int64:
+        gives(x.astype(np.int32), "Cast", x, to=6)

@@ -7,7 +7,7 @@
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
-#include "ops/support/broadcast.h"
+#include "ops/support/map_blocks.h"
 
 namespace graphkiln {
 namespace {
@@ -49,10 +49,22 @@ void round_to_powers(const Tensor& from, const Tensor& to, bool nearest, bool sa
   });
 }
 
+// Skips the wide type that `convert` goes through, if the source is among `Sources`.
+template <class Target, class... Sources>
+bool cast_directly(const Tensor& from, const Tensor& to) {
+  if (to.dtype != dtype_of<Target> || ((from.dtype != dtype_of<Sources>) && ...)) return false;
+  dispatch<Sources...>(from.dtype, [&]<class T>() {
+    map_blocks<T>(to, [](Lane<T> x) { return static_cast<Target>(x); }, from);
+  });
+  return true;
+}
+
 void cast(Call& call) {
   Tensor from = call.in(0);
   const Tensor& to = call.out();
   if (from.dtype == to.dtype) return convert(from, to);
+  if (cast_directly<float, bool, uint8_t, int32_t, double>(from, to)) return;
+  if (cast_directly<int32_t, int64_t>(from, to)) return;
   if (to.dtype == DType::String) return format_numbers(from, to);
   if (from.dtype == DType::String) from = parse_numbers(from, to.dtype);
   const std::string_view mode = round_mode_of(call.attributes);
