@@ -62,7 +62,8 @@ def test_nan_and_infinity():
 @pytest.mark.parametrize("exclusive", [0, 1])
 @pytest.mark.parametrize("reverse", [0, 1])
 def test_running_sums_on_an_inner_axis(exclusive, reverse):
-    check(*single("CumSum", normal(2, 5, 3), np.int32(-2), exclusive=exclusive, reverse=reverse))
+    for x in normal(2, 5, 3), normal(2, 1, 9), normal(2, 5, 275), codes(np.int64, 7, 139) >> 8:
+        check(*single("CumSum", x, np.int32(-2), exclusive=exclusive, reverse=reverse))
 
 
 @pytest.mark.parametrize("largest", [0, 1])
