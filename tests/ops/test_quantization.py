@@ -35,6 +35,17 @@ def test_granularities(dtype, shape, options):
         check(*single(op, x, *parameters, opset=21, constant=(1, 2), **options), tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_bytes_per_axis_in_long_rows(dtype, axis):
+    shape = 3, 5, 77
+    parameters = scales(shape[axis]), codes(dtype, shape[axis])
+    x = normal(*shape) * 4
+    x[0, 0, :4] = np.inf, -np.inf, 1e30, -1e30
+    check(*single("QuantizeLinear", x, *parameters, axis=axis), tolerance=0)
+    check(*single("DequantizeLinear", codes(dtype, *shape), *parameters, axis=axis), tolerance=0)
+
+
 @pytest.mark.parametrize("op", ["QuantizeLinear", "com.microsoft.QuantizeLinear"])
 def test_ties_round_to_even_before_the_shift_and_extremes_saturate(op):
     x = np.float32([0.5, 1.5, 2.5, -0.5, 1e30, -1e30, np.inf, -np.inf])

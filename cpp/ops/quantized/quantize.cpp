@@ -9,6 +9,7 @@
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
+#include "ops/support/map_blocks.h"
 #include "ops/support/scalar_math.h"
 
 namespace graphkiln {
@@ -118,6 +119,20 @@ Tensor zero_points(const Call& call, DType dtype) {
   return call.has(2) ? converted(call.in(2), dtype) : Tensor::zeros(dtype, call.in(1).shape);
 }
 
+// Whether the codes are bytes, and each scale serves all of them or a whole slice.
+bool has_plain_bytes(const Call& call, DType codes) {
+  return (codes == DType::UInt8 || codes == DType::Int8) &&
+         call.attributes.integer("block_size", 0) == 0;
+}
+
+// Such scales or their zero points, in a shape that broadcasts to the input's.
+Tensor along_axis(const Call& call, const Tensor& values) {
+  if (values.count() == 1) return values.reshaped({});
+  Shape shape(call.in(0).rank(), 1);
+  shape[call.axis(1)] = values.count();
+  return values.reshaped(shape);
+}
+
 // Rounds to even and saturates. A NaN gives `low`, as in ONNX Runtime.
 template <class Real>
 Real to_level(Real quotient, Real zero, Real low, Real high) {
@@ -140,6 +155,15 @@ void quantize(Call& call) {
   const DType wide = widened(precision);
   const Tensor scales = converted(converted(call.in(1), precision), wide);
   const Tensor zeros = zero_points(call, wide);
+  if (precision == DType::Float32 && has_plain_bytes(call, y.dtype)) {
+    return dispatch<uint8_t, int8_t>(y.dtype, [&]<class Code>() {
+      const auto code = [](float x, float scale, float zero) {
+        return static_cast<Code>(to_level<float>(x / scale, zero, kLowest<Code>, kHighest<Code>));
+      };
+      map_blocks<float, float, float>(y, code, call.in(0), along_axis(call, scales),
+                                      along_axis(call, zeros));
+    });
+  }
   dispatch_floats(wide, [&]<class Real>() {
     const auto levels = static_cast<Real>(int64_t{1} << bits_of(y.dtype));
     const Real low = is(y.dtype, Signed) ? -levels / 2 : 0;
@@ -164,6 +188,15 @@ void quantize(Call& call) {
 void dequantize(Call& call) {
   const Tensor scales = converted(call.in(1), DType::Float32);
   const Tensor zeros = zero_points(call, DType::Float32);
+  if (has_plain_bytes(call, call.in(0).dtype)) {
+    return dispatch<uint8_t, int8_t>(call.in(0).dtype, [&]<class Code>() {
+      const auto real = [](Code x, float scale, float zero) {
+        return (static_cast<float>(x) - zero) * scale;
+      };
+      map_blocks<Code, float, float>(call.out(), real, call.in(0), along_axis(call, scales),
+                                     along_axis(call, zeros));
+    });
+  }
   const float* scale = scales.as<float>();
   const float* zero = zeros.as<float>();
   map_scaled<float>(call, DType::Float32, [=](std::span<float> x, const int64_t* p) {
