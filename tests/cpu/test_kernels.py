@@ -390,6 +390,21 @@ def test_transposed_conv(x, w, attributes):
     assert steps_of(model, feeds).count("conv:f32@1") == 2**uneven
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "group", "attributes"),
+    [
+        ((2, 12, 5, 6), (12, 5, 4, 4), 3, {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ((1, 20, 5, 6), (20, 1, 3, 5), 20, {"strides": [2, 3], "output_padding": [1, 2]}),
+        ((1, 6, 11), (6, 2, 7), 6, {"strides": [4], "pads": [0, 3]}),
+        ((1, 4, 3, 3, 3), (4, 3, 2, 3, 1), 2, {"strides": [2, 1, 1]}),
+    ],
+)
+def test_grouped_transposed_conv(x, w, group, attributes):
+    operands = normal(*x), normal(*w), normal(w[1] * group)
+    model, feeds = single("ConvTranspose", *operands, constant=[1, 2], group=group, **attributes)
+    assert "ConvTranspose" not in harness.check(model, feeds)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resize(mode):
     scales = np.float32([1, 1, 2, 1.5])

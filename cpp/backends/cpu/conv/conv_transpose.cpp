@@ -18,11 +18,18 @@ struct Phases {
   Shape window;
 };
 
-Tensor phase_weights(const Tensor& weights, const Ints& strides, const Phases& phases) {
-  Layout from = weights.layout().transposed({1, 0});
+// With several groups, each phase takes a convolution of its own. This bounds their number.
+constexpr int64_t kMostGroupedPhases = 64;
+
+Tensor phase_weights(const Tensor& weights, int64_t groups, const Ints& strides,
+                     const Phases& phases) {
+  Shape grouped = weights.shape;
+  grouped[0] /= groups;
+  grouped.insert(grouped.begin(), groups);
+  Layout from = Layout::dense(grouped).transposed({0, 2, 1});
   for (size_t i = 0; i < strides.size(); ++i) {
     // Each axis of phases goes ahead of the filters. Its taps come last, and backwards.
-    const size_t axis = 2 * i + 2;
+    const size_t axis = 2 * i + 3;
     const int64_t step = from.strides[axis];
     from.offset += (phases.first[i] + (phases.window[i] - 1) * strides[i]) * step;
     from.shape[axis] = phases.window[i];
@@ -30,7 +37,7 @@ Tensor phase_weights(const Tensor& weights, const Ints& strides, const Phases& p
     from.shape.insert(from.shape.begin() + static_cast<int64_t>(i), phases.count[i]);
     from.strides.insert(from.strides.begin() + static_cast<int64_t>(i), step);
   }
-  Shape shape{count_of(phases.count) * weights.shape[1], weights.shape[0]};
+  Shape shape{count_of(phases.count) * groups * grouped[2], grouped[1]};
   shape.insert(shape.end(), phases.window.begin(), phases.window.end());
   return weights.gathered(from).reshaped(shape);
 }
@@ -40,29 +47,33 @@ Value* convolve_phases(Builder& b, const Match& m, const Ints& strides, const In
                        const Phases& phases, size_t axis = 0) {
   const Tensor& weights = m["w"]->constant();
   const size_t spatial = strides.size();
-  for (; axis < spatial; ++axis) {
-    const int64_t longer = weights.shape[axis + 2] % strides[axis];
-    if (longer == 0) continue;
-    Phases early = phases;
-    Phases late = phases;
-    early.count[axis] = late.first[axis] = longer;
-    late.count[axis] -= longer;
-    late.window[axis] -= 1;
-    return b.op("Concat",
-                {convolve_phases(b, m, strides, end_pads, early, axis + 1),
-                 convolve_phases(b, m, strides, end_pads, late, axis + 1)},
-                {{"axis", static_cast<int64_t>(1 + spatial + axis)}});
+  const int64_t groups = b.attributes.integer("group", 1);
+  if (axis < spatial) {
+    const int64_t kernel = weights.shape[axis + 2];
+    const int64_t stride = strides[axis];
+    Values parts;
+    Phases part = phases;
+    for (int64_t first = 0; first < stride; first += part.count[axis]) {
+      const int64_t alike = first < kernel % stride ? kernel % stride : stride - first;
+      part.first[axis] = first;
+      part.count[axis] = groups > 1 ? 1 : alike;
+      part.window[axis] = ceil_div(kernel - first, stride);
+      parts.push_back(convolve_phases(b, m, strides, end_pads, part, axis + 1));
+    }
+    if (parts.size() == 1) return parts[0];
+    return b.op("Concat", parts, {{"axis", static_cast<int64_t>(1 + spatial + axis)}});
   }
   Ints pads;
   for (const int64_t taps : phases.window) pads.push_back(taps - 1);
   pads.insert(pads.end(), end_pads.begin(), end_pads.end());
   Value* bias = m["bias"];
   if (bias != nullptr) bias = b.op("Tile", {bias, b.ints({count_of(phases.count)})});
-  Value* y = b.op("Conv", {m["x"], b.constant(phase_weights(weights, strides, phases)), bias},
-                  {{"pads", pads}});
+  Value* y =
+      b.op("Conv", {m["x"], b.constant(phase_weights(weights, groups, strides, phases)), bias},
+           {{"pads", pads}, {"group", groups}});
   Ints split(spatial + 1, 0);
   split.insert(split.end(), phases.count.begin(), phases.count.end());
-  split.push_back(weights.shape[1]);
+  split.push_back(groups * weights.shape[1]);
   return b.op("Reshape", {transpose(b, y, channels_last(spatial + 2)), b.ints(split)});
 }
 
@@ -89,8 +100,7 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
   if (!m.has_ranks()) return nullptr;
   const size_t spatial = Builder::shape(m["x"]).size() - 2;
   if (!is_float(m["x"]) || !b.node.output()->fact.shape || spatial > 3 || weights.count() == 0 ||
-      given.integer("group", 1) != 1 || given.has("output_shape") ||
-      given.text("auto_pad", "NOTSET") != "NOTSET") {
+      given.has("output_shape") || given.text("auto_pad", "NOTSET") != "NOTSET") {
     return nullptr;
   }
   const auto axes = slide_transposed(given, std::span(Builder::shape(m["x"])).subspan(2),
@@ -115,9 +125,11 @@ Value* lower_transposed_conv(Builder& b, const Match& m) {
     starts.push_back(first);
     ends.push_back(surplus + added * strides[i] == 0 ? INT64_MAX : -(surplus + added * strides[i]));
   }
+  const int64_t groups = given.integer("group", 1);
+  if (groups > 1 && count_of(strides) > kMostGroupedPhases) return nullptr;
   Value* phases = convolve_phases(b, m, strides, end_pads, {Ints(spatial), strides, window});
-  return b.op("Slice",
-              {interleave(b, phases, strides, weights.shape[1]), b.ints(starts), b.ints(ends)});
+  return b.op("Slice", {interleave(b, phases, strides, groups * weights.shape[1]), b.ints(starts),
+                        b.ints(ends)});
 }
 
 const Registration registered({
