@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import check, normal, reference, single
+from expectations import result
+from harness import check, codes, normal, reference, single
 from onnx.reference import ReferenceEvaluator
 from spatial import floats, ints, refused
 
@@ -67,6 +68,22 @@ def test_older_opsets(mode, constant):
 def test_resize_rounds_and_saturates_integers():
     x = np.array([0, 0, 255, 255], np.uint8)
     check_against_onnx(*single("Resize", x, None, floats(3), mode="cubic"))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_resized_bytes_are_the_nearest_to_the_real_result(dtype, mode):
+    x, limits = codes(dtype, 2, 19, 23), np.iinfo(dtype)
+    operands = None, None, ints(2, 13, 50)
+    real = result("Resize", x.astype(np.float64), *operands, mode=mode)
+    actual = result("Resize", x, *operands, mode=mode)
+    assert actual.dtype == dtype
+    assert np.abs(actual - real.clip(limits.min, limits.max)).max() < 0.501
+
+
+@pytest.mark.parametrize("channels", [4, 7, 10])
+def test_grid_sample_of_many_channels(channels):
+    check(*single("GridSample", normal(2, channels, 5, 6), normal(2, 17, 19, 2), opset=20))
 
 
 def test_nearest_neighbours_are_copies():

@@ -128,6 +128,8 @@ def test_deform_conv(group, offset_group):
     window = {"pads": [1, 0, 1, 0], "strides": [1, 2], "dilations": [1, 2]}
     groups = {"group": group, "offset_group": offset_group}
     check(*single("DeformConv", *operands, opset=19, **window, **groups))
+    operands = normal(2, 30, 9, 17), normal(6, 30 // group, 3, 2), *operands[2:]
+    check(*single("DeformConv", *operands, opset=19, **window, **groups))
 
 
 @pytest.mark.parametrize("length", [0, 1, 9])

@@ -146,13 +146,22 @@ void deform_conv(Call& call) {
     const auto unfold = [&](Panel<T>& panel, int64_t image, const Sweep::Tile& tile) {
       const int64_t width = tile.end - tile.begin;
       std::optional<Sampler<T>> points;
-      for (int64_t c = 0, plane = image * conv.channels; c < conv.channels; ++c, ++plane) {
+      for (int64_t c = 0; c < conv.channels;) {
+        const int64_t plane = image * conv.channels + c;
         if (c == 0 || plane % sharing == 0)
           points = deformed_points<T>(call, sweep, plane / sharing, tile);
+        const T* x = call.in(0).as<T>() + plane * sweep.inputs;
+        const bool four = std::min(conv.channels - c, sharing - plane % sharing) >= 4;
         for (int64_t tap = 0; tap < sweep.taps; ++tap) {
-          points->read(call.in(0).as<T>() + plane * sweep.inputs, tap * width, width,
-                       panel.row(c * sweep.taps + tap));
+          T* row = panel.row(c * sweep.taps + tap);
+          if (four) {
+            points->template read<4>(x, tap * width, width, row, sweep.inputs,
+                                     panel.row(sweep.taps) - panel.row(0));
+          } else {
+            points->read(x, tap * width, width, row);
+          }
         }
+        c += four ? 4 : 1;
       }
     };
     convolve<T>(call, 3, conv, sweep, reads, unfold);

@@ -114,15 +114,24 @@ template <class T>
 T pool_samples(const T* plane, const Samples<T>& rows, const Samples<T>& columns, bool maximum) {
   if (rows.taps.empty() || columns.taps.empty()) return 0;
   check_cancelled_before(std::ssize(rows.taps) * std::ssize(columns.taps));
-  T total = maximum ? -std::numeric_limits<T>::infinity() : 0;
+  if (!maximum) {
+    T total = 0;
+    for (const auto& [row, row_weight] : rows.taps) {
+      T sum = 0;
+      for (const auto& [column, weight] : columns.taps) sum += weight * plane[row + column];
+      total += row_weight * sum;
+    }
+    return total / (rows.count * columns.count);
+  }
+  T top = kLowest<T>;
   for (const auto& [row, row_weight] : rows.taps) {
     for (const auto& [column, column_weight] : columns.taps) {
       const T term = row_weight * column_weight * plane[row + column];
       // An infinite element of no weight gives a NaN term, which a maximum passes over.
-      total = maximum && !std::isnan(plane[row + column]) ? std::max(total, term) : total + term;
+      top = std::isnan(plane[row + column]) ? term : std::max(top, term);
     }
   }
-  return maximum ? total : total / (rows.count * columns.count);
+  return top;
 }
 
 void infer_roi_align(Inference& rule) {

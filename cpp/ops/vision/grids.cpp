@@ -109,9 +109,16 @@ void interpolate(const Sampling& how, const Tensor& x, const T* grid, const Tens
         sampler.locate(axis, how.in_elements(last[-axis], plane[axis]));
       }
     }
-    for (int64_t c = item * from.length; c < (item + 1) * from.length; ++c) {
-      sampler.read(x.as<T>() + c * from.inner, 0, count, y.as<T>() + c * points + first);
-    }
+    int64_t c = item * from.length;
+    const auto read = [&]<int Planes>() {
+      for (; c + Planes <= (item + 1) * from.length; c += Planes) {
+        sampler.template read<Planes>(x.as<T>() + c * from.inner, 0, count,
+                                      y.as<T>() + c * points + first, from.inner, points);
+      }
+    };
+    read.template operator()<4>();
+    read.template operator()<3>();
+    read.template operator()<1>();
   });
 }
 

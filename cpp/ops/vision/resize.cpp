@@ -1,6 +1,7 @@
 // Resize. Each axis maps its outputs to input coordinates once. Nearest neighbours are then one
 // gather, and interpolation is one pass per axis that changes.
 
+#include <bit>
 #include <numeric>
 
 #include "base/system/cancellation.h"
@@ -9,7 +10,9 @@
 #include "ops/core/builder.h"
 #include "ops/core/call.h"
 #include "ops/support/choice.h"
+#include "ops/support/map_blocks.h"
 #include "ops/support/operands.h"
+#include "ops/support/scalar_math.h"
 #include "ops/vision/resampling.h"
 #include "ops/vision/sampler.h"
 
@@ -355,8 +358,28 @@ void round_into_range(std::span<double> values, DType dtype) {
   });
 }
 
+// Float32 has digits enough for bytes.
+template <class Byte>
+void interpolate_bytes(const Tensor& x, const std::vector<Axis>& axes, const Method& method,
+                       const Tensor& y) {
+  const Tensor from = Tensor::empty(DType::Float32, x.shape);
+  const Tensor to = Tensor::empty(DType::Float32, y.shape);
+  map_blocks<Byte>(from, [](Byte value) { return static_cast<float>(value); }, x);
+  interpolate<float>(from, axes, method, to);
+  const auto nearest = [](float value) {
+    // Adding this leaves no room for a fraction, so the low bits of the sum are the integer.
+    constexpr float kShift = 0x1.8p23F;
+    const auto whole = static_cast<int32_t>(std::bit_cast<uint32_t>(value + kShift) -
+                                            std::bit_cast<uint32_t>(kShift));
+    return static_cast<Byte>(std::clamp<int32_t>(whole, kLowest<Byte>, kHighest<Byte>));
+  };
+  map_blocks<float>(y, nearest, to);
+}
+
 void interpolate_any_type(const Tensor& x, const std::vector<Axis>& axes, const Method& method,
                           const Tensor& y) {
+  if (x.dtype == DType::UInt8) return interpolate_bytes<uint8_t>(x, axes, method, y);
+  if (x.dtype == DType::Int8) return interpolate_bytes<int8_t>(x, axes, method, y);
   const bool integers = is(x.dtype, Integers);
   const DType dtype = integers ? DType::Float64 : widened(x.dtype);
   const Tensor wide = dtype == y.dtype ? y : Tensor::empty(dtype, y.shape);

@@ -64,20 +64,26 @@ class Sampler {
 
   // Adds a point, which then needs `locate` for each axis in order.
   void start_point(T weight = 1) {
-    starts_.push_back(std::ssize(taps_));
-    seeds_.push_back(std::isnan(weight) ? weight : 0);
-    taps_.push_back({0, weight});
+    points_.push_back({used_, used_ + 1, std::isnan(weight) ? weight : 0});
+    use(used_ + 1);
+    taps_[used_ - 1] = {0, weight};
   }
 
   void locate(size_t axis, T coordinate) {
-    if (std::isnan(coordinate)) seeds_.back() = coordinate;
+    if (std::isnan(coordinate)) points_.back().seed = coordinate;
     const int64_t size = shape_[axis];
-    const T floor = std::floor(bounded(coordinate));
-    const T fraction = bounded(coordinate) - floor;
+    const T x = bounded(coordinate);
+    auto floor = static_cast<int64_t>(x);
+    floor -= static_cast<T>(floor) > x ? 1 : 0;
+    const T fraction = x - static_cast<T>(floor);
+    if (!cubic_ && floor >= 0 && floor + 1 < size) {
+      const std::array<Tap, 2> both{{{floor, 1 - fraction}, {floor + 1, 1 - (1 - fraction)}}};
+      return branch(both, size);
+    }
     std::array<Tap, 4> along{};
     int count = 0;
     for (int step = cubic_ ? -1 : 0; step <= (cubic_ ? 2 : 1); ++step) {
-      const int64_t index = resolved(static_cast<int64_t>(floor) + step, size, beyond_);
+      const int64_t index = resolved(floor + step, size, beyond_);
       if (index == kOutside) continue;
       // Merging repeats keeps a point's taps fewer than a plane's elements, whatever the rank.
       Tap* tap = std::ranges::find(along.data(), along.data() + count, index, &Tap::offset);
@@ -85,23 +91,25 @@ class Sampler {
       const T distance = static_cast<T>(step) - fraction;
       tap->weight += cubic_ ? cubic_weight<T>(distance, -0.75) : linear_weight(distance);
     }
-    so_far_.assign(taps_.begin() + starts_.back(), taps_.end());
-    taps_.resize(starts_.back());
-    for (const Tap& outer : so_far_) {
-      for (const Tap& inner : std::span(along).first(count)) {
-        taps_.push_back({outer.offset * size + inner.offset, outer.weight * inner.weight});
-      }
-    }
+    branch(std::span(along).first(count), size);
   }
 
-  // Writes the values of `count` points, from `first` on.
-  void read(const T* plane, int64_t first, int64_t count, T* values) const {
-    for (int64_t point = first; point < first + count; ++point) {
-      const int64_t end = point + 1 < std::ssize(starts_) ? starts_[point + 1] : std::ssize(taps_);
-      T sum = seeds_[point];
-      for (int64_t i = starts_[point]; i < end; ++i)
-        sum += taps_[i].weight * plane[taps_[i].offset];
-      *values++ = sum;
+  // Writes the values of `count` points, from `first` on. It does so for `Planes` planes that lie
+  // `plane_step` apart, whose values go `value_step` apart.
+  template <int Planes = 1>
+  void read(const T* plane, int64_t first, int64_t count, T* values, int64_t plane_step = 0,
+            int64_t value_step = 0) const {
+    for (const Point& point : std::span(points_).subspan(first, count)) {
+      std::array<T, Planes> sums;
+      sums.fill(point.seed);
+      for (int64_t i = point.begin; i < point.end; ++i) {
+#pragma GCC unroll 8
+        for (int p = 0; p < Planes; ++p)
+          sums[p] += taps_[i].weight * plane[p * plane_step + taps_[i].offset];
+      }
+#pragma GCC unroll 8
+      for (int p = 0; p < Planes; ++p) values[p * value_step] = sums[p];
+      ++values;
     }
   }
 
@@ -111,12 +119,37 @@ class Sampler {
     T weight;
   };
 
+  struct Point {
+    int64_t begin, end;  // of its taps
+    T seed;              // of its sum: NaN for a point that has one, though it may have no taps
+  };
+
+  void use(int64_t taps) {
+    used_ = taps;
+    if (taps > std::ssize(taps_)) taps_.resize(taps + 256);
+  }
+
+  // Replaces each tap of the last point by its products with those along the next axis.
+  [[gnu::always_inline]] void branch(std::span<const Tap> along, int64_t size) {
+    Point& point = points_.back();
+    const int64_t before = point.end - point.begin;
+    point.end = point.begin + before * std::ssize(along);
+    use(point.end);
+    Tap* taps = taps_.data() + point.begin;
+    for (int64_t i = before; i-- > 0;) {
+      const Tap outer = taps[i];
+      Tap* to = taps + i * std::ssize(along);
+      for (const Tap& inner : along)
+        *to++ = {outer.offset * size + inner.offset, outer.weight * inner.weight};
+    }
+  }
+
   std::span<const int64_t> shape_;
   Beyond beyond_;
   bool cubic_;
-  std::vector<Tap> taps_, so_far_;
-  Ints starts_;
-  std::vector<T> seeds_;  // of the sums: NaN for a point that has one, though it may have no taps
+  std::vector<Tap> taps_;
+  int64_t used_ = 0;
+  std::vector<Point> points_;
 };
 
 }  // namespace graphkiln
