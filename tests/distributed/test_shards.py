@@ -72,10 +72,12 @@ def test_the_command_prints_memory_and_traffic(command, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "set"]
 
 
-def test_a_share_does_not_run_outside_a_job():
-    share = graphkiln.load(networks.build("g (float[2] x) => (y) { y = AllReduceSum(x) }"))
-    with pytest.raises(graphkiln.InputError, match="init_comm"):
-        share.run({"x": networks.noise(2)})
+def test_a_share_does_not_run_outside_a_job(tmp_path):
+    """In a process of its own, since another test makes this one a job."""
+    onnx.save(networks.build("g (float[2] x) => (y) { y = AllReduceSum(x) }"), tmp_path / "m.onnx")
+    words = [sys.executable, "-m", "graphkiln", "run", tmp_path / "m.onnx"]
+    message = subprocess.run(words, capture_output=True, text=True).stderr
+    assert "InputError" in message and "init_comm" in message
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ class Binder {
   View constant(const Tensor& tensor);
 
   // The reads and the first write of an element-wise kernel: these inputs, or `anchor` for a
-  // negative index. The result is laid out like the first that is not broadcast, so that a
+  // negative index. The result is laid out like most that are not broadcast, so that a
   // channel-last region stays so. All are dense in that order, or if `strided` only have an
   // innermost axis that is contiguous or constant.
   Launch elementwise(std::string_view kernel, const Ints& inputs = {0}, bool strided = false,
