@@ -69,13 +69,14 @@ def test_matching_neither_backtracks_nor_recurses():
 @pytest.mark.parametrize(
     "pattern",
     [
-        *("(", ")", "[a", "[b-a]", "*", "a**", "a{2,1}", "a{1001}", "\\", r"\1", r"\x6", r"\pL"),
+        *("(", ")", "[a", "[b-a]", "*", "a**", "a{2,1}", "a{1001}", "\\", r"\1", r"\x6"),
+        *(r"\p{Greek}", r"\p{L", r"\p{}", r"\p", r"\p{Cn}", r"(?i)\p{Lu}"),
         *("(?=a)", "(?<!a)", "[[:word2:]]", "(" * 100_000, "((a{1000}){1000}){1000}"),
     ],
     ids=lambda pattern: pattern[:30],
 )
 def test_bad_patterns_are_refused_at_load(pattern):
-    with pytest.raises(graphkiln.Error, match=r"pattern|Unicode classes"):
+    with pytest.raises(graphkiln.Error, match="pattern"):
         graphkiln.load(single("RegexFullMatch", strings("a"), pattern=pattern)[0])
 
 

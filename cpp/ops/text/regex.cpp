@@ -15,6 +15,7 @@ using namespace std::literals;
 
 constexpr int kDeepestGroup = 200, kMostRepeats = 1000, kUnbounded = -1;
 constexpr size_t kLongestProgram = 100'000;
+constexpr int64_t kWorkBetweenChecks = 1 << 14;
 
 // Each class is a list of first and last characters.
 constexpr std::u32string_view kDigits = U"09", kWord = U"09AZ__az", kSpaces = U"\t\n\f\r  ";
@@ -114,23 +115,29 @@ class Regex::Compiler {
     return code;
   }
 
+  // The last item comes first, as it does in the reading of a text.
   Code sequence(Flags& flags, int depth) {
     Code code;
+    const auto prepend = [&](Code item) {
+      std::ranges::reverse(item);  // and back again, with all of the code
+      append(code, item);
+    };
     while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')') {
       expect(!repetition(), "repeats nothing");
       Code item;
       if (accept(U"\\Q")) {
         while (!rest_.empty() && !accept(U"\\E"))
-          append(code, std::exchange(item, literal(take(), flags)));
+          prepend(std::exchange(item, literal(take(), flags)));
       } else {
         item = atom(flags, depth);
       }
       if (const auto bounds = repetition()) {
         item = repeated(item, bounds->first, bounds->second);
-        accept(U"?");  // laziness does not change whether there is a match
+        accept(U"?");  // laziness does not change the longest match
       }
-      append(code, item);
+      prepend(std::move(item));
     }
+    std::ranges::reverse(code);
     return code;
   }
 
@@ -165,6 +172,7 @@ class Regex::Compiler {
   }
 
   Code one_of(CharacterSet set) {
+    for (char32_t c = 0; c < set.ascii.size(); ++c) set.ascii[c] = set.contains(c);
     sets_.push_back(std::move(set));
     return {{Kind::Character, static_cast<int>(sets_.size() - 1)}};
   }
@@ -184,7 +192,7 @@ class Regex::Compiler {
     if (accept(U"\\z")) return {{Kind::TextEnd}};
     if (accept(U"\\b")) return {{Kind::WordEdge}};
     if (accept(U"\\B")) return {{Kind::NoWordEdge}};
-    if (Ranges ranges; escaped_class(ranges)) return one_of({std::move(ranges)});
+    if (CharacterSet set; escaped_class(set, flags)) return one_of(std::move(set));
     return literal(character(), flags);
   }
 
@@ -214,7 +222,7 @@ class Regex::Compiler {
   CharacterSet bracketed(Flags flags) {
     CharacterSet set{.negated = accept(U"^"), .any_case = flags.any_case};
     do {
-      if (named_class(set.ranges) || escaped_class(set.ranges)) continue;
+      if (named_class(set.ranges) || escaped_class(set, flags)) continue;
       const char32_t first = character();
       const char32_t last = !rest_.starts_with(U"-]") && accept(U"-") ? character() : first;
       expect(first <= last, "has a range that runs backwards");
@@ -245,18 +253,34 @@ class Regex::Compiler {
     return true;
   }
 
-  bool escaped_class(Ranges& ranges) {
+  // After its \p or \P.
+  uint32_t unicode_class(bool negated, Flags flags) {
+    std::u32string name;
+    if (accept(U"{")) {
+      negated = accept(U"^") != negated;
+      while (!accept(U"}")) name += take();
+    } else {
+      name = take();
+    }
+    const uint32_t categories = categories_named(encode_utf8(name));
+    if (categories == 0)
+      unsupported("the pattern ", quote(pattern_), " names a class that is not a general category");
+    if (flags.any_case && (name == U"Lu" || name == U"Ll" || name == U"Lt"))
+      unsupported("the pattern ", quote(pattern_), " both names a case and ignores it");
+    return negated ? ~categories : categories;
+  }
+
+  bool escaped_class(CharacterSet& set, Flags flags) {
     if (rest_.size() < 2 || rest_[0] != '\\' || rest_[1] >= 0x80) return false;
     const char32_t letter = to_lower(rest_[1]);
-    if (letter == 'p')
-      unsupported("Unicode classes, as in ", quote(pattern_), ", are not supported");
-    if (letter != 'd' && letter != 's' && letter != 'w') return false;
-    add_class(ranges,
-              letter == 'd'   ? kDigits
-              : letter == 's' ? kSpaces
-                              : kWord,
-              letter != rest_[1]);
+    if (letter != 'd' && letter != 's' && letter != 'w' && letter != 'p') return false;
+    const bool negated = letter != rest_[1];
     rest_.remove_prefix(2);
+    if (letter == 'p') {
+      set.categories |= unicode_class(negated, flags);
+    } else {
+      add_class(set.ranges, letter == 'd' ? kDigits : letter == 's' ? kSpaces : kWord, negated);
+    }
     return true;
   }
 
@@ -290,7 +314,25 @@ class Regex::Compiler {
   std::vector<CharacterSet>& sets_;
 };
 
-Regex::Regex(std::string_view pattern) : program_(Compiler(pattern, sets_).compile()) {}
+Regex::Regex(std::string_view pattern)
+    : program_(Compiler(pattern, sets_).compile()), endings_(possible_endings()) {}
+
+Regex::Ascii Regex::possible_endings() const {
+  Ascii endings;
+  std::vector<bool> seen(program_.size());
+  for (std::vector<int> pending{0}; !pending.empty();) {
+    const int at = pending.back();
+    pending.pop_back();
+    if (at == std::ssize(program_)) return endings.set();  // a match may be empty
+    if (seen[at]) continue;
+    seen[at] = true;
+    const auto [kind, operand] = program_[at];
+    if (kind == Kind::Character) endings |= sets_[operand].ascii;
+    if (kind == Kind::Jump || kind == Kind::Fork) pending.push_back(at + operand);
+    if (kind >= Kind::Fork) pending.push_back(at + 1);
+  }
+  return endings;
+}
 
 bool Regex::CharacterSet::contains(char32_t character) const {
   const auto listed = [&](char32_t c) {
@@ -298,6 +340,7 @@ bool Regex::CharacterSet::contains(char32_t character) const {
                                [&](const auto& r) { return c >= r.first && c <= r.second; });
   };
   const bool found = listed(character) ||
+                     (categories != 0 && (categories & category_of(character)) != 0) ||
                      (any_case && (listed(to_lower(character)) || listed(to_upper(character))));
   return found != negated;
 }
@@ -311,33 +354,56 @@ bool Regex::admits(Kind kind, std::u32string_view text, size_t position) {
     case Kind::LineStart: return before == '\n';
     case Kind::LineEnd: return after == '\n';
     case Kind::WordEdge: return among(kWord, before) != among(kWord, after);
-    case Kind::NoWordEdge: return among(kWord, before) == among(kWord, after);
-    default: return kind == Kind::Fork;
+    default: return among(kWord, before) == among(kWord, after);
   }
 }
 
-bool Regex::matches_whole(std::string_view text) const {
-  const std::u32string characters = decode_utf8(text);
-  const int end = static_cast<int>(program_.size());
-  std::vector<size_t> reached_at(end + 1, SIZE_MAX);
-  std::vector<int> paths{0};
-  std::vector<int> next;
-  for (size_t position = 0; !paths.empty(); ++position) {
-    check_cancelled_before(end + static_cast<int64_t>(position));
-    while (!paths.empty()) {
-      const int at = paths.back();
-      paths.pop_back();
-      if (std::exchange(reached_at[at], position) == position || at == end) continue;
-      const auto [kind, operand] = program_[at];
-      if (kind == Kind::Jump || kind == Kind::Fork) paths.push_back(at + operand);
-      if (admits(kind, characters, position)) paths.push_back(at + 1);
-      if (kind == Kind::Character && position < characters.size() &&
-          sets_[operand].contains(characters[position]))
-        next.push_back(at + 1);
+bool Regex::Search::matches_whole(const Regex& regex, std::string_view text) {
+  return longest_matches(regex, decode_utf8(text), true)[0] >= 0;
+}
+
+// Paths stay in the order of their ends, so the first to reach an instruction has the longest
+// match.
+std::span<const int64_t> Regex::Search::longest_matches(const Regex& regex,
+                                                        std::u32string_view text, bool to_end) {
+  const int last = static_cast<int>(regex.program_.size());
+  lengths_.assign(text.size() + 1, -1);
+  reached_at_.assign(last + 1, -1);
+  paths_.clear();
+  int64_t work = 0;
+  for (int64_t position = std::ssize(text); position >= 0; --position) {
+    const char32_t character = position > 0 ? text[position - 1] : kLastCharacter;
+    const bool ascii = character < regex.endings_.size();
+    if ((!to_end || position == std::ssize(text)) && (!ascii || regex.endings_[character]))
+      paths_.push_back({0, position});
+    if (paths_.empty() && to_end) break;
+    if (paths_.empty()) continue;
+    if ((work += regex.size()) > kWorkBetweenChecks) check_cancelled_before(std::exchange(work, 0));
+    next_.clear();
+    for (auto [at, end] : paths_) {
+      for (;; at = pending_.back(), pending_.pop_back()) {
+        while (std::exchange(reached_at_[at], position) != position) {
+          if (at == last) {
+            lengths_[position] = end - position;
+            break;
+          }
+          const auto [kind, operand] = regex.program_[at];
+          if (kind == Kind::Character) {
+            const CharacterSet& set = regex.sets_[operand];
+            if (ascii ? set.ascii[character] : position > 0 && set.contains(character))
+              next_.push_back({at + 1, end});
+            break;
+          }
+          if (kind == Kind::Fork) pending_.push_back(at + operand);
+          if (kind > Kind::Fork && !admits(kind, text, position)) break;
+          at += kind == Kind::Jump ? operand : 1;
+        }
+        if (pending_.empty()) break;
+      }
     }
-    paths.swap(next);
+    paths_.swap(next_);
   }
-  return reached_at[end] == characters.size();
+  return lengths_;
 }
 
 }  // namespace graphkiln

@@ -164,7 +164,8 @@ void match(Call& call) {
   for (const std::string& text : call.in(0).span<std::string>())
     work = std::max(work, work_of({std::ssize(text) + 16, pattern->size() + 4}));
   parallel_ranges(call.out().count(), work, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) results[i] = pattern->matches_whole(texts[i]);
+    Regex::Search search;
+    for (int64_t i = begin; i < end; ++i) results[i] = search.matches_whole(*pattern, texts[i]);
   });
 }
 

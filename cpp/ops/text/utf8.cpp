@@ -1,15 +1,19 @@
 #include "ops/text/utf8.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
 #include <clocale>
 #include <cwctype>
+#include <vector>
 #ifdef __APPLE__
 #include <xlocale.h>
 #endif
 
 #include "base/error.h"
 #include "base/lazily.h"
+#include "ops/text/category_table.h"
 
 namespace graphkiln {
 namespace {
@@ -30,10 +34,29 @@ locale_t unicode_locale() {
   return locale;
 }
 
+struct CategoryRun {
+  char32_t end;
+  uint32_t category;
+};
+
+std::vector<CategoryRun> read_category_runs() {
+  std::vector<CategoryRun> runs;
+  char32_t end = 0;
+  const char* const stop = kCategoryRuns.data() + kCategoryRuns.size();
+  for (const char* at = kCategoryRuns.data(); at < stop;) {
+    const size_t category = kCategoryCodes.find(*at);
+    uint32_t length = 1;
+    at = std::from_chars(at + 1, stop, length).ptr;
+    runs.push_back({end += length, 1U << category});
+  }
+  return runs;
+}
+
 }  // namespace
 
 std::u32string decode_utf8(std::string_view text) {
   std::u32string characters;
+  characters.reserve(text.size());
   while (!text.empty()) {
     const auto lead = static_cast<uint8_t>(text[0]);
     const size_t length = std::countl_one(lead);
@@ -73,6 +96,21 @@ char32_t to_lower(char32_t character) {
 char32_t to_upper(char32_t character) {
   if (character >= 0x80) return towupper_l(character, unicode_locale());
   return character >= 'a' && character <= 'z' ? character - ('a' - 'A') : character;
+}
+
+uint32_t category_of(char32_t character) {
+  const auto& runs = lazily([] { return read_category_runs(); });
+  return std::ranges::upper_bound(runs, character, {}, &CategoryRun::end)->category;
+}
+
+uint32_t categories_named(std::string_view name) {
+  if (name == "Any") return UINT32_MAX;
+  uint32_t categories = 0;
+  // The first has the characters that are not assigned, which RE2 leaves out even of "C".
+  for (size_t i = 1; i < kCategoryCodes.size() && !name.empty(); ++i) {
+    if (kCategoryNames.substr(2 * i, 2).starts_with(name)) categories |= 1U << i;
+  }
+  return categories;
 }
 
 }  // namespace graphkiln

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -14,5 +15,10 @@ std::string encode_utf8(std::u32string_view characters);
 // By Unicode's one-to-one mappings, whatever the process's locale.
 char32_t to_lower(char32_t character);
 char32_t to_upper(char32_t character);
+
+// Sets of Unicode's general categories, with a bit for each. A name is one such as "Lu", "L" or
+// "Any", and any other gives the empty set.
+uint32_t category_of(char32_t character);
+uint32_t categories_named(std::string_view name);
 
 }  // namespace graphkiln
