@@ -9,6 +9,7 @@ std::span<const AttributeRow> attribute_table() {
   static constexpr AttributeRow kRows[] = {  // NOLINT(modernize-avoid-c-arrays)
     {"Abs", "consumed_inputs<6:I"},
     {"Add", "axis<7:i broadcast<7:i consumed_inputs<6:I"},
+    {"Affine", "alpha beta *"},
     {"AffineGrid", "align_corners:i"},
     {"AllGather", "axis sizes"},
     {"And", "axis<7:i broadcast<7:i"},
@@ -44,6 +45,7 @@ std::span<const AttributeRow> attribute_table() {
     {"ConvInteger", "auto_pad:s dilations:I group:i kernel_shape:I pads:I strides:I"},
     {"ConvTranspose", "auto_pad:s dilations:I group:i kernel_shape:I output_padding:I "
         "output_shape:I pads:I strides:I"},
+    {"Crop", "border scale *"},
     {"CumProd", "exclusive:i reverse:i"},
     {"CumSum", "exclusive:i reverse:i"},
     {"DFT", "axis<20:i inverse:i onesided:i"},
@@ -53,6 +55,7 @@ std::span<const AttributeRow> attribute_table() {
     {"DequantizePacked", "format:s output_dtype:i shape:I"},
     {"Div", "axis<7:i broadcast<7:i consumed_inputs<6:I"},
     {"Dropout", "consumed_inputs<6:I is_test<7:i ratio<12:f seed>=12:i"},
+    {"DynamicSlice", "*"},
     {"Einsum", "equation:s"},
     {"Elu", "alpha:f consumed_inputs<6:I"},
     {"Equal", "axis<7:i broadcast<7:i"},
@@ -79,6 +82,7 @@ std::span<const AttributeRow> attribute_table() {
     {"Hardmax", "axis:i"},
     {"If", "else_branch then_branch"},
     {"ImageDecoder", "pixel_format:s"},
+    {"ImageScaler", "bias scale *"},
     {"InstanceNormalization", "consumed_inputs<6:I epsilon:f"},
     {"IsInf", "detect_negative:i detect_positive:i"},
     {"LRN", "alpha:f beta:f bias:f size:i"},
@@ -118,6 +122,7 @@ std::span<const AttributeRow> attribute_table() {
     {"PRelu", "consumed_inputs<6:I"},
     {"Pack", "axis:i bits:i group_size:i output_type:i radix:i"},
     {"Pad", "mode:s paddings<2:I pads>=2<11:I value<11:f"},
+    {"ParametricSoftplus", "alpha beta *"},
     {"Pow", "axis<7:i broadcast<7:i"},
     {"QLinearConv", "auto_pad:s dilations:I group:i kernel_shape:I pads:I strides:I"},
     {"QuantizeLinear", "axis>=13:i block_size>=21:i output_dtype>=21:i precision>=23:i "
@@ -153,6 +158,8 @@ std::span<const AttributeRow> attribute_table() {
         "sampling_ratio:i spatial_scale:f"},
     {"RotaryEmbedding", "interleaved:i num_heads:i rotary_embedding_dim:i"},
     {"STFT", "onesided:i"},
+    {"Scale", "scale *"},
+    {"ScaledTanh", "alpha beta *"},
     {"Scan", "body directions<9:I num_scan_inputs:i scan_input_axes>=9:I "
         "scan_input_directions>=9:I scan_output_axes>=9:I scan_output_directions>=9:I"},
     {"Scatter", "axis:i"},
@@ -246,13 +253,21 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.Attention", "do_rotary:i mask_filter_value:f num_heads:i "
         "past_present_share_buffer:i qkv_hidden_sizes:I rotary_embedding_dim:i scale:f "
         "unidirectional:i"},
+    {"com.microsoft.BranchwiseRMSNorm", "epsilon:f num_branches:i"},
+    {"com.microsoft.CDist", "metric:s"},
     {"com.microsoft.CausalConvWithState", "activation:s channels_last:i dilation:i "
         "input_channel_offset:i input_channels:i ndim:i state_channels_last:i state_length:i "
         "state_update_capacity:i state_window:i"},
+    {"com.microsoft.ConvTransposeWithDynamicPads", "auto_pad:s dilations:I group:i "
+        "kernel_shape:I output_padding:I strides:I"},
+    {"com.microsoft.CropAndResize", "extrapolation_value:f mode:s"},
+    {"com.microsoft.DecoderMaskedMultiHeadAttention", "mask_filter_value:f num_heads:i "
+        "output_qk:i past_present_share_buffer:i scale:f"},
     {"com.microsoft.DequantizeLinear", "axis:i"},
     {"com.microsoft.DynamicQuantizeLSTM", "activation_alpha:F activation_beta:F activations:S "
         "clip:f direction:s hidden_size:i input_forget:i"},
     {"com.microsoft.EmbedLayerNormalization", "epsilon:f mask_index_type:i"},
+    {"com.microsoft.EngramGate", "epsilon:f"},
     {"com.microsoft.FusedConv", "activation:s activation_params:F auto_pad:s dilations:I "
         "group:i kernel_shape:I pads:I strides:I"},
     {"com.microsoft.FusedGemm", "activation:s activation_alpha:f activation_beta:f "
@@ -262,10 +277,13 @@ std::span<const AttributeRow> attribute_table() {
         "gate_lower_bound:f qk_l2_norm:i scale:f state_update_capacity:i update_rule:s"},
     {"com.microsoft.GatedRMSNorm", "activation:s epsilon:f"},
     {"com.microsoft.GatherBlockQuantized", "bits:i block_size:i gather_axis:i quantize_axis:i"},
+    {"com.microsoft.GridSample", "align_corners:i mode:s padding_mode:s"},
     {"com.microsoft.GroupQueryAttention", "causal:i do_rotary:i k_norm_epsilon:f k_quant_type:s "
         "kv_cache_bit_width:i kv_num_heads:i local_window_size:i num_heads:i q_norm_epsilon:f "
         "qk_norm_epsilon:f qk_output:i rotary_interleaved:i scale:f sliding_window_cache:i "
         "smooth_softmax:i softcap:f v_quant_type:s"},
+    {"com.microsoft.HyperConnectionPostMix", "num_branches:i"},
+    {"com.microsoft.HyperConnectionPreMix", "num_branches:i reduction_scale:f"},
     {"com.microsoft.LinearAttention", "chunk_size:i kv_num_heads:i q_num_heads:i scale:f "
         "state_window:i update_rule:s"},
     {"com.microsoft.MRotaryEmbedding", "interleaved:i is_packed_batching:i mrope_layout:i "
@@ -276,8 +294,17 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.MoE", "activation_alpha:f activation_beta:f activation_type:s k:i "
         "normalize_routing_weights:i swiglu_fusion:i swiglu_limit:f "
         "swiglu_limit_after_activation:i use_sparse_mixer:i"},
+    {"com.microsoft.MoEGroupRouter", "group_topk:i n_group:i router_sentinel:f top_k:i "
+        "topk_group:i"},
     {"com.microsoft.MultiHeadAttention", "mask_filter_value:f num_heads:i scale:f "
         "unidirectional:i"},
+    {"com.microsoft.MurmurHash3", "positive:i seed:i"},
+    {"com.microsoft.NGramHashMapping", "max_ngram_size:i n_head_per_ngram:i pad_id:i "
+        "reset_on_eos:i"},
+    {"com.microsoft.NGramRepeatBlock", "ngram_size:i"},
+    {"com.microsoft.NhwcMaxPool", "auto_pad:s ceil_mode:i dilations:I kernel_shape:I pads:I "
+        "strides:I"},
+    {"com.microsoft.Pad", "mode:s"},
     {"com.microsoft.QAttention", "do_rotary:i mask_filter_value:f num_heads:i "
         "past_present_share_buffer:i scale:f unidirectional:i"},
     {"com.microsoft.QEmbedLayerNormalization", "epsilon:f"},
@@ -285,6 +312,8 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.QLinearAveragePool", "auto_pad:s ceil_mode:i channels_last:i "
         "count_include_pad:i kernel_shape:I pads:I strides:I"},
     {"com.microsoft.QLinearConcat", "axis:i"},
+    {"com.microsoft.QLinearConv", "auto_pad:s channels_last:i dilations:I group:i "
+        "kernel_shape:I pads:I strides:I"},
     {"com.microsoft.QLinearGlobalAveragePool", "channels_last:i"},
     {"com.microsoft.QLinearLeakyRelu", "alpha:f"},
     {"com.microsoft.QLinearSoftmax", "axis:i opset:i"},
@@ -297,8 +326,15 @@ std::span<const AttributeRow> attribute_table() {
     {"com.microsoft.QuickGelu", "alpha:f"},
     {"com.microsoft.RotaryEmbedding", "interleaved:i is_packed_batching:i num_heads:i "
         "rotary_embedding_dim:i scale:f"},
+    {"com.microsoft.ScaledSiLU", "alpha:f"},
     {"com.microsoft.SkipLayerNormalization", "epsilon:f"},
     {"com.microsoft.SkipSimplifiedLayerNormalization", "epsilon:f"},
+    {"com.microsoft.SparseAttention", "do_rotary:i kv_num_heads:i num_heads:i "
+        "rotary_interleaved:i scale:f sparse_block_size:i"},
+    {"com.microsoft.Tokenizer", "mark:i mincharnum:i pad_value:s separators:S tokenexp:s"},
+    {"com.microsoft.TransposeMatMul", "alpha:f transA:i transB:i"},
+    {"com.microsoft.Trilu", "upper:i"},
+    {"com.microsoft.UnfoldTensor", "dim:i size:i step:i"},
   };
   // clang-format on
   return kRows;

@@ -90,21 +90,60 @@ constexpr auto kChanges = std::to_array<Change>({
     {"HammingWindow", 29, name_hamming_coefficients},
     {"Hardmax", 13, flatten_softmax},
     {"LogSoftmax", 13, flatten_softmax},
-    {"MeanVarianceNormalization", 9, refuse_experimental_settings},
+    {"MeanVarianceNormalization", 9, spell_out_experimental_settings},
     {"OneHot", 11, ignore_negative_classes},
     {"Resize", 11, resize_asymmetrically},
     {"RoiAlign", 16, align_regions_unshifted},
     {"Softmax", 13, flatten_softmax},
 });
 
+// Operators that we leave out on purpose, and what to do instead. docs/operators.md lists them.
+struct Refused {
+  std::string_view type, reason;
+};
+
+constexpr std::string_view kGenerates =
+    "this operator generates tokens inside the graph; export the encoder and decoder alone, and "
+    "run the decoder in a session";
+constexpr std::string_view kPacksSequences =
+    "this operator is for a server's packed batches; build the model without paged attention";
+
+constexpr auto kRefused = std::to_array<Refused>({
+    {"ImageDecoder", "Graphkiln holds no image codecs; decode images before the run"},
+    {"ai.onnx.preview.training.*",
+     "this operator is for training, and Graphkiln only runs inference"},
+    {"com.microsoft.nchwc.*",
+     "ONNX Runtime's optimizer wrote this for one processor's memory layout; load the original "
+     "model, or one saved at ORT_ENABLE_EXTENDED"},
+    {"com.microsoft.BeamSearch", kGenerates},
+    {"com.microsoft.BifurcationDetector", kGenerates},
+    {"com.microsoft.GreedySearch", kGenerates},
+    {"com.microsoft.Sampling", kGenerates},
+    {"com.microsoft.WhisperBeamSearch", kGenerates},
+    {"com.microsoft.VarlenCausalConvWithState", kPacksSequences},
+    {"com.microsoft.VarlenNGramHashMapping", kPacksSequences},
+    {"com.microsoft.AttnLSTM",
+     "this fused decoder is not supported; export its steps as a Loop or Scan"},
+    {"com.microsoft.GatherPacked",
+     "this goes with MatMulPacked, which ONNX Runtime's CPU lacks too; build the model with "
+     "GatherBlockQuantized and MatMulNBits"},
+    {"com.microsoft.MatMulFpQ4",
+     "its weights are in ONNX Runtime's private packing; quantize the model to MatMulNBits"},
+    {"com.microsoft.MaxpoolWithMask",
+     "ONNX Runtime marks this as internal; mask with Where ahead of a MaxPool"},
+    {"com.microsoft.SparseToDenseMatMul",
+     "Graphkiln has no sparse values; use MatMul, whose weights may be a sparse initializer"},
+    {"com.microsoft.WordConvEmbedding",
+     "this fused embedding is not supported; export it as Gather, Conv, Tanh and ReduceMax"},
+});
+
 }  // namespace
 
 void check_supported(std::string_view type, int64_t version) {
   const Op* op = type.starts_with("graphkiln.") ? nullptr : find_op(type);
-  if (type.starts_with("ai.onnx.preview.training."))
-    unsupported("this operator is for training, and Graphkiln only runs inference");
-  if (type == "ImageDecoder")
-    unsupported("Graphkiln holds no image codecs; decode images before the run");
+  for (const Refused& refused : kRefused) {
+    if (op == nullptr && matches(refused.type, type)) unsupported(refused.reason);
+  }
   if (op == nullptr) unsupported("this operator is not supported");
   if (version < op->since)
     unsupported("opset ", version, " is older than ", op->since, ", the first that is supported");

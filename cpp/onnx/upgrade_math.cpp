@@ -76,9 +76,11 @@ void name_hamming_coefficients(Builder& b) {
   b.node.attributes.set("beta", 21.0F / 46);
 }
 
-void refuse_experimental_settings(Builder& b) {
-  if (b.attributes.flag("across_channels") || !b.attributes.flag("normalize_variance", true))
-    unsupported("across_channels and normalize_variance are only supported at their defaults");
+void spell_out_experimental_settings(Builder& b) {
+  const Ints axes = b.attributes.flag("across_channels") ? Ints{0, 1, 2, 3} : Ints{0, 2, 3};
+  b.replace(b.attributes.flag("normalize_variance", true)
+                ? b.op(b.node.type, {b.in(0)}, {{"axes", axes}})
+                : b.op("Sub", {b.in(0), b.op("ReduceMean", {b.in(0), b.ints(axes)})}));
 }
 
 }  // namespace graphkiln

@@ -21,6 +21,6 @@ void give_mask_the_input_type(Builder& b);
 void spread_groups_over_channels(Builder& b);
 void name_hamming_coefficients(Builder& b);
 // MeanVarianceNormalization had other attributes before it joined the standard.
-void refuse_experimental_settings(Builder& b);
+void spell_out_experimental_settings(Builder& b);
 
 }  // namespace graphkiln

@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnxruntime.capi import _pybind_state as runtime
 
 SMALL = [0, 0, 1, 1, 2, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64]
 VAST = [2**16, 2**24, 2**31 - 1, 2**31, 2**32, 2**36, 2**40, 2**44, 2**62, 2**63 - 1]
@@ -55,7 +56,8 @@ def _graphs(graph):
 
 @functools.cache
 def _schemas():
-    return {schema.name: schema for schema in onnx.defs.get_all_schemas()}
+    schemas = runtime.get_all_operator_schema() + onnx.defs.get_all_schemas()
+    return {(schema.domain, schema.name): schema for schema in schemas}
 
 
 class Mutator:
@@ -163,7 +165,7 @@ def attribute_value(m):
             attribute.f = m.pick(REALS)
         case AttributeProto.STRING:
             letters = bytearray(attribute.s)
-            m.edit(letters, lambda _: m.pick(b"abij.,->()[]{}*+?|\\^19 " + attribute.s))
+            m.edit(letters, lambda _: m.pick(b"abijpL.,->()[]{}*+?|\\^19 " + attribute.s))
             attribute.s = m.pick([bytes(letters), m.pick(texts)])
         case AttributeProto.INTS:
             m.edit(attribute.ints, m.integer)
@@ -177,7 +179,7 @@ def attribute_value(m):
 
 def new_attribute(m):
     node = m.node()
-    name, declared = m.pick(sorted(_schemas()[node.op_type].attributes.items()))
+    name, declared = m.pick(sorted(_schemas()[node.domain, node.op_type].attributes.items()))
     integers = [m.pick(m.pick([SMALL, INTEGERS])) for _ in range(m.pick([1, 2, 2, 4]))]
     values = {"INT": integers[0], "INTS": integers, "FLOAT": m.pick(REALS), "FLOATS": REALS[:2]}
     node.attribute.append(helper.make_attribute(name, values[declared.type.name]))

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from contrib_cases import tokenizer
 from harness import assert_close, check, normal, parse, single
 from onnx import numpy_helper
 from trials import MEMORY_LIMIT, capped
@@ -64,6 +65,11 @@ PORTABLE = ("RNN", "Conv")
 LONG = {
     "NonMaxSuppression": suppression,
     "Det": lambda: single("Det", np.eye(2048, dtype="f"), constant=[0]),
+    "Inverse": lambda: single("com.microsoft.Inverse", np.eye(2048, dtype="f"), constant=[0]),
+    "Tokenizer": lambda: tokenizer(np.array(["a" * 2**20], object), tokenexp="(a*){1000}" * 8),
+    "NGramRepeatBlock": lambda: single(
+        "com.microsoft.NGramRepeatBlock", np.zeros((1, 2**19), int), ones(1, 1), ngram_size=2**18
+    ),
     "RNN": recurrence,
     "tuned RNN": lambda: recurrence(constant=[1, 2]),
     "RegexFullMatch": lambda: single(

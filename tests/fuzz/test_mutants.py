@@ -2,6 +2,7 @@
 
 import os
 
+import contrib_cases
 import onnx
 import pytest
 import seeds
@@ -36,7 +37,13 @@ def standard_models():
     return [model for model in models if model]
 
 
-@pytest.mark.parametrize("kind", ["random_models", "standard_models"])
+@pytest.fixture(scope="module")
+def contrib_models():
+    cases = [*contrib_cases.cases(), contrib_cases.sparse_attention(1, [40])]
+    return [seeds.with_defaults(*case) for case in cases]
+
+
+@pytest.mark.parametrize("kind", ["random_models", "standard_models", "contrib_models"])
 def test_mutants_run_or_are_refused(kind, request):
     ran, reports = try_mutants(request.getfixturevalue(kind), range(400))
     assert reports == {}

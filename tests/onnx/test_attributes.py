@@ -49,6 +49,8 @@ WITHOUT_SCHEMAS = {
 HINTS = {"Conv": {"block_rows", "winograd_tile"}, "MatMul": {"block_rows"}}
 # No schema shows this to Python, so a test tries every operator on ONNX Runtime.
 ALLOW_STRAYS = {"Constant", "LayerNormalization", "SimplifiedLayerNormalization"}
+ALLOW_STRAYS |= {"Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus"}
+ALLOW_STRAYS |= {"Scale", "ScaledTanh"}
 LETTERS = {"INT": "i", "FLOAT": "f", "STRING": "s", "TENSOR": "t"}
 LETTERS |= {"INTS": "I", "FLOATS": "F", "STRINGS": "S"}
 

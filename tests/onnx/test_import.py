@@ -139,13 +139,6 @@ def test_an_old_batch_norm_with_vectors_works_on_channels():
     check(*single("BatchNormalization", *operands, spatial=0, opset=7), expected)
 
 
-@pytest.mark.parametrize("setting", [{"across_channels": 1}, {"normalize_variance": 0}])
-def test_experimental_settings_are_not_ignored(setting):
-    model, _ = single("MeanVarianceNormalization", normal(2, 3, 2, 2), opset=8, **setting)
-    with pytest.raises(graphkiln.UnsupportedError, match=next(iter(setting))):
-        graphkiln.load(model)
-
-
 @pytest.mark.parametrize(
     ("name", "field"), [("FLOAT", "int32_data"), ("INT32", "float_data"), ("INT64", "double_data")]
 )
