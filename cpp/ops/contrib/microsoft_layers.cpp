@@ -171,9 +171,11 @@ void expand_group_router(Builder& b) {
   Value* members = b.op("Expand", {unsqueeze(b, chosen, {2}), length(b, groups, 2)});
   Value* eligible = b.op("Flatten", {keep(groups, members, -INFINITY)});
   const int64_t experts = count_attribute(b, "top_k");
-  const Dim offered = Builder::shape(members)[1] * Builder::shape(members)[2];
-  require(!offered.is_constant() || experts <= offered.value(), "its top_k is ", experts,
-          ", but the chosen groups have ", offered, " experts");
+  if (const Tensor& all = length(b, groups, 2)->constant()) {
+    const int64_t offered = checked_multiply(all.to_int(), setting("topk_group", 1));
+    require(experts <= offered, "its top_k is ", experts, ", but the chosen groups have ", offered,
+            " experts");
+  }
   Value* logs = b.op("Log", {b.op("Max", {weights, b.scalar(1e-20, weights)})});
   Value* routed =
       keep(logs, best(eligible, experts)[1], b.attributes.real("router_sentinel", -10000));
