@@ -6,6 +6,7 @@
 #include <array>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/microkernels/elementwise.h"
 #include "backends/cpu/processor.h"
 #include "base/system/cores.h"
 #include "base/system/thread_pool.h"
@@ -140,6 +141,13 @@ nb::dict metadata(const Model& model) {
   return entries;
 }
 
+std::vector<std::string_view> program_operations() {
+  std::vector<std::string_view> names;
+  for (const auto& routine : cpu::routines<cpu::ElementRoutines>().all)
+    names.emplace_back(routine.name);
+  return names;
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -180,6 +188,8 @@ NB_MODULE(_core, module) {
       "data"_a, "The name and value of a serialized TensorProto.");
   module.def("operators", describe_operators, "Per entry: name, oldest opset, and how it runs.");
   module.def("instruction_set", cpu::instruction_set);
+  module.def("program_operations", program_operations,
+             "What each opcode of a fused node's element-wise program computes.");
   module.def("micro_kernels", micro_kernels,
              "The GEMM kernels that can run here, each with whether it is the one in use.");
 }

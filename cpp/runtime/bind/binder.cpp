@@ -7,6 +7,7 @@
 #include "base/tensor/copy.h"
 #include "ops/core/inference.h"
 #include "runtime/backend.h"
+#include "runtime/bind/traffic.h"
 #include "runtime/memory/planner.h"
 
 namespace graphkiln {
@@ -417,6 +418,7 @@ void Binder::emit(Launch launch) {
             .kernel = launch.kernel,
             .micro_kernel = launch.micro_kernel,
             .flops = launch.flops,
+            .traffic = traffic_of(node(), launch),
             .inner_axis = launch.writes.empty() ? -1 : inner_axis(launch.writes[0]),
             .signature = launch.signature,
             .run = std::make_shared<const decltype(launch.run)>(std::move(launch.run))};
@@ -424,14 +426,13 @@ void Binder::emit(Launch launch) {
     Buffer& buffer = segment_.buffers[index];
     if (buffer.first < 0) buffer.first = now;
     buffer.last = std::max(buffer.last, now);
-    return buffer.count;
   };
   step.operands.reserve(launch.reads.size() + launch.writes.size());
   for (const auto* views : {&launch.reads, &launch.writes}) {
     for (const View& view : *views) {
       const auto size = static_cast<int64_t>(size_of(view.dtype));
       step.operands.push_back({view.buffer, view.start * size});
-      if (view) step.traffic += std::min(touch(view.buffer), view.count()) * size;
+      if (view) touch(view.buffer);
     }
   }
   if (launch.workspace > 0) {

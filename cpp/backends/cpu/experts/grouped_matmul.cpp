@@ -140,10 +140,14 @@ void GroupedMatMul::bind(Binder& binder) const {
       }
     });
   };
+  // A profile counts only as many experts as can be chosen.
+  const View experts = binder.input(1);
+  const int64_t used = experts.count() / std::max(groups, int64_t{1}) * std::min(groups, count);
   binder.emit(
       {.kernel = "grouped-matmul",
        .micro_kernel = all.kernel->name,
-       .reads = {x, binder.input(1), chosen, has_bias ? binder.dense_input(3) : View{}},
+       .reads = {x, experts.with(Layout::dense({used})), chosen,
+                 has_bias ? binder.dense_input(3) : View{}},
        .writes = {binder.output(), binder.temporary(DType::Int64, {groups}),
                   binder.temporary(DType::Int64, {count}),
                   binder.temporary(DType::Int64, {std::min(groups, count) + count / kMostRows, 3})},

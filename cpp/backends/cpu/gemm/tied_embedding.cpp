@@ -45,8 +45,12 @@ struct PackedGather {
         }
       });
     };
+    // A profile counts only the columns that are looked up.
+    const View all = binder.input(1);
+    const int64_t columns = std::max(table.panels().columns, int64_t{1});
+    const int64_t used = all.count() / columns * std::min(given.count(), columns);
     binder.emit({.kernel = "packed-gather",
-                 .reads = {given, binder.input(1)},
+                 .reads = {given, all.with(Layout::dense({used}))},
                  .writes = {binder.output()},
                  .run = run});
   }
