@@ -1,12 +1,13 @@
 """Times suites of models against the peers: `nox -s bench [-- SUITE... MODEL... --rounds N]`.
 
 With --search, it searches each model first, and times the results.
-`operators` as the first word times single operators instead.
+As the first word, `operators` times single operators instead, and `clients` concurrent requests.
 """
 
 import argparse
 import sys
 
+import clients
 import language
 import narrow
 import numpy as np
@@ -138,6 +139,8 @@ def print_group(title, comparisons, arguments):
 def main():
     if sys.argv[1:2] == ["operators"]:
         return operators.main(sys.argv[2:])
+    if sys.argv[1:2] == ["clients"]:
+        return clients.main(sys.argv[2:])
     arguments = parse()
     if narrow.SUITES.keys() & arguments.names:
         return narrow.main(arguments)

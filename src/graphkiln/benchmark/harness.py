@@ -71,7 +71,7 @@ def _preload(engine: str) -> None:
         raise UnsupportedError(f"{engine} cannot be measured: {error}") from None
 
 
-def _reference(feeds: worker.Feeds, options: dict[str, Any]) -> tuple[str, list[Any]]:
+def reference(feeds: worker.Feeds, options: dict[str, Any]) -> tuple[str, list[Any]]:
     """Outputs with the optimizer off: ONNX Runtime's, or ours where it is absent or refuses."""
 
     def run(engine: str) -> tuple[str, list[Any]]:
@@ -102,7 +102,7 @@ class _Trial:
         self.feeds, self.results, self.method, self.show = feeds, results, method, show
         self.options = {"path": str(model), "threads": method.threads}
         show("Computing the reference")  # This also brings the model into the page cache.
-        self.reference, self.expected = _reference(feeds, self.options)
+        self.reference, self.expected = reference(feeds, self.options)
 
     def starters(self, start: int) -> list[Result]:
         # Whoever starts first gets the pages that the last processes have just freed.
