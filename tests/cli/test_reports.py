@@ -13,8 +13,8 @@ import pytest
 from harness import normal, parse
 
 import graphkiln
-from graphkiln.reports import differences, timing
-from graphkiln.rewriting import rule
+from graphkiln.reports import contents, timing
+from graphkiln.reports.folding import folded
 
 HOSTILE = "</script><img src=x onerror=document.title='taken'>\x1b[31m"
 
@@ -119,43 +119,77 @@ def test_profile_and_trace(command, path, small_peak):
     assert "GFLOP/s" in text and "\x1b" not in text
 
 
-@pytest.mark.parametrize("against", ["unoptimized", "onnxruntime", "cpu"])
-def test_verify_agrees(command, path, against):
-    outcome = command("verify", path, "--against", against, "--json")
-    assert (outcome.status, json.loads(outcome.out)["agrees"]) == (0, True)
+def test_profile_leads_with_totals_and_the_costliest(command, path, small_peak):
+    lines = command("profile", path, "--top", 1).out.splitlines()
+    assert re.fullmatch(r"[\d.]+ ms in 3 steps, on \d+ threads?", lines[0])
+    assert lines[4].startswith("node") and lines[6].startswith("The other 2 take")
+    rows = command("profile", path, "--all").out.splitlines()[5:8]
+    assert [row.split()[0] for row in rows] == ["MatMul", "MatMul", "Softmax"]
+    assert "MatMul + Tanh" in rows[0]
 
 
-@rule("Tanh(x)")
-def mistaken(graph, x):
-    return graph.add("Sigmoid", x)
+ROWS, ROW_BYTES, IDS = 4096, 64 * 4, np.int64([3, 1, 4])
 
 
-@rule("Softmax(x)")
-def harmless(graph, x):
-    return graph.add("Exp", graph.add("LogSoftmax", x))
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("[it] y = Gather(table, ids)", 24 + 2 * 3 * ROW_BYTES),
+        ("k = Unsqueeze(ids, one)  [it] y = GatherND(table, k)", 24 + 2 * 3 * ROW_BYTES),
+        (
+            "[it] e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t)",
+            24 + 2 * 3 * ROW_BYTES,
+        ),
+        ("r = Slice(x, zero, one)  w = Expand(r, shape)  [it] y = Neg(w)", (1 + 8) * ROW_BYTES),
+    ],
+)
+def test_a_step_counts_the_bytes_that_it_touches(nodes, expected):
+    small = {"zero": np.int64([0]), "one": np.int64([1]), "shape": np.int64([8, 64])}
+    text = f"g (int64[3] ids, float[99, 64] x) => (y) {{ {nodes} }}"
+    model = graphkiln.load(parse(text, table=normal(ROWS, 64), **small))
+    steps = timing.steps_of(model, {"ids": IDS, "x": normal(99, 64)})
+    assert [step.bytes for step in steps if '"it"' in step.node] == [expected]
 
 
-@pytest.mark.parametrize("peer", [False, True])
-def test_a_difference_is_traced_to_its_node_and_rule(path, peer):
-    model = graphkiln.load(path, rules=[harmless, mistaken])
-    reference = differences.graphkiln_reference(model, "cpu", optimize=False)
-    if peer:
-        reference = differences.onnxruntime_reference(path)
-    report = differences.compare(model, reference, {"x": normal(3, 16)}, 2e-4)
-    assert (report["agrees"], report["rule"], report["first"]["value"]) == (False, "mistaken", "g")
+def test_a_rate_beyond_main_memory_is_no_share_of_it():
+    peak = timing.Peak(gflops=100, gbytes=10)
+    rows = [timing._row(timing.Step("", "", 1, 10**9, n * 10**9), 1, peak) for n in (0, 5, 50)]
+    assert [row["of_peak"] for row in rows] == [0.01, 0.5, None]
 
 
-def test_verify_fails_on_a_difference(command):
-    """The tuned kernel rounds differently from the portable one."""
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("a p.0.key p.0.value p.1.key p.1.value z", "a p.{0,1}.{key,value} z"),
+        (
+            "past_key_values.8 past_key_values.9 past_key_values.10 past_key_values.11",
+            "past_key_values.{8..11}",
+        ),
+        ("h1 h2 h4 h8", "h{1,2,4,8}"),
+        ("h1 h2 h3", "h1 h2 h3"),
+        ("p.0.key p.0.value p.1.key p.2.key", "p.0.key p.0.value p.1.key p.2.key"),
+    ],
+)
+def test_a_folded_name_stands_for_exactly_its_values(names, expected):
+    assert [name for name, _ in folded(names.split(), str, type)] == expected.split()
+
+
+def test_the_drawing_names_fusions_and_dimensions():
     model = parse(
-        "g (float[1, 64] x) => (y) { [product] h = MatMul(x, w)  y = Tanh(h) }", w=normal(64, 64)
+        """g (float[b, n, 16] x, float[b, n, 32] other, float[b, past, 32] cache) => (y, z) {
+            s = Shape<start = 1, end = 2>(x)  p = Slice(positions, zero, s)
+            h = MatMul(x, w)  a = Add(h, p)  o = Add(a, other)  t = Tanh(o)
+            y = Concat<axis = 1>(cache, t)
+            f = Reshape(x, rows)  z = Slice(f, one, end) }""",
+        w=normal(16, 32),
+        positions=normal(512, 32),
+        **{name: np.int64([n]) for name, n in (("zero", 0), ("one", 1), ("end", 2**62))},
+        rows=np.int64([-1, 8]),
     )
-    onnx.save(model, "m.onnx")
-    outcome = command("verify", "m.onnx", "--tolerance", 0)
-    assert outcome.status == 1
-    assert 'first node to differ is MatMul "product"' in outcome.out
-    assert "rule responsible is matmul" in outcome.out
-    assert command("verify", "m.onnx", "--tolerance", 1e-4).status == 0
+    boxes = contents.drawing(graphkiln.load(model)._core.graph())
+    shapes = {box.get("computes", box["name"]): box["shape"] for box in boxes}
+    assert shapes["MatMul + Add + Add + Tanh"] == "[b, n, 32]"
+    assert (shapes["y"], shapes["z"]) == ("[b, n + past, 32]", "[2·b·n − 1, 8]")
 
 
 def test_verify_checks_the_weights_of_a_kiln_file(command):

@@ -158,7 +158,7 @@ def conclude(comparisons: Mapping[str, Comparison]) -> int:
 
 def main(arguments: argparse.Namespace) -> int:
     model = loading.load_model(arguments)
-    inputs, threads = feeds.gather(model.inputs, arguments), model._core.threads()
+    inputs, threads = feeds.gather(model, arguments), model._core.threads()
     precision = model.precision
     del model  # Each engine loads it in a process of its own.
     path = loading.model_path(arguments)

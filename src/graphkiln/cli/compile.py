@@ -78,7 +78,7 @@ def main(arguments: argparse.Namespace) -> int:
     output = arguments.output or Path(f"{Path(arguments.model).stem}.kiln")
     check_destination(str(output))  # A search takes minutes.
     model = loading.load_model(arguments)
-    samples = feeds.samples(model.inputs, arguments) if searches or limits else []
+    samples = feeds.samples(model, arguments) if searches or limits else []
     report: dict[str, Any] = {}
     if searches:
         model, report = _improved(model, samples[0], arguments)

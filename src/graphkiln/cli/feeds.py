@@ -1,20 +1,29 @@
 """A model's inputs from the command line: read from files, and generated where none is given."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from graphkiln import ValueSpec
-from graphkiln._base.names import check_known
+from graphkiln import Model, ValueSpec
+from graphkiln._base.names import check_known, quoted
+from graphkiln._engine import guards
 from graphkiln.cli import arrays
 from graphkiln.cli.arrays import Array
+from graphkiln.cli.generated import Generator
 from graphkiln.cli.terminal import note
-from graphkiln.errors import InputError
+from graphkiln.errors import Error, InputError
+from graphkiln.reports.folding import folded
 
 Specs = Mapping[str, ValueSpec]
+Feeds = dict[str, Any]
+Result = TypeVar("Result")
+
+_SEARCH_SECONDS = 10
 
 
 def _count(text: str) -> int:
@@ -44,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("inputs", "Inputs that no file supplies are generated.")
     for flags, parse, metavar, summary in (
         (("-i", "--input"), str, "[NAME=]FILE", "an .npy, .npz or ONNX .pb file"),
-        (("--dim",), _dimension, "NAME=N", "the size of a symbolic dimension (default: 1)"),
+        (("--dim",), _dimension, "NAME=N", "the size of a named dimension (default: a guess)"),
         (("--shape",), _shape, "INPUT=AxBxC", "the whole shape of a generated input"),
     ):
         group.add_argument(
@@ -53,18 +62,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=_count, default=0, help="of generated inputs (default: 0)")
 
 
-def gather(specs: Specs, arguments: argparse.Namespace) -> dict[str, Any]:
+def gather(model: Model, arguments: argparse.Namespace) -> Feeds:
     """A value for every input that needs one. Says on stderr which were generated."""
-    given = [pair for word in arguments.input for pair in _arrays(word)]
-    return _completed(specs, _assigned(specs, given), arguments)
+    return _completed(model, _given(model.inputs, arguments), arguments)
 
 
-def samples(specs: Specs, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def gather_and_run(
+    specs: Specs, arguments: argparse.Namespace, run: Callable[[Feeds], Result]
+) -> tuple[Feeds, Result]:
+    """Like `gather`, with the result of the run that showed the sizes to fit."""
+    given = _given(specs, arguments)
+    return _fitted(given, _generator(specs, given, arguments), run, arguments.seed)
+
+
+def samples(model: Model, arguments: argparse.Namespace) -> list[Feeds]:
     """Like `gather`, for several runs.
 
     An input that is given again starts the next sample. Arrays with one more axis than their inputs
     hold a sample at each index of the first.
     """
+    specs = model.inputs
     sets: list[dict[str, Array]] = []
     for run in _runs(specs, arguments.input):
         feeds = _assigned(specs, run)
@@ -77,7 +94,7 @@ def samples(specs: Specs, arguments: argparse.Namespace) -> list[dict[str, Any]]
             )
         for index in range(max(counts, default=1)):
             sets.append(feeds | {name: array[index, ...] for name, array in stacked.items()})
-    return [_completed(specs, feeds, arguments) for feeds in sets]
+    return [_completed(model, feeds, arguments) for feeds in sets]
 
 
 def _is_stack(array: Array, spec: ValueSpec) -> bool:
@@ -94,30 +111,56 @@ def _runs(specs: Specs, words: Iterable[str]) -> list[list[tuple[str, Array]]]:
     return runs
 
 
-def _completed(
-    specs: Specs, feeds: dict[str, Any], arguments: argparse.Namespace
-) -> dict[str, Any]:
-    shapes = dict(arguments.shape)
-    check_known("input", shapes, specs)
-    known_shapes = shapes | {name: array.shape for name, array in feeds.items()}
-    sizes = _symbol_sizes(specs, known_shapes, dict(arguments.dim))
-    random = np.random.default_rng(arguments.seed)
-    for name, spec in specs.items():
-        if name in feeds or (spec.optional and name not in shapes):
-            continue
-        if spec.dtype is None or spec.kind == "map":
-            raise InputError(f'input "{name}" is not a tensor of known type: cannot generate it')
-        if name not in shapes:
-            if spec.shape is None:
-                raise InputError(f'input "{name}" declares no shape: give it --shape or --input')
-            shapes[name] = tuple(d if isinstance(d, int) else sizes.get(d, 1) for d in spec.shape)
-        try:
-            array = _generate(random, spec.dtype, shapes[name])
-        except (ValueError, MemoryError) as error:
-            raise InputError(f'input "{name}" is too large at {shapes[name]}') from error
-        feeds[name] = [array] if spec.kind == "sequence" else array
-        note(f'Generated input "{name}": {spec.dtype} {array.shape}, seed {arguments.seed}')
-    return feeds
+def _given(specs: Specs, arguments: argparse.Namespace) -> Feeds:
+    return _assigned(specs, [pair for word in arguments.input for pair in _arrays(word)])
+
+
+def _generator(specs: Specs, given: Feeds, arguments: argparse.Namespace) -> Generator:
+    return Generator(specs, given, dict(arguments.shape), dict(arguments.dim), arguments.seed)
+
+
+def _completed(model: Model, given: Feeds, arguments: argparse.Namespace) -> Feeds:
+    generator = _generator(model.inputs, given, arguments)
+    run: Callable[[Feeds], object] = model.run if generator.has_guessed else len
+    return _fitted(given, generator, run, arguments.seed)[0]
+
+
+def _fitted(
+    given: Feeds, generator: Generator, run: Callable[[Feeds], Result], seed: int
+) -> tuple[Feeds, Result]:
+    """Tries other sizes for a while if the model refuses the first guesses."""
+    made = generator.inputs()
+    try:
+        result = run(given | made)
+    except InputError as error:
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        for guesses in generator.other_guesses():
+            if (seconds := deadline - time.monotonic()) <= 0:
+                break
+            other = generator.inputs(guesses)
+            with contextlib.suppress(Error):
+                with guards.time_limit(seconds):
+                    result = run(given | other)
+                _note(other, seed)
+                note(f"Those are the first sizes that ran. To choose others: {generator.advice()}")
+                return given | other, result
+        _note(made, seed)
+        if not generator.has_guessed:
+            raise
+        advice = f"No guess at the free sizes ran. Give inputs with -i, or: {generator.advice()}"
+        raise InputError(f"{error}\n{advice}") from None
+    _note(made, seed)
+    return given | made, result
+
+
+def _note(made: Feeds, seed: int) -> None:
+    def kind(name: str) -> str:
+        array = made[name][0] if isinstance(made[name], list) else made[name]
+        return f"{array.dtype} {array.shape}"
+
+    for pattern, names in folded(made, str, kind):
+        subject = f"input{'s' * (len(names) > 1)} {quoted(pattern)}"
+        note(f"Generated {subject}: {kind(names[0])}, seed {seed}")
 
 
 def _arrays(word: str) -> list[tuple[str, Array]]:
@@ -156,28 +199,3 @@ def _restore_type(array: Array, dtype: np.dtype[Any] | None) -> Array:
     if is_raw and dtype is not None and dtype.kind == "V" and dtype.itemsize == array.itemsize:
         return array.view(dtype)
     return array
-
-
-def _symbol_sizes(
-    specs: Specs, shapes: Mapping[str, tuple[int, ...]], chosen: Mapping[str, int]
-) -> dict[str | None, int]:
-    symbols = {d: None for spec in specs.values() for d in spec.shape or () if isinstance(d, str)}
-    check_known("symbolic dimension", chosen, symbols)
-    sizes: dict[str | None, int] = {}
-    for name, shape in shapes.items():
-        pairs = zip(specs[name].shape or (), shape, strict=False)
-        sizes.update((symbol, size) for symbol, size in pairs if isinstance(symbol, str))
-    sizes.update(chosen.items())
-    return sizes
-
-
-def _generate(random: np.random.Generator, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    if dtype.kind in "OUST":
-        return np.array(random.choice(["clay", "fire", "glaze", "kiln"], shape), object)
-    if dtype.kind == "b" or "int" in dtype.name:
-        # Integers are mostly indices or masks, for which only 0 and 1 are always valid. Starting
-        # with 1 keeps a mask from hiding everything, and a lone count or divisor from being zero.
-        bits = random.integers(0, 2, shape)
-        bits.flat[:1] = 1
-        return bits.astype(dtype)
-    return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype)

@@ -63,12 +63,13 @@ def _refused(proto: onnx.ModelProto, error: UnsupportedError) -> dict[str, Any]:
 def _measured(model: Model, arguments: argparse.Namespace) -> dict[str, Any]:
     """What depends on the inputs' shapes."""
     try:
-        inputs = feeds.gather(model.inputs, arguments)
+        inputs = feeds.gather(model, arguments)
         report: dict[str, Any] = {"flops": timing.flops(model, inputs)}
+        report["measured_at"] = contents.free_shapes(model.inputs, inputs)
     except InputError as error:
         if arguments.memory or arguments.input or arguments.dim or arguments.shape:
             raise
-        return {"notes": [f"It was not run, for want of --input, --dim or --shape: {error}"]}
+        return {"notes": [*f"It was not run: {error}".split("\n")]}
     if arguments.memory or arguments.html:
         report["memory"] = contents.memory(model.memory_plan(inputs))
     if arguments.html:
@@ -135,7 +136,8 @@ def _print(report: Mapping[str, Any]) -> None:
     print_table(("operator", "in the file", "optimized")[: 1 + len(sides)], rows)
     print(f"\nParameters: {report['before']['parameters']:,}")
     if report["flops"] is not None:
-        print(f"FLOPs: {report['flops']:,}")
+        sizes = printable(report["measured_at"])
+        print(f"FLOPs: {report['flops']:,}" + f" at {sizes}" * bool(sizes))
     if report.get("precision"):
         wider = len(report["layer_precisions"])
         print(f"Precision: {report['precision']}" + f", with {wider} kept wider" * bool(wider))
@@ -155,8 +157,9 @@ def main(arguments: argparse.Namespace) -> int:
     report = {"model": arguments.model, "device": arguments.device, "after": None, "flops": None}
     report |= {"notes": []} | _described(arguments)
     if arguments.html:
+        tables = {role: contents.value_table(report[role]) for role in ("inputs", "outputs")}
         with replacing(arguments.html) as file:
-            file.write(page.render(report).encode())
+            file.write(page.render(report | tables).encode())
         note(f"Saved {arguments.html}")
     if arguments.json:
         print_json(report)

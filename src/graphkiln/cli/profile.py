@@ -11,7 +11,8 @@ from graphkiln.cli import feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
 from graphkiln.reports import timing
 
-_HEADER = ("kernel", "calls", "ms", "share", "GFLOP/s", "GB/s", "of peak")
+_FIGURES = ("ms", "share", "GFLOP/s", "GB/s", "of peak")
+_TOP = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     feeds.add_arguments(parser)
     count: dict[str, Any] = {"type": loading.positive, "metavar": "N"}
     parser.add_argument("--runs", default=10, help="runs to time (default: 10)", **count)
-    parser.add_argument("--top", help="list only the slowest nodes", **count)
+    listed = parser.add_mutually_exclusive_group()
+    listed.add_argument("--top", help=f"how many of the costliest nodes (default: {_TOP})", **count)
+    listed.add_argument("--all", action="store_true", help="list every node, in running order")
     parser.add_argument(
         "--trace",
         type=Path,
@@ -31,32 +34,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the profile as JSON")
 
 
-def _cells(row: Mapping[str, Any]) -> list[object]:
+def _figures(row: Mapping[str, Any]) -> list[str]:
     rates = (f"{row[rate]:.1f}" if row[rate] else "" for rate in ("gflops", "gbytes"))
-    time = f"{1000 * row['seconds']:.3f}", f"{row['share']:.1%}"
-    return [row["kernel"], row["calls"], *time, *rates, f"{row['of_peak']:.0%}"]
+    of_peak = "in cache" if row["of_peak"] is None else f"{row['of_peak']:.0%}"
+    return [f"{1000 * row['seconds']:.3f}", f"{row['share']:.1%}", *rates, of_peak]
+
+
+def _print_totals(report: Mapping[str, Any]) -> None:
+    seconds, threads, peak = report["seconds"], report["threads"], report["peak"]
+    steps = sum(row["calls"] for row in report["kernels"])
+    print(f"{1000 * seconds:.3f} ms in {steps:,} steps, on {threads} thread{'s' * (threads > 1)}")
+    for amount, unit, rate, rate_unit, whose in (
+        (report["flops"], "MFLOP", peak["gflops"], "GFLOP/s", "the"),
+        (report["bytes"], "MB", peak["gbytes"], "GB/s", "main memory's"),
+    ):
+        if amount and seconds > 0:
+            reached = f"{amount / seconds / 1e9:.1f} {rate_unit}"
+            print(f"{amount / 1e6:,.1f} {unit} at {reached}; {whose} peak is {rate:.1f}")
+
+
+def _print(report: Mapping[str, Any], nodes: list[dict[str, Any]]) -> None:
+    _print_totals(report)
+    print()
+    rows = ([row["node"], row["computes"], row["kernel"], *_figures(row)] for row in nodes)
+    print_table(("node", "computes", "kernel", *_FIGURES), rows, left=3)
+    if left := len(report["nodes"]) - len(nodes):
+        share = max(1 - sum(row["share"] for row in nodes), 0)
+        print(f"The other {left:,} take {share:.0%}; --top N or --all lists them.")
+    print()
+    rows = ([row["kernel"], row["calls"], *_figures(row)] for row in report["kernels"])
+    print_table(("kernel", "steps", *_FIGURES), rows)
 
 
 def main(arguments: argparse.Namespace) -> int:
     model = loading.load_model(arguments)
-    inputs = feeds.gather(model.inputs, arguments)
+    inputs = feeds.gather(model, arguments)
     with progress("Profiling", animate=False):
         report, steps = timing.profile(model, inputs, arguments.runs)
     if arguments.trace:
         with replacing(arguments.trace) as file:
             file.write(json.dumps(timing.trace(steps)).encode())
         note(f"Saved {arguments.trace}")
-    if arguments.top:
-        report["nodes"] = sorted(report["nodes"], key=lambda row: -row["seconds"])[: arguments.top]
+    nodes = report["nodes"]
+    if arguments.top or not (arguments.all or arguments.json):
+        nodes = sorted(nodes, key=lambda row: -row["seconds"])[: arguments.top or _TOP]
     if arguments.json:
-        print_json(report)
-        return 0
-    print_table(("node", *_HEADER), ([row["node"], *_cells(row)] for row in report["nodes"]), 2)
-    print()
-    print_table(_HEADER, map(_cells, report["kernels"]))
-    peak = report["peak"]
-    print(
-        f"\n{1000 * report['seconds']:.3f} ms in all. The peak with threads={report['threads']} is "
-        f"{peak['gflops']:.0f} GFLOP/s and {peak['gbytes']:.1f} GB/s."
-    )
+        print_json(report | {"nodes": nodes})
+    else:
+        _print(report, nodes)
     return 0

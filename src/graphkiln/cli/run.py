@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln._base.names import check_known
 from graphkiln.cli import arrays, feeds, loading
 from graphkiln.cli.terminal import note, print_json, print_table, progress
+from graphkiln.reports.folding import folded
 
 _FIRST_VALUES = 4
 
@@ -42,6 +44,16 @@ def _summarize(name: str, array: arrays.Array) -> dict[str, Any]:
     return summary | {"min": low, "mean": mean, "max": high, "first": first}
 
 
+def _merged(name: str, family: list[dict[str, Any]]) -> dict[str, Any]:
+    """One summary for outputs of one type and shape."""
+    summary = family[0] | {"name": name}
+    if len(family) > 1 and summary["mean"] is not None:
+        with np.errstate(all="ignore"):
+            for figure in ("min", "mean", "max"):
+                summary[figure] = getattr(np, figure)([each[figure] for each in family]).item()
+    return summary
+
+
 def _cell(value: object) -> str:
     if isinstance(value, list):
         return " ".join(map(_cell, value))
@@ -50,9 +62,13 @@ def _cell(value: object) -> str:
 
 def _run_alone(arguments: argparse.Namespace) -> dict[str, Any]:
     model = loading.load_model(arguments)
-    inputs = feeds.gather(model.inputs, arguments)
-    with progress("Running"):
-        return model.run(inputs, outputs=arguments.select)
+    check_known("output", arguments.select or (), model.outputs)
+
+    def run(inputs: feeds.Feeds) -> dict[str, Any]:
+        with progress("Running"):
+            return model.run(inputs, outputs=arguments.select)
+
+    return feeds.gather_and_run(model.inputs, arguments, run)[1]
 
 
 def _run_in_job(arguments: argparse.Namespace) -> dict[str, Any] | None:
@@ -62,7 +78,8 @@ def _run_in_job(arguments: argparse.Namespace) -> dict[str, Any] | None:
     model = distributed.load(arguments.model, arguments.parallel, **loading.options(arguments))
     job = distributed.job.joined()
     with job.together("reading the inputs"):
-        inputs = feeds.gather(model.inputs, arguments) if model.rank == 0 else None
+        # One rank cannot try sizes alone, so the first guesses stand.
+        inputs = feeds.gather_and_run(model.inputs, arguments, len)[0] if model.rank == 0 else None
     results = model.run(job.objects.bcast(inputs), outputs=arguments.select)
     return results if model.rank == 0 else None
 
@@ -80,5 +97,8 @@ def main(arguments: argparse.Namespace) -> int:
         print_json({"outputs": summaries})
     else:
         header = ("output", "type", "shape", "min", "mean", "max", "first values")
+        if not arguments.select:
+            families = folded(summaries, lambda s: s["name"], lambda s: (s["dtype"], s["shape"]))
+            summaries = [_merged(*family) for family in families]
         print_table(header, ([*map(_cell, summary.values())] for summary in summaries), left=3)
     return 0

@@ -43,10 +43,15 @@ def print_json(report: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(text: str, animate: bool = True) -> Iterator[Callable[[str], None]]:
-    """Shows `text` while the block runs, on a terminal only, and yields a way to change it."""
+def progress(
+    text: str, animate: bool = True, logged: bool = False
+) -> Iterator[Callable[[str], None]]:
+    """Shows `text` on a terminal while the block runs, and yields a way to change it.
+
+    If `logged`, a pipe or file gets each change as a line.
+    """
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield note if logged else lambda _: None
         return
     from rich.console import Console
     from rich.live import Live

@@ -13,7 +13,8 @@ from graphkiln.cli import feeds, loading, narrowing
 from graphkiln.cli.terminal import print_json, print_table, progress
 from graphkiln.errors import UnsupportedError
 from graphkiln.loading import opened_source
-from graphkiln.reports import differences
+from graphkiln.reports import differences, references
+from graphkiln.reports.folding import folded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,29 +30,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
+def _explanation(report: Mapping[str, Any]) -> Iterator[str]:
+    cause, first = report["cause"], report["first"]
+    if first:
+        yield (
+            f"The first node at fault is {first['node']}: on the same operands, its result is off "
+            f"by {first['error']:.1e}."
+        )
+    elif report["checked"]:
+        yield (
+            "No node is at fault: given the same operands, each is within the tolerance or within "
+            f"rounding ({report['checked']:,} could be compared)."
+        )
+    if cause == "random":
+        yield "The model draws random numbers, so its outputs cannot be compared."
+    elif cause == "rounding":
+        yield (
+            "The model amplifies rounding: nudging the last digits of its inputs and constants "
+            f"moves the unoptimized outputs by {report['noise']:.1e}."
+        )
+    elif cause == "rule":
+        yield f"The rule responsible is {report['rule']}; --disable leaves it out."
+    else:
+        yield "No rule is responsible, so the cause is a kernel, a stored plan or the reference."
+
+
 def _conclusions(report: Mapping[str, Any]) -> Iterator[str]:
     if report["checksums"] is not None:
         yield f"All {report['checksums']} weights match their checksums."
-    verdict = "agree with" if report["agrees"] else "DIFFER from"
-    yield f"The results {verdict} {report['against']}, at a tolerance of {report['tolerance']:g}."
+    against, tolerance = report["against"], f"{report['tolerance']:g}"
+    if report["agrees"]:
+        yield f"The results agree with {against}, at a tolerance of {tolerance}."
+    elif report["passes"]:
+        yield f"The results differ from {against} by over {tolerance}, but through no fault."
+    else:
+        yield f"The results DIFFER from {against}, at a tolerance of {tolerance}."
     if report["agrees"]:
         return
-    if report["against"] == "float32":
+    if against == "float32":
         yield "`graphkiln compile --max-error` keeps just enough layers wider."
-        return
-    if first := report["first"]:
-        yield f"The first node to differ is {first['node']}, by {first['error']:.1e}."
-    if report["rule"]:
-        yield f"The rule responsible is {report['rule']}; --disable leaves it out."
     else:
-        yield "They differ with every rule off, so the cause is a kernel or the reference."
+        yield from _explanation(report)
 
 
 def _against_float32(
     model: Model, arguments: argparse.Namespace, tolerance: float
 ) -> dict[str, Any]:
-    samples = feeds.samples(model.inputs, arguments)
-    with progress("Comparing with float32", animate=False) as show:
+    samples = feeds.samples(model, arguments)
+    with progress("Comparing with float32", animate=False, logged=True) as show:
         report = precision.measure(model, samples, show)
     verdict = {"agrees": report.error <= tolerance, "tolerance": tolerance, "against": "float32"}
     return verdict | narrowing.as_json(model, report)
@@ -60,19 +86,22 @@ def _against_float32(
 def _against_reference(
     model: Model, path: Path, arguments: argparse.Namespace, tolerance: float
 ) -> dict[str, Any]:
-    inputs, against = feeds.gather(model.inputs, arguments), arguments.against or "unoptimized"
-    with progress(f"Comparing with {against}"):
-        if against == "onnxruntime":
-            reference = differences.onnxruntime_reference(path)
-        else:
-            optimize = against != "unoptimized"
-            device = against if optimize else "cpu"
-            reference = differences.graphkiln_reference(model, device, optimize)
-        return differences.compare(model, reference, inputs, tolerance) | {"against": against}
+    inputs, against = feeds.gather(model, arguments), arguments.against or "unoptimized"
+    reference: references.Reference
+    if against == "onnxruntime":
+        reference = references.OnnxRuntime(path)
+    else:
+        optimize = against != "unoptimized"
+        reference = references.Graphkiln(model, against if optimize else "cpu", optimize)
+    with progress(f"Comparing with {against}", logged=True) as show:
+        return differences.compare(model, reference, inputs, tolerance, show) | {"against": against}
 
 
 def _print_errors(report: Mapping[str, Any]) -> None:
-    print_table(("output", "error"), ((n, f"{e:.1e}") for n, e in report["errors"].items()))
+    errors = report["errors"]
+    families = folded(errors, str, lambda name: errors[name] <= report["tolerance"])
+    rows = ((name, f"{max(errors[each] for each in names):.1e}") for name, names in families)
+    print_table(("output", "error"), rows)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -89,9 +118,12 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         report = _against_reference(model, path, arguments, tolerance)
     report["checksums"] = checksums
+    # A tolerance that was asked for binds, whatever the cause.
+    is_excused = report.get("cause") in ("rounding", "random") and arguments.tolerance is None
+    report["passes"] = report["agrees"] or is_excused
     if arguments.json:
         print_json(report)
     else:
         (narrowing.print_report if is_narrow else _print_errors)(report)
         print("", *map(printable, _conclusions(report)), sep="\n")
-    return 0 if report["agrees"] else 1
+    return 0 if report["passes"] else 1

@@ -14,6 +14,8 @@ from graphkiln._engine import kiln
 from graphkiln.errors import UnsupportedError
 from graphkiln.export.writer import weights
 from graphkiln.memory import MemoryPlan
+from graphkiln.reports import labels
+from graphkiln.reports.folding import folded
 
 _LONGEST_ATTRIBUTE = 120
 
@@ -90,7 +92,32 @@ def declared(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
 
 
 def value_table(rows: Iterable[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
-    return [(row["name"], row["type"], _shape_text(row["shape"])) for row in rows]
+    """Name, type and shape, with one row for the tensors of a cache."""
+
+    def kind(row: Mapping[str, Any]) -> tuple[str, str]:
+        # An exporter may name a dimension after its tensor, which tells nothing.
+        shape = row["shape"] and [
+            None if isinstance(size, str) and f"{row['name']}_dim_" in size else size
+            for size in row["shape"]
+        ]
+        return row["type"], _shape_text(shape)
+
+    return [(name, *kind(family[0])) for name, family in folded(rows, lambda r: r["name"], kind)]
+
+
+def free_shapes(values: Mapping[str, ValueSpec], feeds: Mapping[str, Any]) -> str:
+    """The sizes that `feeds` give to free dimensions, as in "batch=1, x=[1, 512]"."""
+    sizes: dict[str, object] = {}
+    for name, spec in values.items():
+        if (shape := getattr(feeds.get(name), "shape", None)) is None:
+            continue
+        if spec.shape is None or None in spec.shape:
+            sizes[name] = _shape_text(shape)
+        else:
+            pairs = zip(spec.shape, shape, strict=False)
+            sizes.update((label, size) for label, size in pairs if isinstance(label, str))
+    families = folded(sizes, str, sizes.get)
+    return ", ".join(f"{pattern}={sizes[names[0]]}" for pattern, names in families)
 
 
 def memory(plan: MemoryPlan) -> dict[str, Any]:
@@ -101,11 +128,6 @@ def memory(plan: MemoryPlan) -> dict[str, Any]:
     return totals | {"stages": stages}
 
 
-def _value_text(value: Value) -> str:
-    kind = "" if value.dtype is None else value.dtype
-    return f"{value.name} {kind}{_shape_text(value.shape)}".strip()
-
-
 def _attribute_text(value: object) -> str:
     if isinstance(value, Graph):
         return f"a graph of {sum(1 for _ in all_nodes(value))} nodes"
@@ -114,8 +136,16 @@ def _attribute_text(value: object) -> str:
 
 def drawing(graph: Graph) -> list[dict[str, Any]]:
     """The main graph's inputs, nodes and outputs in running order, with whom each reads `from`."""
+    graph = graph.copy()  # Its own copies then have just its nodes.
     boxes: list[dict[str, Any]] = []
     makers: dict[Value, int] = {}
+    shapes = labels.named_shapes(graph)
+
+    def shape_of(value: Value) -> str:
+        return _shape_text(shapes.get(value, value.shape))
+
+    def text_of(value: Value) -> str:
+        return f"{value.name} {'' if value.dtype is None else value.dtype}{shape_of(value)}".strip()
 
     def add(kind: str, name: str, reads: list[Value], makes: list[Value], **more: object) -> None:
         makers.update(dict.fromkeys(makes, len(boxes)))
@@ -123,18 +153,23 @@ def drawing(graph: Graph) -> list[dict[str, Any]]:
             "type": kind,
             "name": name,
             "from": sorted({makers[value] for value in reads if value in makers}),
-            "inputs": [_value_text(value) for value in reads],
-            "outputs": [_value_text(value) for value in makes],
-            "shape": _shape_text((makes or reads)[0].shape) if makes or reads else "",
+            "inputs": list(map(text_of, reads)),
+            "outputs": list(map(text_of, makes)),
+            "shape": shape_of((makes or reads)[0]) if makes or reads else "",
         }
         boxes.append(box | more)
 
     for value in graph.inputs:
         add("input", value.name, [], [value])
     for node in graph.nodes:
-        attributes = {name: _attribute_text(value) for name, value in node.attributes.items()}
+        attributes = {
+            name: _attribute_text(value)
+            for name, value in node.attributes.items()
+            if name not in ("program", "anchor_inputs")  # `computes` spells these out.
+        }
         reads = [value for value in node.inputs if value]
-        add(node.type, node.origin, reads, node.outputs, rule=node.rule, attributes=attributes)
+        more = {"computes": labels.computes(node), "rule": node.rule, "attributes": attributes}
+        add(node.type, node.origin, reads, node.outputs, **more)
     for value, (name, *_) in zip(graph.outputs, graph.signature()[1], strict=True):
         add("output", name, [value], [])
     return boxes

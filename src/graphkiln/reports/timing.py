@@ -9,12 +9,15 @@ import numpy as np
 
 from graphkiln import Model, _core
 from graphkiln.loading import from_graph
+from graphkiln.reports import labels
 
 # Rows, depth and columns of the products that measure the peak. The last one's weights are 256 MiB,
-# so that they come from memory.
-_CACHED_PRODUCTS = ((768, 512, 768), (1536, 768, 1536))
+# so that they come from memory. The first is short enough to run undisturbed on a busy machine.
+_CACHED_PRODUCTS = ((192, 512, 768), (768, 512, 768), (1536, 768, 1536))
 _STREAMED_PRODUCT = (1, 4096, 16384)
 _PEAK_RUNS = 12
+# A step that passes the memory's rate by more than noise finds its operands in a cache.
+_CACHED_RATE = 1.2
 
 
 class Step(NamedTuple):
@@ -76,11 +79,13 @@ def measure_peak(device: str, threads: int, precision: str | None = None) -> Pea
 
 def _row(step: Step, total: float, peak: Peak) -> dict[str, Any]:
     gflops, gbytes = (n / step.seconds / 1e9 if step.seconds > 0 else 0 for n in step[3:5])
+    compute, memory = gflops / peak.gflops, gbytes / peak.gbytes
+    in_cache = memory > max(_CACHED_RATE, compute)
     return step._asdict() | {
         "share": step.seconds / total if total else 0,
         "gflops": gflops,
         "gbytes": gbytes,
-        "of_peak": max(gflops / peak.gflops, gbytes / peak.gbytes),
+        "of_peak": None if in_cache else max(compute, memory),
     }
 
 
@@ -97,17 +102,26 @@ def profile(model: Model, feeds: Mapping[str, Any], runs: int) -> tuple[dict[str
         step._replace(seconds=statistics.median(times[step[:2]]))
         for step in grouped(typical, lambda step: step[:2])
     ]
-    kernels = sorted(grouped(nodes, lambda step: ("", step.kernel)), key=lambda s: -s.seconds)
+    computed = labels.by_origin(model._core.graph())
+
+    def kernel_of(step: Step) -> tuple[str, str]:
+        # Every operator has a portable kernel of its own.
+        detail = computed.get(step.node, "") if step.kernel == "portable" else ""
+        return "", f"{step.kernel} {detail}".strip()
+
+    kernels = sorted(grouped(nodes, kernel_of), key=lambda step: -step.seconds)
     total, threads = sum(step.seconds for step in nodes), model._core.threads()
     # A device may have no float32 product but the one in TF32.
     precision = model._compiler.options.precision if model._opened else None
     peak = measure_peak(model._device, threads, precision)
     report = {
         "seconds": total,
+        "flops": sum(step.flops for step in nodes),
+        "bytes": sum(step.bytes for step in nodes),
         "threads": threads,
         "peak": peak._asdict(),
         "kernels": [_row(step, total, peak) for step in kernels],
-        "nodes": [_row(step, total, peak) for step in nodes],
+        "nodes": [_row(s, total, peak) | {"computes": computed.get(s.node, "")} for s in nodes],
     }
     return report, typical
 

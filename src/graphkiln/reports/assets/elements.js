@@ -8,6 +8,7 @@ function element(tag, properties, ...children) {
 
 const heading = (text) => element("h2", {}, text);
 const hint = (text) => element("p", { className: "hint" }, text);
+const measuredAt = (report) => (report.measured_at ? [hint(`At ${report.measured_at}`)] : []);
 const whole = (n) => n.toLocaleString("en");
 const fixed = (digits) => (n) => (n ? n.toFixed(digits) : "");
 const percent = (n) => `${(100 * n).toFixed(1)}%`;
@@ -32,9 +33,8 @@ function figures(entries) {
 }
 
 // A column is a title, a key and, for numbers, a format. Long tables get a filter and grow on demand.
-function table(rows, columns) {
-  const page = 200;
-  let limit = page, sortedBy = null;
+function table(rows, columns, limit = 200) {
+  let sortedBy = null;
   const body = element("tbody");
   const filter = element("input", { type: "search", placeholder: "Filter", hidden: rows.length < 30 });
   const more = element("button", { className: "more" });
@@ -59,7 +59,7 @@ function table(rows, columns) {
     return Object.assign(cell("th", title, format), { onclick: sort, title: "Sort" });
   });
   filter.oninput = fill;
-  more.onclick = () => { limit += 4 * page; fill(); };
+  more.onclick = () => { limit *= 5; fill(); };
   fill();
   const head = element("thead", {}, element("tr", {}, ...titles));
   return element("div", {}, filter, element("table", {}, head, body), more);

@@ -1,6 +1,6 @@
 // A graph in layers, on a canvas that draws only what is in view.
 
-const BOX = { width: 132, height: 36, across: 148, down: 60 };
+const BOX = { width: 236, height: 36, across: 252, down: 60 };
 
 // Nodes come in running order. Each sits just above its first reader, and near what it feeds.
 function layOut(nodes) {
@@ -37,7 +37,7 @@ function traceEdge(context, source, reader) {
   const top = source.y + BOX.height / 2, bottom = reader.y - BOX.height / 2;
   const span = reader.layer - source.layer;
   // An edge that skips layers bows out, to pass beside the nodes between.
-  const bow = span > 1 && Math.abs(source.x - reader.x) < BOX.width ? -Math.min(90 + 8 * span, 260) : 0;
+  const bow = span > 1 && Math.abs(source.x - reader.x) < BOX.width ? -Math.min(200 + 8 * span, 340) : 0;
   const bend = Math.min((bottom - top) / 2, BOX.down);
   context.moveTo(source.x, top);
   context.bezierCurveTo(source.x + bow, top + bend, reader.x + bow, bottom - bend, reader.x, bottom);
@@ -55,8 +55,9 @@ function drawNode(context, node, isSelected, withText) {
   context.stroke();
   context.fillStyle = "#24211d";
   context.font = "600 12px system-ui";
-  const title = isEnd ? node.name : node.type.split(".").pop();
-  context.fillText(title.slice(0, 26), node.x, node.y - 3, BOX.width - 12);
+  const title = node.computes ?? node.name;
+  const short = title.length > 42 ? `${title.slice(0, 41)}…` : title;
+  context.fillText(short, node.x, node.y - 3, BOX.width - 12);
   context.font = "10px system-ui";
   context.fillText(node.shape, node.x, node.y + 11, BOX.width - 12);
 }
@@ -125,7 +126,8 @@ function graphPane(title, nodes, onSelect) {
   search.onkeydown = (event) => {
     if (event.key !== "Enter") return;
     const wanted = search.value.toLowerCase();
-    const found = nodes.filter((n) => `${n.type} ${n.name} ${n.outputs}`.toLowerCase().includes(wanted));
+    const found = nodes.filter((n) =>
+      `${n.computes ?? n.type} ${n.name} ${n.outputs}`.toLowerCase().includes(wanted));
     const index = (found.indexOf(selected) + 1) % found.length;
     tally.textContent = found.length ? `${index + 1} of ${found.length}` : "none";
     if (found.length) { show(found[index]); onSelect(found[index]); }
@@ -152,7 +154,7 @@ function graphView(report) {
       other.show(counterpart(node, other.nodes));
       const steps = (report.profile?.nodes ?? []).filter((step) => step.node === node.name);
       details.replaceChildren(
-        ...part(node.type, [node.name]),
+        ...part(node.computes ?? node.type, [node.name]),
         ...part("Made by the rule", node.rule ? [node.rule] : []),
         ...part("Time", steps.map((step) => `${step.kernel}: ${milliseconds(step.seconds)} ms`)),
         ...part("Inputs", node.inputs),

@@ -1,9 +1,7 @@
 // The overview, the profile, and the tabs. A tab is built when it is first opened.
 
 function overview(report) {
-  const shapeText = (shape) => (shape ? `[${shape.map((size) => size ?? "?").join(", ")}]` : "");
-  const values = (rows) => table(rows.map((row) => ({ ...row, shape: shapeText(row.shape) })),
-    [["Name", "name"], ["Type", "type"], ["Shape", "shape"]]);
+  const values = (rows) => table(rows, [["Name", 0], ["Type", 1], ["Shape", 2]]);
   const before = new Map(Object.entries(report.before.operators));
   const after = new Map(Object.entries(report.after?.operators ?? {}));
   const operators = [...new Set([...before.keys(), ...after.keys()])].sort()
@@ -16,23 +14,29 @@ function overview(report) {
       table(report.unsupported, [["Node", "node"], ["Reason", "reason"]])]
     : [];
   return element("section", { className: "text" },
-    figures(totals), ...report.notes.map(hint), ...unsupported,
+    figures(totals), ...measuredAt(report), ...report.notes.map(hint), ...unsupported,
     heading("Inputs"), values(report.inputs), heading("Outputs"), values(report.outputs),
     heading("Operators"),
     table(operators, [["Operator", "type"], ["In the file", "before", whole],
       ...(report.after ? [["Optimized", "after", whole]] : [])]));
 }
 
-function profileView({ profile }) {
-  const rates = [["Kernel", "kernel"], ["Calls", "calls", whole], ["ms", "seconds", milliseconds],
+function profileView(report) {
+  const { profile } = report;
+  const ofPeak = (share) => (share === null ? "in cache" : `${(100 * share).toFixed(0)}%`);
+  const rates = [["Kernel", "kernel"], ["Steps", "calls", whole], ["ms", "seconds", milliseconds],
     ["Share", "share", percent], ["GFLOP/s", "gflops", fixed(1)], ["GB/s", "gbytes", fixed(1)],
-    ["Of peak", "of_peak", percent]];
+    ["Of peak", "of_peak", ofPeak]];
+  const rate = (amount) => (amount / (profile.seconds || Infinity) / 1e9).toFixed(1);
   return element("section", { className: "text" },
     figures([["ms in steps", milliseconds(profile.seconds)], ["threads", whole(profile.threads)],
-      ["peak GFLOP/s", fixed(0)(profile.peak.gflops)], ["peak GB/s", fixed(1)(profile.peak.gbytes)]]),
-    heading("Kernels"), table(profile.kernels, rates),
-    heading("Nodes"),
-    table(profile.nodes.toSorted((a, b) => b.seconds - a.seconds), [["Node", "node"], ...rates]));
+      [`GFLOP/s; the peak is ${profile.peak.gflops.toFixed(1)}`, rate(profile.flops)],
+      [`GB/s; main memory's peak is ${profile.peak.gbytes.toFixed(1)}`, rate(profile.bytes)]]),
+    ...measuredAt(report),
+    heading("The costliest nodes"),
+    table(profile.nodes.toSorted((a, b) => b.seconds - a.seconds),
+      [["Node", "node"], ["Computes", "computes"], ...rates], 10),
+    heading("Kernels"), table(profile.kernels, rates));
 }
 
 const report = JSON.parse(document.getElementById("report").textContent);
