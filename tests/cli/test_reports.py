@@ -174,6 +174,15 @@ def test_a_folded_name_stands_for_exactly_its_values(names, expected):
     assert [name for name, _ in folded(names.split(), str, type)] == expected.split()
 
 
+def test_a_cache_folds_though_its_dimensions_are_named_apart():
+    rows = [{"name": f"p{i}", "type": "float32", "shape": ("b", f"s{i}", 8)} for i in range(4)]
+    rows.append({"name": "p4", "type": "float32", "shape": ("b", "s4", 9)})
+    assert [(name, shape) for name, _, shape in contents.value_table(rows)] == [
+        ("p{0..3}", "[b, s0 etc., 8]"),
+        ("p4", "[b, s4, 9]"),
+    ]
+
+
 def test_the_drawing_names_fusions_and_dimensions():
     model = parse(
         """g (float[b, n, 16] x, float[b, n, 32] other, float[b, past, 32] cache) => (y, z) {

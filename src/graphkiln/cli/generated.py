@@ -165,6 +165,11 @@ class Generator:
         }
         if self._caches and self._mask_follows():
             guessed["attention_mask"].pop(1, None)
+        if not self._settled.keys().isdisjoint(self._caches):
+            guessed = {
+                name: {i: axis for i, axis in axes.items() if axis not in self._caches}
+                for name, axes in guessed.items()
+            }
         return {name: axes for name, axes in guessed.items() if axes}
 
     @property
@@ -205,6 +210,8 @@ class Generator:
         """The arguments that would settle the guesses."""
         words: dict[str, None] = {}
         for name, axes in self._guessed().items():
+            if not set(self._caches[1:]).isdisjoint(axes.values()):
+                continue  # The first length that is given serves the whole cache.
             if all(isinstance(axis, str) for axis in axes.values()):
                 words |= {f"--dim {shlex.quote(f'{axis}=N')}": None for axis in axes.values()}
             else:

@@ -91,33 +91,36 @@ def declared(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
     return [row(value) for value in values]
 
 
+def _fixed_sizes(shape: Iterable[object] | None) -> str:
+    return _shape_text(shape and [size if isinstance(size, int) else None for size in shape])
+
+
 def value_table(rows: Iterable[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
     """Name, type and shape, with one row for the tensors of a cache."""
 
-    def kind(row: Mapping[str, Any]) -> tuple[str, str]:
-        # An exporter may name a dimension after its tensor, which tells nothing.
-        shape = row["shape"] and [
-            None if isinstance(size, str) and f"{row['name']}_dim_" in size else size
-            for size in row["shape"]
-        ]
-        return row["type"], _shape_text(shape)
+    def shape_text(family: list[Mapping[str, Any]]) -> str:
+        if family[0]["shape"] is None:
+            return ""
+        # An exporter may name each tensor's dimension anew.
+        axes = zip(*(row["shape"] for row in family), strict=True)
+        return _shape_text(a[0] if len(set(a)) == 1 else f"{a[0] or '?'} etc." for a in axes)
 
-    return [(name, *kind(family[0])) for name, family in folded(rows, lambda r: r["name"], kind)]
+    families = folded(rows, lambda r: r["name"], lambda r: (r["type"], _fixed_sizes(r["shape"])))
+    return [(name, family[0]["type"], shape_text(family)) for name, family in families]
 
 
 def free_shapes(values: Mapping[str, ValueSpec], feeds: Mapping[str, Any]) -> str:
     """The sizes that `feeds` give to free dimensions, as in "batch=1, x=[1, 512]"."""
     sizes: dict[str, object] = {}
-    for name, spec in values.items():
-        if (shape := getattr(feeds.get(name), "shape", None)) is None:
-            continue
-        if spec.shape is None or None in spec.shape:
-            sizes[name] = _shape_text(shape)
+    shapes = {name: feed.shape for name, feed in feeds.items() if hasattr(feed, "shape")}
+    for pattern, (name, *_) in folded(shapes, str, shapes.get):
+        declared = values[name].shape
+        if declared is None or None in declared:
+            sizes[pattern] = _shape_text(shapes[name])
         else:
-            pairs = zip(spec.shape, shape, strict=False)
+            pairs = zip(declared, shapes[name], strict=False)
             sizes.update((label, size) for label, size in pairs if isinstance(label, str))
-    families = folded(sizes, str, sizes.get)
-    return ", ".join(f"{pattern}={sizes[names[0]]}" for pattern, names in families)
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def memory(plan: MemoryPlan) -> dict[str, Any]:

@@ -56,8 +56,12 @@ def _shapes_at(graph: Graph, sizes: Mapping[str, int]) -> list[Any]:
     return [value.shape for value in results]
 
 
-def _formula(names: Sequence[str], points: Sequence[Sequence[int]], sizes: list[Any]) -> str | None:
+def _formula(
+    names: Sequence[str], points: Sequence[Sequence[int]], sizes: list[Any]
+) -> int | str | None:
     """Fits a·t + b to the sizes, where t is the one name, or the sum or product of two."""
+    if len(set(sizes)) == 1:  # As for a Reshape's -1, which is unsettled only at a size of 0.
+        return int(sizes[0])
     terms = {names[0]: [point[0] for point in points]}
     if len(names) == 2:
         terms = {" + ".join(names): [x + y for x, y in points]}
