@@ -306,3 +306,31 @@ def test_casts_by_every_route(source, to, every_route):
         x = x.astype(source) if source != "int64" else np.int64([300, -300, 2**40 + 1, -1])
     if source != to:
         every_route(*single("Cast", x, to=survey.ONNX_TYPES[to]), tolerance=0)
+
+
+@pytest.mark.parametrize("square", ["Pow(x, two)", "Mul(x, x)"])
+@pytest.mark.parametrize(
+    ("rest", "fuses"),
+    [
+        ("m = ReduceMean(s, last)  v = Add(m, eps)  r = Sqrt(v)  y = Div(x, r)", True),
+        (
+            "m = ReduceMean(s, last) v = Add(m, eps) r = Sqrt(v) i = Div(one, r) y = Mul(x, i)",
+            True,
+        ),
+        ("m = ReduceMean(s, first)  v = Add(m, eps)  r = Sqrt(v)  y = Div(x, r)", False),
+        ("m = ReduceMean(s, last)  v = Add(eps, m)  i = Pow(v, power)  y = Mul(x, i)", False),
+        ("m = ReduceSum(s)  r = Sqrt(m)  y = Div(x, r)", False),
+    ],
+)
+def test_a_spelt_out_float16_norm_does_not_overflow(square, rest, fuses, device):
+    def norm(name, dtype):
+        numbers = {"one": 1, "two": 2, "eps": 1e-5, "power": -0.5}
+        constants = {key: dtype(number) for key, number in numbers.items()}
+        text = f"g ({name}[n, 24] x) => (y) {{ s = {square}  {rest} }}"
+        return parse(text, first=np.int64([0]), last=np.int64([-1]), **constants)
+
+    x = (normal(3, 24) * 900).astype(np.float16)
+    expected = graphkiln.load(norm("float", np.float32)).run({"x": x.astype(np.float32)})["y"]
+    model = load(norm("float16", np.float16), device)
+    assert_close(model.run({"x": x})["y"].astype(np.float32), expected, 2e-3)
+    assert device != "hidden" or (calls(model, {"x": x}) == ["RmsNorm"]) == fuses

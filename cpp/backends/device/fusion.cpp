@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/device/squares.h"
 #include "backends/device/weights.h"
 #include "base/tensor/convert.h"
 #include "ops/attention/dot_product.h"
@@ -137,7 +138,8 @@ Value* narrowed(Builder& b, Value* x, DType dtype) {
   return widens ? cast->inputs[0] : nullptr;
 }
 
-// A device keeps the scores in float32 by itself, so a 16-bit model needs no casts around them.
+// A device keeps the scores in float32 by itself, so a 16-bit model needs no casts around them. If
+// its operator lost precision in the trials, the lowering widens the operands again.
 Value* narrow_attention(Builder& b, const Match& m) {
   const DType dtype = b.node.output()->fact.dtype;
   if (!m.is_closed() || m["k"]->fact.dtype != dtype || m["v"]->fact.dtype != dtype) return nullptr;
@@ -166,6 +168,8 @@ struct Fusion {
 // loading at exit.
 const auto& kFusions = *new std::vector<Fusion>{
     {{"Gemm", "Matmul"}, weight_rules()},
+    {{"Mul"}, rms_norm_rules()},
+    {{"Mul"}, wide_square_rules()},
     {{"Mul"}, {{"rotary", rotary_patterns(), fuse_rotary}}},
     {{"Silu", "SiluAndMul"},
      {{"silu", {"Mul(x, Sigmoid(x))", cat("Mul(", kSilu, "(x), up)")}, fuse_silu}}},
