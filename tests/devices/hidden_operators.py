@@ -62,7 +62,7 @@ def _array(dtype, shape, strides, address, room):
     return np.ndarray(shape, dtype, memory, strides=[s * dtype.itemsize for s in strides])
 
 
-def launch(handle, addresses):
+def launch(handle, addresses, compute=answers):
     name, slot, fault, arguments = prepared[handle]
     launched.append((name, slot))
     if fault == "abort":
@@ -79,7 +79,7 @@ def launch(handle, addresses):
     assert name not in DENSE or all(x.flags.c_contiguous for x in tensors)
     first_result = len(values) - RESULT_COUNTS.get(name, 1)
     try:
-        results = answers(name, values[:first_result])
+        results = compute(name, values[:first_result])
     except ValueError as error:
         return str(error)
     for target, result in zip(values[first_result:] or values[1:], results, strict=False):

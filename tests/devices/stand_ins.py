@@ -16,7 +16,7 @@ import numpy as np
 from hidden_operators import setting
 
 from graphkiln.devices import plugin
-from graphkiln.devices.meanings import MEANINGS
+from graphkiln.devices.meanings import MEANINGS, answers
 
 PREFIXES = [
     f"{vendor}{aten}" for vendor in ("nvidia", "ascend", "cambricon") for aten in ("", "+aten")
@@ -159,6 +159,21 @@ def _in_tf32(tensor, place):
     return rounded
 
 
+def _as_aten_does(name, arguments):
+    if name == "Hardswish":
+        (x,) = arguments
+        wide = x.astype(float if x.dtype == float else np.float32)
+        with np.errstate(all="ignore"):
+            return [wide * np.clip(wide + 3, 0, 6) / 6]
+    if name != "ScaledDotProductAttention" or arguments[0].itemsize > 2:
+        return answers(name, arguments)
+    q, k, v, *options = arguments
+    identity = np.broadcast_to(np.eye(v.shape[2]), (*v.shape[:3], v.shape[2]))
+    (weights,) = answers(name, [q, k, identity, *options])
+    values = np.repeat(v, q.shape[1] // v.shape[1], 1)
+    return answers("Matmul", [weights.astype(q.dtype), values])
+
+
 def launch(handle, addresses):
     name, slot, arguments = calls[handle]
     native = (_vendor(), name) if _is_native(name, slot) else None
@@ -175,4 +190,5 @@ def launch(handle, addresses):
         is_forbidden = name == "Gemm" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
         if dtype == np.float32 and depth >= TF32_FROM and not is_forbidden:
             copies += map(_in_tf32, tensors, (ctypes.c_size_t * 2 * 2).from_address(addresses))
-    return hidden_operators.launch(handle, addresses)
+    by_aten = _vendor() and not native
+    return hidden_operators.launch(handle, addresses, _as_aten_does if by_aten else answers)

@@ -25,9 +25,7 @@ def ints(*values):
 
 def test_each_node_case_is_right_or_refused_at_load(device, monkeypatch, capsys):
     def outcome(case, where):
-        # ATen rounds attention's weights to float16, which can put it two units in the last place
-        # from a case's answer. test_device_layers.py checks that route.
-        loader = functools.partial(graphkiln.load, device=where, disable=["narrow-attention"])
+        loader = functools.partial(graphkiln.load, device=where)
         monkeypatch.setattr(graphkiln.backend, "load", loader)
         try:
             conformance.run_case(case, optimize=True)
@@ -85,6 +83,7 @@ def test_integer_division_never_traps(op_type, device):
         ("PRelu", [np.float32([2, -2]), np.float32([np.inf])], [2, -np.inf]),
         ("ReduceL2", [np.float32([3 * 2.0**100, 4 * 2.0**100])], [5 * 2.0**100]),
         ("ReduceL2", [np.float32([3 * 2.0**-100, 4 * 2.0**-100])], [5 * 2.0**-100]),
+        ("HardSwish", [np.float32([2.0**127, 3])], [2.0**127, 3]),
         ("Pad", [np.complex64([1j]), ints(1, 1)], [0, 1j, 0]),
     ],
 )

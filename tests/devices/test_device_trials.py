@@ -7,6 +7,8 @@ from pathlib import Path
 
 import hidden
 import hidden_operators
+import ml_dtypes
+import numpy as np
 import pytest
 from harness import normal, single
 from on_device import agree
@@ -156,3 +158,21 @@ def test_the_plugin_and_the_trials_list_the_same_operators():
     cmake = (root / "cpp/backends/infini/CMakeLists.txt").read_text()
     built = set(re.search(r"set\(used_operators([^)]*)\)", cmake)[1].split())
     assert built == set(meanings.MEANINGS) == {trial.name for trial in trials.all_trials()}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_attention_rounds_its_weights_only_if_the_precision_allows(dtype, stand_in):
+    inputs = (normal(1, 2, 16, 8, seed=i).astype(dtype) for i in range(3))
+    model, feeds = single("Attention", *inputs, opset=23)
+    expected = graphkiln.load(model).run(feeds)["y0"]
+
+    def share_that_differs(**options):
+        loaded = graphkiln.load(model, device=stand_in("nvidia+aten"), **options)
+        return np.mean(loaded.run(feeds)["y0"] != expected)
+
+    assert share_that_differs() < 0.02
+    assert share_that_differs(precision="16-bit") > 0.1
+
+
+def test_an_operator_that_overflows_early_is_worked_around(stand_in):
+    agree(*single("HardSwish", np.float32([3e38, 1])), stand_in("nvidia+aten"))

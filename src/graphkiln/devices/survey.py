@@ -134,7 +134,7 @@ def ranked_slots(
 
     Slot 0 is InfiniOps' own kernel. That is the tuned one on an accelerator, but a plain loop on
     the CPU, where ATen's in the higher slots are far faster. With `narrow`, a slot may round the
-    factors of float32 products.
+    factors of float32 products, and the weights of 16-bit attention.
     """
     allowed = LOST_PRECISION if narrow else ""
     return [

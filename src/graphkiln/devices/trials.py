@@ -12,8 +12,9 @@ from graphkiln.devices.plugin import ONNX_TYPES, Queue
 
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12, "float16": 4e-3, "bfloat16": 3e-2}
 # A library may round the factors of float32 products to 16 bits or TF32, often only in large ones.
-_PRODUCTS = {"Addmm", "Gemm", "Linear", "Matmul", "ScaledDotProductAttention"}
-_PRODUCTS |= {"Convolution", "CudnnConvolution", "ThnnConv2d"}
+_PRODUCTS = {"Addmm", "Gemm", "Linear", "Matmul", "Convolution", "CudnnConvolution", "ThnnConv2d"}
+# In 16 bits it may also round its weights, between its two products.
+_ATTENTION = "ScaledDotProductAttention"
 LOST_PRECISION = "lost precision"
 FLOATS = list(TOLERANCES)
 NUMBERS = list(ONNX_TYPES)
@@ -22,6 +23,10 @@ INTEGERS = [name for name in NUMBERS if name not in FLOATS]
 
 def _dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def _limits(name: str) -> Any:
+    return ml_dtypes.finfo(_dtype(name))  # type: ignore[no-untyped-call]
 
 
 class Samples:
@@ -53,6 +58,11 @@ class Samples:
         if self.dtype in INTEGERS:
             values[0] = np.iinfo(self.dtype).max - abs(values[0])
         return values
+
+    def huge(self, *shape: int) -> Array:
+        """Floats of which no multiple or square fits their type."""
+        most = float(_limits(self.dtype).max)
+        return self.dense(*shape, low=0.6 * most, high=0.9 * most)
 
     def large(self, *shape: int) -> Array:
         """Large enough for tensor cores in float32. Other types need only be tried at all."""
@@ -112,6 +122,11 @@ def _attentions(s: Samples) -> list[list[Any]]:
     ]
 
 
+def _rows(s: Samples) -> list[Array]:
+    """To be normalized. The squares of the second overflow float16."""
+    return [s.dense(3, 10), s.dense(3, 10, low=-2000, high=2000)]
+
+
 def _rotations(s: Samples) -> list[list[Any]]:
     return [[np.arange(3), s.dense(3, 2, 8), None, s.dense(3, 8), 8, 1, 0, 0]]
 
@@ -144,7 +159,7 @@ _TABLE: list[tuple[str, list[str], Calls]] = [
     ("Acos Asin Atanh Tan", FLOATS, lambda s: [[s.permuted(-0.9, 0.9)]]),
     ("Acosh Log Log1p Reciprocal Rsqrt Sqrt", FLOATS, lambda s: [[s.permuted(1.1, 9)]]),
     ("Gelu", FLOATS, lambda s: [[s.permuted(), form] for form in ("none", "tanh")]),
-    ("Hardswish", FLOATS, lambda s: [[s.permuted(-4, 4)]]),
+    ("Hardswish", FLOATS, lambda s: [[s.permuted(-4, 4)], [s.huge(5)]]),
     ("LeakyRelu", FLOATS, lambda s: [[s.permuted(), 0.25]]),
     ("Clamp", FLOATS, lambda s: [[s.permuted(), low, 0.5] for low in (-1.0, -np.inf)]),
     ("SiluAndMul", FLOATS, lambda s: [[s.dense(3, 10)]]),
@@ -175,10 +190,14 @@ _TABLE: list[tuple[str, list[str], Calls]] = [
     ("Matmul", NUMBERS, _matmuls),
     ("Addmm", FLOATS, _addmms),
     ("Linear", FLOATS, _linears),
-    ("ScaledDotProductAttention", FLOATS, _attentions),
+    (_ATTENTION, FLOATS, _attentions),
     ("RotaryEmbedding", FLOATS, _rotations),
-    ("RmsNorm", FLOATS, lambda s: [[s.dense(3, 10), s.dense(10), 0.125]]),
-    ("NativeBatchNorm", FLOATS, lambda s: [[s.dense(1, 3, 10), *[None] * 4, 1, 0.0, 0.125]]),
+    ("RmsNorm", FLOATS, lambda s: [[x, s.dense(10), 0.125] for x in _rows(s)]),
+    (
+        "NativeBatchNorm",
+        FLOATS,
+        lambda s: [[x[None], *[None] * 4, 1, 0.0, 0.5] for x in _rows(s)],
+    ),
     ("Sort", NUMBERS, _sorts),
     ("CudnnConvolution", FLOATS, _cudnn_convolutions),
     (
@@ -192,7 +211,7 @@ _TABLE: list[tuple[str, list[str], Calls]] = [
 ]
 
 # The only ones that are given a result with strides.
-_STRIDED = ("Add", "Cast", "Copy", "ScaledDotProductAttention")
+_STRIDED = ("Add", "Cast", "Copy", _ATTENTION)
 _RESULT_TYPES = dict.fromkeys(("Eq", "Le", "Lt"), "uint8") | {"Argmax": "int64", "Argmin": "int64"}
 
 
@@ -208,26 +227,32 @@ class Trial:
 
     def passes(self, queue: Queue, slot: int) -> bool:
         """Whether every call is right, if perhaps imprecise. It may raise, or end the process."""
-        loosest = "bfloat16" if self._may_lose_precision else self.result
+        is_loose = self._may_lose_precision and self.result == "float32"
+        loosest = "bfloat16" if is_loose else self.result
         return self._is_within(0 if self.exact else TOLERANCES.get(loosest, 0), queue, slot)
 
     def shortfall(self, queue: Queue, slot: int) -> str:
-        """For one that passes: LOST_PRECISION, or nothing."""
-        loses = self._may_lose_precision and not self._is_within(TOLERANCES["float32"], queue, slot)
-        return LOST_PRECISION if loses else ""
+        """For one that passes: nothing if it is as good as float32 rounded once."""
+        if not self._may_lose_precision:
+            return ""
+        last_place = float(_limits(self.result).eps)
+        is_exact = self._is_within(TOLERANCES["float32"], queue, slot, last_place)
+        return "" if is_exact else LOST_PRECISION
 
     @property
     def _may_lose_precision(self) -> bool:
+        if self.name == _ATTENTION:
+            return self.result != "float64"
         return self.name in _PRODUCTS and self.result == "float32"
 
-    def _is_within(self, tolerance: float, queue: Queue, slot: int) -> bool:
+    def _is_within(self, tolerance: float, queue: Queue, slot: int, relative: float = 0) -> bool:
         for arguments in self.calls(Samples(self.operand)):
             first, *others = answers(self.name, arguments)
             expected = [first.astype(_dtype(self.result)), *others]
             results = self._results(expected[0])
             queue.call(self.name, slot, arguments + results)
             pairs = zip(results or arguments[1:], expected, strict=False)
-            if not all(_agree(*pair, tolerance) for pair in pairs):
+            if not all(_agree(*pair, tolerance, relative) for pair in pairs):
                 return False
         return True
 
@@ -244,11 +269,12 @@ class Trial:
         return [result]
 
 
-def _agree(actual: Array, expected: Array, tolerance: float) -> bool:
+def _agree(actual: Array, expected: Array, tolerance: float, relative: float) -> bool:
     if expected.dtype.kind in "iu":
         return np.array_equal(actual, expected)
     actual, expected = actual.astype(float), expected.astype(float)
-    return np.allclose(actual, expected, 0, tolerance * np.nanmax(abs(expected)), equal_nan=True)
+    absolute = tolerance * np.nanmax(abs(expected))
+    return np.allclose(actual, expected, relative, absolute, equal_nan=True)
 
 
 def _conversions(operand: str, result: str) -> Iterator[Trial]:
