@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "backends/device/backend.h"
 #include "python/gil.h"
 
 namespace graphkiln {
@@ -43,18 +44,35 @@ int dlpack_type(std::string_view kind) {
   return is_cuda ? nb::device::cuda::value : kOtherDevice;
 }
 
+// The memory of a result that another library holds.
+struct Loan {
+  std::shared_ptr<void> memory;
+  std::shared_ptr<const device::Queue> queue;
+};
+
+// The next run may take the memory, so the borrower's own streams must have finished with it.
+void end_loan(void* held) noexcept {
+  const Unlocked unlocked;  // this may wait for another thread's run
+  const std::unique_ptr<Loan> loan(static_cast<Loan*>(held));
+  try {
+    loan->queue->drain();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next run reports a broken device
+  }
+}
+
 }  // namespace
 
 Tensor from_dlpack(nb::handle value, const Device* device, nb::list& keep) {
   if (value.is_none() || Py_TYPE(value.ptr())->tp_name == std::string_view("numpy.ndarray"))
     return {};
   const Locked locked;
-  if (!nb::cast<bool>(nb::module_::import_("graphkiln._base.convert").attr("is_on_device")(value)))
-    return {};
+  const nb::module_ convert = nb::module_::import_("graphkiln._base.convert");
+  if (!nb::cast<bool>(convert.attr("is_on_device")(value))) return {};
   require(device != nullptr, "it is on a device, but the model runs on the CPU");
   using Array = nb::ndarray<nb::ro, nb::c_contig>;
   Array array;
-  require(nb::try_cast(value, array, false), "DLPack does not give it as a contiguous tensor");
+  require(nb::try_cast(convert.attr("resolved")(value), array, false),
+          "DLPack does not give it as a contiguous tensor");
   const auto [kind, index] = device->identity();
   require(array.device_type() == dlpack_type(kind) && array.device_id() == index,
           "it is on DLPack's device (", array.device_type(), ", ", array.device_id(),
@@ -73,11 +91,9 @@ nb::object to_dlpack(const Tensor& tensor) {
   const auto* entry = std::ranges::find(kCodes, tensor.dtype, &std::pair<DType, Code>::first);
   if (entry == kCodes.end())
     unsupported("a result of type ", tensor.dtype, " cannot stay on the device");
-  const auto [kind, index] = Device::of(tensor)->identity();
-  const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {
-    const Unlocked unlocked;  // freeing may wait for another thread's run
-    delete static_cast<std::shared_ptr<void>*>(held);
-  });
+  const auto& queue = static_cast<const device::PluginBackend*>(Device::of(tensor))->queue();
+  const auto& [kind, index] = queue->identity;
+  const nb::capsule owner(new Loan{tensor.owner, queue}, end_loan);
   const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
   return nb::cast(nb::ndarray<nb::array_api>(tensor.data, shape.size(), shape.data(), owner,
                                              nullptr, described(*entry), dlpack_type(kind), index));

@@ -43,10 +43,12 @@ nb::list call(const Model& model, const nb::list& values,
   TensorList tensors = tensors_of(values, model, keep);
   {
     const Interruptible unlocked;
-    // Whoever made those may still be writing them, on a stream of its own.
-    if (model.device() != nullptr && std::ranges::any_of(tensors, Device::is_lent))
-      model.device()->synchronize();
+    // Whoever lent those may still be writing them, on a stream of its own, and may do so again as
+    // soon as this returns.
+    const bool borrows = model.device() != nullptr && std::ranges::any_of(tensors, Device::is_lent);
+    if (borrows) model.device()->synchronize();
     tensors = compute(std::move(tensors));
+    if (borrows) model.device()->synchronize();
   }
   nb::list results;
   for (const Tensor& tensor : tensors)

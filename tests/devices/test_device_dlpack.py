@@ -1,5 +1,8 @@
 """Tensors enter and leave a run without a trip through the host."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from harness import assert_close, normal, parse
@@ -53,3 +56,35 @@ def test_a_device_tensor_must_suit_the_model(device):
         producer("cpu").run({"x": normal(3, 64)}, on_device=True)
     with pytest.raises(graphkiln.InputError, match="rules out"):
         producer(device).run({"x": there}, out={"y": normal(3, 64)}, on_device=True)
+
+
+def test_a_run_has_finished_with_what_it_was_lent(device):
+    text = "g (float[100] x, float[100] h) => (next) { next = Add(x, h) }"
+    session = graphkiln.load(parse(text), device=device).session({"next": "h"})
+    source, x = producer(device, "100"), abs(normal(100))
+    session.run({"x": source.run({"x": x}, on_device=True)["y"]})
+    source.run({"x": 2 * x}, on_device=True)  # into the same memory
+    assert_close(session.state["h"], x, 0)
+
+
+def test_a_result_is_reused_only_after_its_borrower_s_work(device, counters):
+    model = producer(device)
+    there = model.run({"x": normal(3, 64)}, on_device=True)
+    counters.drains = 0
+    del there
+    assert counters.drains == 1
+
+
+def test_a_lazy_sign_of_pytorch_is_resolved(device, monkeypatch):
+    source, x = producer(device), abs(normal(3, 64))
+    raw, meant = (source.run({"x": array}, on_device=True)["y"] for array in (x, 2 * x))
+
+    class Lazy:
+        __dlpack__, __dlpack_device__ = raw.__dlpack__, raw.__dlpack_device__
+        detach = resolve_conj = lambda self: self
+
+        def resolve_neg(self):
+            return meant
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Lazy))
+    assert_close(source.run({"x": Lazy()})["y"], 2 * x, 0)

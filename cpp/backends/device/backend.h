@@ -8,7 +8,7 @@
 namespace graphkiln::device {
 
 // Runs one model on a device that a plugin drives.
-class PluginBackend final : public Backend, Device {
+class PluginBackend final : public Backend, public Device {
  public:
   struct Placement {
     std::string node;
@@ -30,6 +30,7 @@ class PluginBackend final : public Backend, Device {
   bool bind(Binder& binder) const override;
   const Device* device() const override { return this; }
 
+  const std::shared_ptr<const Queue>& queue() const { return queue_; }
   // Every node that computes something in a run, those of bodies included.
   const std::vector<Placement>& placements() const { return placements_; }
 

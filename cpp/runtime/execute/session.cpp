@@ -89,7 +89,6 @@ std::vector<Tensor> Session::run(std::vector<Tensor> inputs, const RunOptions& o
     slot.known = false;
     if (Device::is_lent(slot.tensor)) {
       slot = {model_.exclusive_on_device(slot)};
-      model_.device()->synchronize();
     } else if (Device::of(slot.tensor) == nullptr && !slot.tensor.owner) {
       slot.tensor = slot.tensor.clone();
     }

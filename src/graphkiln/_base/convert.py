@@ -89,14 +89,24 @@ def is_on_device(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_MEMORY
 
 
+def _is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def resolved(value: Any) -> Any:
+    """Fit for DLPack, which refuses PyTorch's gradients and drops its lazy signs."""
+    return value.detach().resolve_conj().resolve_neg() if _is_torch(value) else value
+
+
 def as_array(value: Any) -> NDArray[Any]:
     if isinstance(value, bytes):
         return np.array(value, object)
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        # DLPack refuses gradients, drops lazy signs, and NumPy's side of it lacks bfloat16.
-        value = value.detach().resolve_conj().resolve_neg()
+    if _is_torch(value):
+        # NumPy's side of DLPack lacks bfloat16.
+        torch, value = sys.modules["torch"], resolved(value)
         name = str(value.dtype).removeprefix("torch.")
         if name in _NAMES[_FIRST_ML_DTYPE:]:
             bits = value.view(torch.int16 if value.itemsize == 2 else torch.int8)
