@@ -25,18 +25,21 @@ def test_narrower_instruction_sets(cap):
     run_tests_with("not narrower", GRAPHKILN_MAX_ISA=cap)
 
 
-def test_entries_that_others_outrank():
-    for name, is_chosen in _core.micro_kernels().items():
-        if not is_chosen:
-            run_tests_with("not narrower and not outrank", GRAPHKILN_MICRO_KERNELS=name)
-
-
 def chosen_with(names):
     script = (
         "from graphkiln import _core; print(*(k for k, v in _core.micro_kernels().items() if v))"
     )
     env = os.environ | {"GRAPHKILN_MICRO_KERNELS": names}
     return subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+
+
+def test_entries_that_others_outrank():
+    waiting = {name for name, is_chosen in _core.micro_kernels().items() if not is_chosen}
+    while names := ",".join(sorted(waiting)):
+        run_tests_with("not narrower and not outrank", GRAPHKILN_MICRO_KERNELS=names)
+        forced = waiting.intersection(chosen_with(names).stdout.split())
+        assert forced
+        waiting -= forced
 
 
 def test_each_entry_can_be_forced():

@@ -26,7 +26,7 @@ def narrow_weights(dtype, *shape):
 @each_type
 @pytest.mark.parametrize("rows", [1, 20, 301])
 def test_float32_weights_are_narrowed_if_that_is_exact(name, rows):
-    w = narrow_weights(TYPES[name], 600, 203)
+    w = narrow_weights(TYPES[name], 600, 207)
     w[0, :4] = np.float32(np.array([6e-8, -0.0, 60000, 1e-5]).astype(TYPES[name]))
     model, feeds = single("MatMul", normal(rows, 600), w, constant=[1])
     check(model, feeds, runs=f"matmul:{name}@1")
@@ -52,10 +52,10 @@ def test_matmul(name, constant):
 
 @each_type
 def test_conv(name):
-    x, w = np.zeros((1, 40, 9, 9), TYPES[name]), narrow_weights(TYPES[name], 50, 40, 2, 2)
+    x, w = np.zeros((1, 40, 9, 9), TYPES[name]), narrow_weights(TYPES[name], 61, 40, 2, 2)
     x[0, 7, 4, 4] = 2
     model, feeds = single("Conv", x, w.astype(x.dtype), constant=[1], opset=22)
-    expected = np.zeros((1, 50, 8, 8), x.dtype)
+    expected = np.zeros((1, 61, 8, 8), x.dtype)
     expected[0, :, 3:5, 3:5] = 2 * w[:, 7, ::-1, ::-1]
     check(model, feeds, [expected], 0, runs=f"cast conv:{name}@1 cast@1")
     assert stored_bytes(model) < 0.6 * w.nbytes

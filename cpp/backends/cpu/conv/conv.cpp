@@ -23,7 +23,7 @@ struct Conv {
   void parameters(Parameters p) { weights.parameters(p); }
 
   void infer(Inference& rule) const {
-    weights.check();
+    weights.check_for_gemm();
     infer_anchor(rule, "Conv", weights.shape);
     require(rule.rank(0) <= 5, "it has more than three spatial axes");
     if (weights.shape.empty()) return;
@@ -53,7 +53,8 @@ struct Conv {
     const WindowAxis& width = window.axes[2];
     const bool rounds = is_packed && is_rounded(weights.operands);
     const bool joins_taps =
-        !rounds && can_join_taps(binder.attributes()) && width.kernel > 1 &&
+        !rounds && !is_paired(weights.operands) && can_join_taps(binder.attributes()) &&
+        width.kernel > 1 &&
         (width.pad_begin + width.pad_end == 0 || window.channels < kFewChannels);
     const Panels matrix{plain[1] * window.taps(), plain[0] / groups,
                         window.taps() / (joins_taps ? width.kernel : 1)};
@@ -88,7 +89,7 @@ Value* lower(Builder& b, const Match& m) {
   if (Value* result = lower_to_winograd(b)) return result;
   Conv node{{weights.shape}};
   w = b.constant(pack_floats(weights, as_matrices(weights.shape, groups), precision_of(b.node),
-                             node.weights.operands, taps_of(weights.shape)));
+                             node.weights.operands, taps_of(weights.shape), may_pair_in(b.graph)));
   return build_anchor(b, node, {m["x"], w, m["bias"]});
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/system/cancellation.h"
 #include "base/system/memory.h"
@@ -12,16 +13,19 @@ namespace graphkiln::cpu {
 namespace {
 
 constexpr int64_t kMostBlockRows = 288, kSmallBlockRows = 48, kSmallBlockElements = 4096;
+constexpr int64_t kLeastPairedRows = 56;
 constexpr int64_t kMostBlockPanels = 2, kMostQuickPanels = 16;
 constexpr int64_t kTasksPerThread = 6, kRowTaskBytes = 1 << 20;
 // How far ahead, in bytes, weights that are used only once are fetched.
 constexpr int64_t kStreamAhead = 2048;
 
-// `total` in equal parts of at most `most`.
-int64_t even_part(int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); }
-
 // The depth of a slice, at which a cache line of each of its rows fills the first level.
-int64_t slice_depth() { return std::clamp<int64_t>(caches().l1 / 512, 32, 96) * 8; }
+int64_t slice_depth(const Panels& b) {
+  return b.slices > 0 ? kPairedDepth : std::clamp<int64_t>(caches().l1 / 512, 32, 96) * 8;
+}
+
+// A tile may read one row beyond the last.
+int64_t packed_floats(int64_t rows) { return (rows + 1) * kPackedRowFloats; }
 
 // Has a block of whole rows of floats fetch the inputs and outputs that follow its own.
 Prefetch next_rows_of(const Block& block) {
@@ -42,19 +46,27 @@ Prefetch next_rows_of(const Block& block) {
           after(adds ? block.post_ops.addend : block.c, 4 * block.rows * b.columns)};
 }
 
+// The rows that a thread packed last.
+struct KeptRows {
+  int64_t stack = -1;
+  Block::Slices slices;
+};
+
 // How products of `rows` each are cut into tasks.
 struct Blocking {
   int64_t rows, columns, down, across;
   bool widens, fetches_rows;
+  bool keeps_rows = false;  // packed, for the thread's next task
 
   Blocking(const Panels& b, int64_t products, int64_t all_rows, int64_t tuned_rows) {
     const MicroKernel& kernel = *b.kernel;
-    const int64_t tile =
-        all_rows > kernel.most_direct_rows ? micro_kernel(Operands::F32xF32).rows : kernel.rows;
+    const int64_t tile = all_rows > kernel.most_direct_rows && b.slices == 0
+                             ? micro_kernel(Operands::F32xF32).rows
+                             : kernel.rows;
     // One row needs long tasks, since memory takes a while to get up to speed on each.
     const int64_t threads = run_context().threads;
     const int64_t wanted =
-        all_rows > 1 ? threads * kTasksPerThread
+        all_rows > 1 ? threads * kTasksPerThread * (b.slices > 0 ? 2 : 1)
                      : threads * std::clamp<int64_t>(products * b.bytes / threads / kRowTaskBytes,
                                                      1, kTasksPerThread);
     const int64_t panels = ceil_div(b.columns, kernel.columns);
@@ -66,8 +78,11 @@ struct Blocking {
     // Sums of rounded rows are so quick that a block must be wide, to store whole runs of lines.
     const bool is_quick = kernel.round_rows != nullptr;
     const int64_t most = is_quick ? kSmallBlockRows * (element == 1 ? 1 : 2)
-                                  : std::clamp(caches().l2 / (4 * slice_depth()), kSmallBlockRows,
-                                               kMostBlockRows - tile);
+                         : b.slices > 0
+                             ? std::clamp(caches().l2 / (6 * b.slices * kPackedRowFloats),
+                                          kLeastPairedRows, 2 * kSmallBlockRows)
+                             : std::clamp(caches().l2 / (4 * slice_depth(b)), kSmallBlockRows,
+                                          kMostBlockRows - tile);
     rows = resident
                ? std::min(std::max(kSmallBlockElements / b.columns, kSmallBlockRows) * 4 / element,
                           most)
@@ -75,13 +90,15 @@ struct Blocking {
     // Too few panels to share out are made up for by more blocks of rows. Products of bytes prefer
     // that, since neighbouring panels' results share cache lines.
     const int64_t shared = element == 1 && resident ? 1 : panels;
-    rows = std::clamp(round_up(products * shared * all_rows / wanted, tile), kSmallBlockRows / 2,
-                      rows);
+    rows = std::clamp(round_up(products * shared * all_rows / wanted, tile),
+                      b.slices > 0 && !resident ? kLeastPairedRows : kSmallBlockRows / 2, rows);
     if (tuned_rows > 0) rows = std::clamp(tuned_rows, tile, kMostBlockRows - tile);
     rows = std::min(round_up(even_part(all_rows, rows), tile), all_rows);
     down = ceil_div(all_rows, rows);
+    keeps_rows = b.slices > 0 && b.slices <= Block::kMostKept &&
+                 4 * packed_floats(rows) * b.slices <= caches().l2;
     const int64_t most_panels = resident || all_rows <= kSmallBlockRows / 8 ? panels
-                                : is_quick                                  ? kMostQuickPanels
+                                : is_quick || (b.slices > 0 && !keeps_rows) ? kMostQuickPanels
                                                                             : kMostBlockPanels;
     const int64_t share =
         all_rows > 1 ? products * down * panels / wanted : ceil_div(products * panels, wanted);
@@ -95,17 +112,17 @@ struct Blocking {
 
 }  // namespace
 
-int64_t widened_floats(const Panels& b) { return slice_depth() * b.kernel->columns; }
+int64_t widened_floats(const Panels& b) { return slice_depth(b) * b.kernel->columns; }
 
 void multiply(const Block& block) {
   const Panels& b = block.b;
   const MicroKernel& kernel = *b.kernel;
-  const MicroKernel& tiler = block.widened != nullptr ? micro_kernel(Operands::F32xF32) : kernel;
-  // A slice takes several whole taps, or part of one.
-  const int64_t most_depth = tiler.accumulates ? slice_depth() : b.steps;
-  const int64_t tap_depth = b.steps / b.taps;
-  const int64_t slice_taps = even_part(b.taps, std::max<int64_t>(most_depth / tap_depth, 1));
-  const int64_t part_depth = round_up(even_part(tap_depth, most_depth), kernel.slice_step);
+  const MicroKernel& tiler =
+      block.widened == nullptr
+          ? kernel
+          : micro_kernel(b.slices > 0 ? Operands::PairedF32 : Operands::F32xF32);
+  const int64_t most_depth = tiler.accumulates ? slice_depth(b) : b.steps;
+  const Slicing slicing(b, most_depth);
   const int64_t tile_count = ceil_div(block.rows, tiler.rows);
 
   std::array<int32_t, kMostBlockRows> row_sums;
@@ -131,15 +148,33 @@ void multiply(const Block& block) {
   int64_t first_panel = block.first_column / kernel.columns;
   const int64_t last_panel = ceil_div(block.last_column, kernel.columns);
 
+  int64_t slice_index = 0;
+  bool is_packed = false;
+  // Gives a paired kernel what else it needs. A slice that is summed plainly needs no packed rows.
+  const auto pair_with = [&](int64_t panel) {
+    if (b.slices == 0) return;
+    tiles.balance = balance_of(b, panel, slice_index);
+    if (is_packed || (block.rows > 1 && std::isnan(tiles.balance[0]))) return;
+    float* to = block.packed;
+    if (block.kept != nullptr) {
+      to += slice_index * packed_floats(block.rows);
+      is_packed = block.kept->test(slice_index);
+      block.kept->set(slice_index);
+    }
+    if (!std::exchange(is_packed, true)) kernel.pack_rows(tiles, to);
+    tiles.packed = to;
+  };
   // Sets `tiles` to the slice from this depth on, and returns where that ends.
   const auto take_slice = [&](int64_t first) {
     check_cancelled_before(b.steps / 256);
-    const int64_t tap = first / tap_depth;
-    tiles.a = block.a + tap * block.rows;
-    tiles.a_offset = first % tap_depth;
-    tiles.taps = std::min(slice_taps, b.taps - tap);
-    tiles.depth = std::min(part_depth, tap_depth - tiles.a_offset);
-    const int64_t end = first + tiles.taps * tiles.depth;
+    const Slicing::Slice slice = slicing.at(first);
+    slice_index = slice.index;
+    tiles.a = block.a + slice.tap * block.rows;
+    tiles.a_offset = slice.offset;
+    tiles.taps = slice.taps;
+    tiles.depth = slice.depth;
+    is_packed = false;
+    const int64_t end = first + slice.steps();
     tiles.post_ops = first == 0 ? block.post_ops
                                 : PostOps{.addend = static_cast<float*>(block.c),
                                           .addend_stride = block.c_stride};
@@ -161,6 +196,7 @@ void multiply(const Block& block) {
         : next == nullptr
             ? Prefetch::Stream{weights, 0}
             : Prefetch::Stream{next, std::min<int64_t>(ceil_div(step, tile_count), kAlignment)};
+    pair_with(panel);
     tiles.b_stride = block.widened != nullptr ? kernel.columns : stride_of(panel);
     if (block.widened != nullptr) {
       kernel.widen(b, slice_at(panel, 0), columns, first, end - first, block.widened);
@@ -185,6 +221,7 @@ void multiply(const Block& block) {
       for (int64_t first = 0, end = 0; first < b.steps; first = end) {
         end = take_slice(first);
         tiles.b = slice_at(first_panel + i, first);
+        pair_with(first_panel + i);
         kernel.multiply_row(tiles, {ceil_div(full - i, apart), apart});
       }
     }
@@ -239,7 +276,9 @@ void Gemm::emit(Binder& binder) && {
   const int64_t rows = count_of(result.shape) / (products * panels.columns);
   Blocking blocks(panels, products, rows, binder.attributes().integer("block_rows", 0));
   blocks.fetches_rows &= groups == 1;
-  const int64_t slice_bytes = blocks.widens ? 4 * widened_floats(panels) : 0;
+  const int64_t widened = blocks.widens ? widened_floats(panels) : 0;
+  const int64_t packed = panels.slices > 0 ? packed_floats(blocks.rows) : 0;
+  const int64_t slice_bytes = 4 * (widened + packed * (blocks.keeps_rows ? panels.slices : 1));
   Launch launch{.kernel = name,
                 .micro_kernel = panels.kernel->name,
                 .reads = {a.x, a.padding, b},
@@ -252,6 +291,7 @@ void Gemm::emit(Binder& binder) && {
   const Epilogue epilogue(binder, launch, result);
   launch.run = [=, locate = std::move(a.locate), panels = panels, batches = std::move(batches),
                 groups = groups](const Frame& frame) {
+    std::vector<KeptRows> kept(blocks.keeps_rows ? run_context().threads : 0);
     parallel_for(products * blocks.down * blocks.across, work, [&](int64_t task, int thread) {
       const int64_t stack = task / blocks.across;
       const int64_t batch = stack / (groups * blocks.down);
@@ -269,7 +309,12 @@ void Gemm::emit(Binder& binder) && {
                   .c = epilogue.result(frame, top, left),
                   .c_stride = epilogue.stride(),
                   .post_ops = epilogue.post_ops(frame, top, left),
-                  .widened = blocks.widens ? frame.scratch(thread) : nullptr};
+                  .widened = blocks.widens ? frame.scratch(thread) : nullptr,
+                  .packed = frame.scratch(thread) + widened};
+      if (blocks.keeps_rows) {
+        block.kept = &kept[thread].slices;
+        if (std::exchange(kept[thread].stack, stack) != stack) block.kept->reset();
+      }
       locate(frame.at<char>(0), frame.at(1), group, top, block.rows, table);
       const int64_t next = block.last_column < panels.columns ? block.last_column : 0;
       block.next = block.b.data + next / panels.kernel->columns * panels.panel_bytes;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bitset>
+
 #include "backends/cpu/gemm/epilogue.h"
 #include "backends/cpu/gemm/packing.h"
 
@@ -9,6 +11,9 @@ namespace graphkiln::cpu {
 
 // Some rows and columns of a product. `c` and `post_ops` are at the first row and at column zero.
 struct Block {
+  static constexpr int64_t kMostKept = 64;
+  using Slices = std::bitset<kMostKept>;
+
   const void* const* a;  // piece t of row r is a[t * rows + r]
   int64_t rows;
   Panels b;
@@ -19,6 +24,10 @@ struct Block {
   const void* next = nullptr;  // the packed weights that this thread will want afterwards
   Prefetch next_rows;          // what to fetch instead, if the weights stay in cache
   float* widened = nullptr;    // room for a slice of `b` in float32, if it is to be widened
+  // Room for a slice of packed rows, if the kernel takes those. With `kept` there is room for all
+  // slices, and that says which are there from an earlier block of the same rows.
+  float* packed = nullptr;
+  Slices* kept = nullptr;
 };
 
 // How many floats `Block::widened` needs.

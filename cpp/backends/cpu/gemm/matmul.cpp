@@ -25,7 +25,7 @@ struct MatMul {
   void parameters(Parameters p) { weights.parameters(p); }
 
   void infer(Inference& rule) const {
-    weights.check();
+    weights.check_for_gemm();
     infer_product(rule, weights);
     const Shape& shape = weights.shape;
     if (shape.empty()) return;
@@ -70,8 +70,8 @@ struct MatMul {
 
 Value* with_weights(Builder& b, Value* a, const Tensor& weights, const Layout& layout) {
   MatMul node{{layout.shape}};
-  Value* panels =
-      b.constant(pack_floats(weights, layout, precision_of(b.node), node.weights.operands));
+  Value* panels = b.constant(pack_floats(weights, layout, precision_of(b.node),
+                                         node.weights.operands, 1, may_pair_in(b.graph)));
   return build_anchor(b, node, {left_operand(b, a, node.weights), panels});
 }
 

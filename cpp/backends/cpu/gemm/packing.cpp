@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <cstring>
 
 #include "backends/cpu/gemm/rounding.h"
 #include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/system/thread_pool.h"
+#include "ops/attention/cache_update.h"
 #include "ops/quantized/matmul_nbits.h"
 
 namespace graphkiln::cpu {
@@ -18,11 +20,44 @@ namespace {
 constexpr int64_t kPiece = 4096;
 constexpr int64_t kMostElements = int64_t{1} << 44;
 
+// Packing a row pays once it meets this many columns, and scaling a sum once it has so many terms.
+constexpr int64_t kLeastPairedColumns = 96, kLeastPairedDepth = 96, kLeastPairedPiece = 16;
+
+const NamedPass pairing{"paired-products"};
+
 DType storage_of(Operands operands) {
-  return operands == Operands::F32xBF16  ? DType::BFloat16
-         : operands == Operands::F32xF16 ? DType::Float16
-         : operands == Operands::F32xF32 ? DType::Float32
-                                         : DType::Int32;
+  using enum Operands;
+  return operands == F32xBF16 || operands == PairedBF16 ? DType::BFloat16
+         : operands == F32xF16 || operands == PairedF16 ? DType::Float16
+         : operands == F32xF32 || operands == PairedF32 ? DType::Float32
+                                                        : DType::Int32;
+}
+
+bool pays_to_pair(const Panels& matrix) {
+  const int64_t piece = matrix.depth / matrix.taps;
+  return matrix.columns >= kLeastPairedColumns && matrix.depth >= kLeastPairedDepth &&
+         piece >= kLeastPairedPiece && (matrix.taps == 1 || piece % 2 == 0);
+}
+
+// Calls `body(first step, steps, notes)` for each slice of a balanced panel.
+void for_each_slice(const Panels& p, int64_t panel,
+                    FunctionRef<void(int64_t, int64_t, const float*)> body) {
+  const Slicing slicing(p, kPairedDepth);
+  for (int64_t first = 0; first < p.steps;) {
+    const Slicing::Slice slice = slicing.at(first);
+    body(first, slice.steps(), balance_of(p, panel, slice.index));
+    first += slice.steps();
+  }
+}
+
+void balance(const Panels& p, int64_t panel) {
+  const MicroKernel& kernel = *p.kernel;
+  const int64_t columns = std::min(kernel.columns, p.columns - panel * kernel.columns);
+  char* const start = const_cast<char*>(p.data) + panel * p.panel_bytes;
+  for_each_slice(p, panel, [&](int64_t first, int64_t steps, const float* notes) {
+    kernel.balance(start + first * padded(columns) * kernel.weight_bits / 8, steps, columns,
+                   const_cast<float*>(notes));
+  });
 }
 
 Shape packed_shape(const Panels& panels, int64_t matrices) {
@@ -48,6 +83,13 @@ Panels Panels::nth(const void* start, int64_t index) const {
   return result;
 }
 
+Slicing::Slicing(const Panels& panels, int64_t most_depth)
+    : taps_(panels.taps),
+      tap_depth_(panels.steps / taps_),
+      slice_taps_(even_part(taps_, std::max<int64_t>(most_depth / tap_depth_, 1))),
+      part_depth_(round_up(even_part(tap_depth_, most_depth), panels.kernel->slice_step)),
+      parts_(ceil_div(tap_depth_, part_depth_)) {}
+
 Panels panels_for(Operands operands, Panels matrix) {
   const MicroKernel& kernel = *(matrix.kernel = &micro_kernel(operands));
   matrix.steps =
@@ -58,6 +100,10 @@ Panels panels_for(Operands operands, Panels matrix) {
   matrix.panel_bytes = kernel.panel_bytes(matrix, kernel.columns);
   matrix.bytes = checked_multiply(matrix.columns / kernel.columns, matrix.panel_bytes) +
                  (rest > 0 ? kernel.panel_bytes(matrix, rest) : 0);
+  if (is_paired(operands)) {
+    matrix.slices = Slicing(matrix, kPairedDepth).count();
+    matrix.bytes += ceil_div(matrix.columns, kernel.columns) * matrix.slices * kBalanceFloats * 4;
+  }
   if (matrix.stride != 0) matrix.panel_bytes = kernel.columns * sizeof(float);
   return matrix;
 }
@@ -70,10 +116,10 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
   source.depth_stride = layout.strides[axis];
   source.column_stride = layout.strides.back();
   // Rows of floats can be packed apart, which lets a very deep panel be shared out and stopped.
+  const bool is_plain =
+      panels.kernel->accumulates && !is_rounded(panels.kernel->operands) && panels.slices == 0;
   const int64_t part_depth =
-      panels.kernel->accumulates && !is_rounded(panels.kernel->operands) && source.taps == 1
-          ? 1 << 16
-          : std::max<int64_t>(panels.depth, 1);
+      is_plain && source.taps == 1 ? 1 << 16 : std::max<int64_t>(panels.depth, 1);
   const int64_t parts = ceil_div(panels.depth, part_depth);
   parallel_for(matrices_in(layout) * across * parts, layout.count(), [&](int64_t task, int) {
     const int64_t matrix = task / parts / across;
@@ -93,6 +139,17 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
                         static_cast<char*>(to) + matrix * panels.bytes +
                             column / width * panels.panel_bytes +
                             first * padded(columns) * panels.kernel->weight_bits / 8);
+    if (panels.slices > 0) balance(panels.nth(to, matrix), column / width);
+  });
+}
+
+void unpack_column(const Panels& panels, int64_t column, float* to) {
+  panels.kernel->unpack_column(panels, column, to);
+  if (panels.slices == 0) return;
+  const int64_t width = panels.kernel->columns;
+  for_each_slice(panels, column / width, [&](int64_t first, int64_t steps, const float* notes) {
+    if (std::isnan(notes[0])) return;
+    for (float& weight : std::span(to + first, steps)) weight *= notes[column % width];
   });
 }
 
@@ -131,30 +188,43 @@ bool is_exact_in(DType narrow_type, const Tensor& weights) {
   return survived;
 }
 
+bool may_pair_in(const Graph& graph) {
+  const auto is_cache = [](const Value* output) {
+    const Node* node = output->producer;
+    if (node == nullptr || (node->type != "Concat" && node->type != caches::kUpdate)) return false;
+    return node->inputs[0]->producer == nullptr && !node->inputs[0]->constant();
+  };
+  return has_micro_kernel(Operands::PairedF32) && is_enabled(pairing.name) &&
+         std::ranges::none_of(graph.outputs(), is_cache);
+}
+
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
-                   Operands& operands, int64_t taps) {
+                   Operands& operands, int64_t taps, bool may_pair) {
   using enum Operands;
   const Panels matrix{layout.shape[layout.rank() - 2], layout.shape.back(), taps};
   const std::optional<Operands> rounded = rounding_for(matrix, precision);
   // Without a faster kernel, narrow weights still save memory and the time to read it.
   const bool may_halve = precision >= Precision::Bits16 && !has_micro_kernel(Rounded16);
+  const auto [f32, bf16, f16] = may_pair && pays_to_pair(matrix)
+                                    ? std::array{PairedF32, PairedBF16, PairedF16}
+                                    : std::array{F32xF32, F32xBF16, F32xF16};
   const std::string form =
       cat("floats", layout.shape, layout.strides, layout.offset, " ", taps, " ",
-          static_cast<int>(rounded.value_or(may_halve ? F32xF16 : F32xF32)));
+          static_cast<int>(rounded.value_or(may_halve ? f16 : f32)), " ", static_cast<int>(f32));
   const auto choose = [&] {
     if (rounded && is_finite(weights)) return *rounded;
-    if (weights.count() < kPiece) return F32xF32;
-    if (is_exact_in(DType::BFloat16, weights)) return F32xBF16;
+    if (weights.count() < kPiece) return f32;
+    if (is_exact_in(DType::BFloat16, weights)) return bf16;
     const int64_t line = layout.strides.end()[-2] == 1 ? matrix.depth : matrix.columns;
     const bool halves =
         may_halve ? fits_float16(weights, line) : is_exact_in(DType::Float16, weights);
-    return halves ? F32xF16 : F32xF32;
+    return halves ? f16 : f32;
   };
   Tensor result = WeightCache::once({weights}, form, [&] {
     return packed(panels_for(choose(), matrix), {.data = weights.as<float>(), .taps = taps}, layout,
                   sizeof(float));
   });
-  for (const Operands kind : {rounded.value_or(F32xF32), F32xF32, F32xBF16, F32xF16})
+  for (const Operands kind : {rounded.value_or(f32), f32, bf16, f16})
     operands = storage_of(kind) == result.dtype ? kind : operands;
   return result;
 }

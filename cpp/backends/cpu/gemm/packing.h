@@ -15,6 +15,43 @@ inline bool is_rounded(Operands operands) {
   return operands == Operands::Rounded16 || operands == Operands::Rounded8;
 }
 
+inline bool is_paired(Operands operands) {
+  return operands >= Operands::PairedF32 && operands <= Operands::PairedF16;
+}
+
+// `total` in equal parts of at most `most`.
+inline int64_t even_part(int64_t total, int64_t most) {
+  return ceil_div(total, ceil_div(total, most));
+}
+
+// How the depth is cut into slices. One takes several whole taps, or part of one.
+struct Slicing {
+  struct Slice {
+    int64_t index, tap, offset, taps, depth;
+    int64_t steps() const { return taps * depth; }
+  };
+
+  Slicing(const Panels& panels, int64_t most_depth);
+  int64_t count() const { return ceil_div(taps_, slice_taps_) * parts_; }
+  // The one that starts at this step.
+  Slice at(int64_t first) const {
+    const int64_t tap = first / tap_depth_;
+    const int64_t offset = first % tap_depth_;
+    return {tap / slice_taps_ * parts_ + offset / part_depth_, tap, offset,
+            std::min(slice_taps_, taps_ - tap), std::min(part_depth_, tap_depth_ - offset)};
+  }
+
+ private:
+  int64_t taps_, tap_depth_, slice_taps_, part_depth_, parts_;
+};
+
+// What `balance` has noted of a slice of a panel.
+inline const float* balance_of(const Panels& p, int64_t panel, int64_t slice) {
+  const int64_t later = ceil_div(p.columns, p.kernel->columns) - panel;
+  return reinterpret_cast<const float*>(p.data + p.bytes) +
+         (slice - later * p.slices) * kBalanceFloats;
+}
+
 // Completes a matrix's description with the micro-kernel for these operands, and its sizes.
 Panels panels_for(Operands operands, Panels matrix);
 inline Panels float_panels(int64_t depth, int64_t columns) {
@@ -28,6 +65,9 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
 Tensor packed(const Panels& panels, const PanelSource& source, const Layout& layout, size_t size);
 // The same for floats as a step, for operands that are not constant.
 View pack_in_run(Binder& binder, const View& matrices, int64_t taps = 1);
+
+// A column of the plain matrix.
+void unpack_column(const Panels& panels, int64_t column, float* to);
 
 // The parameters of a node with packed weights.
 struct Packing {
@@ -45,12 +85,18 @@ struct Packing {
   void check(std::initializer_list<Operands> allowed = {Operands::F32xF32, Operands::F32xBF16,
                                                         Operands::F32xF16, Operands::Rounded16,
                                                         Operands::Rounded8}) const;
+  // The same for a node that runs a `Gemm`, which can also pack rows.
+  void check_for_gemm() const { is_paired(operands) ? check({operands}) : check(); }
 };
+
+// Whether the graph's products should be paired where they can be. That costs a single row a tenth
+// of its speed, so it is not for a graph that extends a cache, and so mostly decodes.
+bool may_pair_in(const Graph& graph);
 
 // Packs float32 weights for the fastest kernel that `precision` allows, and says which in
 // `operands`. They are stored in 16 bits anyway if that changes none of them.
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
-                   Operands& operands, int64_t taps = 1);
+                   Operands& operands, int64_t taps = 1, bool may_pair = false);
 
 // Whether storing these floats as float16 or bfloat16 changes none of them.
 bool is_exact_in(DType narrow_type, const Tensor& weights);

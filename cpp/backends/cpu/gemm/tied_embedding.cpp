@@ -23,7 +23,8 @@ struct PackedGather {
     rule.expect(0, Integers);
     rule.set_type(0, DType::Float32);
     table.check({Operands::F32xF32, Operands::F32xBF16, Operands::F32xF16, Operands::F32xQ4,
-                 Operands::F32xQ8, Operands::Rounded16, Operands::Rounded8});
+                 Operands::F32xQ8, Operands::Rounded16, Operands::Rounded8, Operands::PairedF32,
+                 Operands::PairedBF16, Operands::PairedF16});
     require(table.shape.size() == 2, "it packs no matrix");
     expect_packed(rule, 1, table.panels());
     Dims shape = rule.shape(0);
@@ -41,7 +42,7 @@ struct PackedGather {
         if (p.block > 0 && (indices[i] < -p.columns || indices[i] >= p.columns)) {
           std::fill_n(row, p.depth, 0.0F);
         } else {
-          p.kernel->unpack_column(p.nth(frame.at(1)), checked_index(indices[i], p.columns), row);
+          unpack_column(p.nth(frame.at(1)), checked_index(indices[i], p.columns), row);
         }
       });
     };
@@ -77,7 +78,8 @@ Value* lower(Builder& b, const Match& m) {
   const Value* transposed = users[users[0] == &b.node ? 1 : 0]->output();
   const Precision precision =
       precision_of(transposed->users.empty() ? b.node : *transposed->users[0]);
-  Value* panels = b.constant(pack_floats(table, turned, precision, node.table.operands));
+  Value* panels = b.constant(
+      pack_floats(table, turned, precision, node.table.operands, 1, may_pair_in(b.graph)));
   return build_node(b, node, {m["indices"], panels})[0];
 }
 

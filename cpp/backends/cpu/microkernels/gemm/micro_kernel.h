@@ -22,9 +22,14 @@ enum class Operands : uint8_t {
   F32xCodebook,  // symmetric codes of four bits, each of which picks one of 16 floats
   Rounded16,     // float32 on both sides, which the entry rounds to this many bits as it sees fit
   Rounded8,
+  PairedF32,  // as the first three, with balanced panels and packed rows: see paired.cpp
+  PairedBF16,
+  PairedF16,
 };
 
 constexpr int kByteBlock = 32;  // the length of a `ByteBlock`
+// For paired products: the deepest slice, a packed row of one, and what `balance` notes of one.
+constexpr int64_t kPairedDepth = 512, kPackedRowFloats = kPairedDepth + 16, kBalanceFloats = 128;
 
 struct MicroKernel;
 
@@ -41,6 +46,7 @@ struct Panels {
   const MicroKernel* kernel = nullptr;
   int64_t steps = 0;  // the depth as the kernel walks it: in words, if its rows are rounded
   int64_t panel_bytes = 0, bytes = 0;  // of a full panel, and of all
+  int64_t slices = 0;  // of each panel, if they are balanced: their notes follow the last panel
   const char* data = nullptr;
 
   // The `index`-th of several that were packed together at `start`.
@@ -77,7 +83,8 @@ struct Tiles {
   void* c;
   int64_t c_stride;
   PostOps post_ops;
-  const int32_t* row_sums;  // from `sum_rows`
+  const int32_t* row_sums;        // from `sum_rows`
+  const float *packed, *balance;  // from `pack_rows` and `balance`
   Prefetch* prefetch;
 };
 
@@ -109,6 +116,9 @@ struct MicroKernel {
   int64_t (*row_bytes)(int64_t count) = nullptr;
   void (*round_rows)(const float* x, int64_t stride, int64_t rows, int64_t count,
                      char* to) = nullptr;
+  // If it is paired: how to scale a slice of a packed panel, and how to copy the rows for it.
+  void (*balance)(char* slice, int64_t depth, int64_t columns, float* notes) = nullptr;
+  void (*pack_rows)(const Tiles&, float* to) = nullptr;
   void (*multiply)(const Tiles&);
   // The same, to the bit, for one row in one piece and the same slice of several panels.
   void (*multiply_row)(const Tiles&, Streams) = nullptr;

@@ -1,0 +1,402 @@
+// Float32 products by Winograd's inner-product algorithm, for processors whose adders are apart
+// from their multipliers. It rests on
+//
+//   x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1,
+//
+// whose last two terms belong to a row and to a column alone. Of each six steps, the middle two are
+// plain and the others go in pairs, which keeps both kinds of unit full and takes the time of four.
+// The second pair is (w1 - x0)(w0 - x1), so that those terms cancel where the operands have a mean.
+//
+// The error is that of a plain sum only if the operands are of one size. So in each slice, every
+// row and every column is *balanced*: scaled to about the same norm, by a power of two. Where that
+// is not enough, the row or the panel is summed plainly.
+
+#ifdef __AVX512F__
+
+#include "backends/cpu/microkernels/functions.h"
+#include "backends/cpu/microkernels/gemm/float_tiles.h"
+
+namespace graphkiln::cpu::GRAPHKILN_ISA {
+namespace {
+
+constexpr int kGroup = 6, kRows = 8;
+// A packed row ends in its scale, which is NaN if it must be summed plainly, and its own term.
+constexpr int64_t kScale = kPairedDepth, kTerm = kScale + 1;
+static_assert(kBalanceFloats == 2 * kTileColumns && kPackedRowFloats > kTerm);
+
+// Norms go to between this and twice this, where float16 weights still fit.
+constexpr int kNormExponent = 14;
+constexpr float kLeastSquare = 0x1p-110F;
+
+struct Scaling {
+  Vec factor, inverse;
+
+  // Both are zero for a norm of zero.
+  explicit Scaling(Vec square) {
+    const IntVec exponent = (((bits(square) >> 23) - 127) >> 1) - kNormExponent;
+    factor = square > 0 ? from_bits((127 - exponent) << 23) : Vec{};
+    inverse = square > 0 ? from_bits((127 + exponent) << 23) : Vec{};
+  }
+};
+
+// The sign with which an element and the next one are multiplied, from each place in a group on.
+constexpr float kPairSigns[kGroup + kLanes] = {1, 0, 0, 0, -1, 0,  1, 0, 0, 0, -1,
+                                               0, 1, 0, 0, 0,  -1, 0, 1, 0, 0, 0};
+
+[[gnu::flatten]] void pack_rows(const Tiles& given, float* to) {
+  const Tiles tiles = given;
+  const int64_t depth = tiles.taps * tiles.depth;
+  const auto for_each_vector = [&](int64_t row, auto body) __attribute__((always_inline)) {
+    for (int64_t tap = 0; tap < tiles.taps; ++tap) {
+      const float* x = static_cast<const float*>(tiles.a[tap * tiles.rows + row]) + tiles.a_offset;
+      for_vectors(tiles.depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
+        body(load(x + k, lanes), static_cast<uint32_t>(tap * tiles.depth + k));
+      });
+    }
+  };
+  for (int64_t top = 0; top < tiles.rows; top += kLanes, to += kLanes * kPackedRowFloats) {
+    const int64_t rows = least(kLanes, tiles.rows - top);
+    Vec squares[kLanes] = {};
+    Vec peaks[kLanes] = {};
+    for (int64_t r = 0; r < rows; ++r) {
+      Vec sum{};
+      Vec peak{};
+      for_each_vector(top + r, [&](Vec x, uint32_t) {
+        sum += x * x;
+        peak = at_least(peak, abs(x));
+      });
+      squares[r] = sum;
+      peaks[r] = peak;
+    }
+    const Vec square = sum_each(squares);
+    const Vec peak = fold_each(peaks, at_least);
+    // One element far above the rest may have a weight of zero, and must then leave no trace.
+    const IntVec usual =
+        ((peak == 0) & (square == 0)) |
+        ((square > kLeastSquare) & (square < 0x1p100F) & (peak * peak * (1 + 0x1p-12F) < square));
+    const Scaling scaling(usual ? square : Vec{});
+    for (int64_t r = 0; r < rows; ++r) {
+      Vec sum{};
+      for_each_vector(top + r, [&, factor = scaling.factor[r]](Vec x, uint32_t k) {
+        x *= factor;
+        store(to + r * kPackedRowFloats + k, x);
+        sum += x * load(kPairSigns + k % kGroup) * _mm512_maskz_movehdup_ps(0xffff, x);
+      });
+      squares[r] = sum;
+    }
+    const Vec terms = sum_each(squares);
+    for (int64_t r = 0; r < rows; ++r) {
+      float* const row = to + r * kPackedRowFloats;
+      const float* const rest = row + depth / kGroup * kGroup;  // which has no pairs
+      row[kTerm] = terms[r] - (depth % kGroup >= 2 ? rest[0] * rest[1] : 0);
+      row[kScale] = usual[r] != 0 ? scaling.inverse[r] : NAN;
+    }
+  }
+}
+
+// Whether every input matters to the results about as much as its size says. Masks, filter banks
+// and weights that undo their inputs' units fail this. Whole numbers do too: their sums are exact.
+template <class Weight>
+bool suits_pairs(const Weight* slice, int64_t depth, int64_t width, const Vec* factors) {
+  constexpr float kNorm = 1 << kNormExponent;
+  const float typical = kNorm / __builtin_sqrtf(static_cast<float>(depth));
+  IntVec negligible[kTileVectors] = {};
+  IntVec small[kTileVectors] = {};
+  IntVec has_fraction{};
+  for (int64_t k = 0; k < depth; ++k) {
+    IntVec matters{};
+    for (int v = 0; v < width / kLanes; ++v) {
+      const Vec size = abs(load(slice + k * width + v * kLanes)) * factors[v];
+      negligible[v] -= size < typical * 0x1p-20F;
+      small[v] -= size < typical / 16;
+      matters |= size > typical / 32;
+      has_fraction |= (size + 0x1p23F) - 0x1p23F != size;
+    }
+    if (_mm512_test_epi32_mask(__m512i(matters), __m512i(matters)) == 0) return false;
+  }
+  for (int v = 0; v < width / kLanes; ++v) {
+    if (any((factors[v] > 0) &
+            ((negligible[v] > 1) | (2 * small[v] > static_cast<int32_t>(depth)))))
+      return false;
+  }
+  return any(has_fraction);
+}
+
+// `notes` gets each column's scale and minus its own term, or starts with NaN for a plain slice.
+template <class Weight>
+void balance(char* data, int64_t depth, int64_t columns, float* notes) {
+  auto* const slice = reinterpret_cast<Weight*>(data);
+  const int64_t width = padded(columns);
+  __builtin_memset(notes, 0, kBalanceFloats * sizeof(float));
+  Vec factors[kTileVectors];
+  bool scales_exactly = true;
+  for (int v = 0; v < width / kLanes; ++v) {
+    Vec square{};
+    IntVec is_used{};
+    for (int64_t k = 0; k < depth; ++k) {
+      const Vec w = load(slice + k * width + v * kLanes);
+      square += w * w;
+      is_used |= w != 0;
+    }
+    scales_exactly &= !any(is_used & ~((square > kLeastSquare) & (square < 0x1p30F)));
+    const Scaling scaling(square);
+    factors[v] = scaling.factor;
+    store(notes + v * kLanes, scaling.inverse);
+  }
+  if (depth < kGroup || !scales_exactly || !suits_pairs(slice, depth, width, factors)) {
+    notes[0] = NAN;
+    return;
+  }
+  for (int v = 0; v < width / kLanes; ++v) {
+    Weight* const column = slice + v * kLanes;
+    for (int64_t k = 0; k < depth; ++k)
+      store(column + k * width, load(column + k * width) * factors[v]);
+    const auto w = [&](int64_t k) { return load(column + k * width); };
+    Vec term{};
+    for (int64_t k = 0; k + kGroup <= depth; k += kGroup)
+      term += w(k + 4) * w(k + 5) - w(k) * w(k + 1);
+    store(notes + kTileColumns + v * kLanes, term);
+  }
+}
+
+// Zen's `vbroadcastss` would take a turn of the adders, and this takes none.
+GRAPHKILN_INLINE Vec broadcast(const float& x) {
+  Vec v;
+  asm volatile("vpbroadcastd %1, %0" : "=v"(v) : "m"(x));
+  return v;
+}
+
+// Half a group. It is in assembly for the fewest instructions: with a second thread on the core,
+// their number sets the pace.
+GRAPHKILN_INLINE Vec add_triple(Vec sum, bool is_second, const float& x, Vec w, const float& x0,
+                                Vec x1, Vec w0, Vec w1) {
+#define GRAPHKILN_TRIPLE(add, multiply)                                                  \
+  asm volatile("vfmadd231ps %1%{1to16%}, %2, %0\n" add " %3%{1to16%}, %6, %%zmm30\n" add \
+               " %4, %5, %%zmm31\n" multiply " %%zmm30, %%zmm31, %0"                     \
+               : "+v"(sum)                                                               \
+               : "m"(x), "v"(w), "m"(x0), "v"(x1), "v"(w0), "v"(w1)                      \
+               : "xmm30", "xmm31")
+  if (is_second) {
+    GRAPHKILN_TRIPLE("vsubps", "vfnmadd231ps");
+  } else {
+    GRAPHKILN_TRIPLE("vaddps", "vfmadd231ps");
+  }
+  return sum;
+}
+
+// `Rows` rows times `Vectors` of a panel from column `left` on, or of each of `Count` panels that
+// are `apart` panels from one another. Stores nothing, and says so, if one of them is plain.
+template <class Weight, int Rows, int Vectors, int Count = 1>
+[[gnu::noinline]] bool multiply_pairs(const Tiles& tiles, int64_t top, int64_t left,
+                                      Prefetch::Stream ahead, int64_t apart = 0) {
+  constexpr int kAll = Count * Vectors;
+  const int64_t depth = tiles.taps * tiles.depth;
+  const int64_t stride = Vectors == kTileVectors ? kTileColumns : tiles.b_stride;
+  const int64_t gap = Count > 1 ? apart * tiles.panels->panel_bytes / sizeof(Weight) : 0;
+  const Weight* b[Count];
+  GRAPHKILN_UNROLL
+  for (int s = 0; s < Count; ++s) b[s] = reinterpret_cast<const Weight*>(tiles.b) + left + s * gap;
+  const auto weights = [&](int k, int v) __attribute__((always_inline)) {
+    return load(b[v / Vectors] + k * stride + v % Vectors * kLanes);
+  };
+  const auto advance = [&](int s, int steps) __attribute__((always_inline)) {
+    const Weight* next = b[s] + steps * stride;
+    asm volatile("" : "+r"(next));  // or each address gets a register, and they spill
+    b[s] = next;
+  };
+  const auto note = [&](int which, int v) __attribute__((always_inline)) {
+    return (tiles.balance + v / Vectors * apart * tiles.panels->slices * kBalanceFloats +
+            which * kTileColumns + left + v % Vectors * kLanes);
+  };
+  const auto column = [&, first = tiles.column + left](int v) {
+    return first + v / Vectors * apart * kTileColumns + v % Vectors * kLanes;
+  };
+  const auto for_each_sum = [](auto body) __attribute__((always_inline)) {
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      GRAPHKILN_UNROLL
+      for (int v = 0; v < kAll; ++v) body(r, v);
+    }
+  };
+  const PostOps post = tiles.post_ops;
+  const int64_t count = least(Rows, tiles.rows - top);
+  const int64_t c_stride = tiles.c_stride;
+  float* const c = static_cast<float*>(tiles.c) + top * c_stride;
+  const float* const rows = tiles.packed + top * kPackedRowFloats;
+
+  Vec sums[Rows][kAll] = {};
+  for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+    if (r == 0) {
+      __builtin_prefetch(note(0, v));
+      __builtin_prefetch(note(1, v));
+    }
+    // The sums come so quickly that their stores would wait for memory.
+    if (Rows > 1)
+      __builtin_prefetch((post.addend != nullptr ? post.addend + (top + r) * post.addend_stride
+                                                 : c + r * c_stride) +
+                         column(v));
+  });
+  const float* a = rows;
+  const auto add_half = [&](int half) __attribute__((always_inline)) {
+    // Two of these tiles share the work of fetching, so each takes every other step.
+    GRAPHKILN_UNROLL
+    for (int i = half; i < (Vectors < kTileVectors ? 2 : 0); ++i, ahead.at += ahead.step)
+      __builtin_prefetch(ahead.at, 0, 2);
+    GRAPHKILN_UNROLL
+    for (int first = 0; first < kAll; first += Vectors) {
+      Vec w[3][Vectors];
+      GRAPHKILN_UNROLL
+      for (int k = 0; k < 3; ++k) {
+        GRAPHKILN_UNROLL
+        for (int v = 0; v < Vectors; ++v) w[k][v] = weights(k, first + v);
+      }
+      advance(first / Vectors, 3);
+      const int pair = half;
+      const int single = 2 - 2 * half;
+      GRAPHKILN_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const float* const x = a + r * kPackedRowFloats + 3 * half;
+        const Vec x1 = broadcast(x[pair + 1]);
+        GRAPHKILN_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          sums[r][first + v] = add_triple(sums[r][first + v], half == 1, x[single], w[single][v],
+                                          x[pair], x1, w[pair][v], w[pair + 1][v]);
+        }
+      }
+    }
+  };
+  const float* const end = rows + depth / kGroup * kGroup;
+  do {
+    add_half(0);
+    add_half(1);
+  } while ((a += kGroup) < end);
+  for (; a < rows + depth; ++a) {
+    for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+      sums[r][v] = _mm512_fmadd_ps(splat(a[r * kPackedRowFloats]), weights(0, v), sums[r][v]);
+    });
+    GRAPHKILN_UNROLL
+    for (int s = 0; s < Count; ++s) advance(s, 1);
+  }
+
+  // Asking only now spares one row the wait for the notes.
+  for (int v = 0; v < kAll && Rows == 1; v += Vectors) {
+    if (__builtin_isnan(*note(0, v))) return false;
+  }
+  const int64_t last_lanes = least(kLanes, tiles.columns - left - (Vectors - 1) * kLanes);
+  const auto lanes = [&](int v) { return Count == 1 && v + 1 == Vectors ? last_lanes : kLanes; };
+  Vec scales[kAll];
+  Vec bias[kAll];
+  GRAPHKILN_UNROLL
+  for (int v = 0; v < kAll; ++v) {
+    scales[v] = load(note(0, v));
+    bias[v] = post.bias != nullptr ? load(post.bias + column(v), lanes(v)) : Vec{};
+  }
+  GRAPHKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const float* const row = rows + r * kPackedRowFloats;
+    if (r >= count || __builtin_isnan(row[kScale])) continue;
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < kAll; ++v) {
+      Vec sum = _mm512_fmadd_ps((sums[r][v] - row[kTerm] + load(note(1, v))) * scales[v],
+                                splat(row[kScale]), bias[v]);
+      if (post.addend != nullptr)
+        sum += load(post.addend + (top + r) * post.addend_stride + column(v), lanes(v));
+      store(c + r * c_stride + column(v), clamp(sum, post.low, post.high), lanes(v));
+    }
+  }
+  return true;
+}
+
+template <class Weight, int Rows>
+GRAPHKILN_INLINE void multiply_band(const Tiles& tiles, int64_t top) {
+  const int64_t depth = tiles.taps * tiles.depth;
+  Prefetch::Stream ahead = take_stream(*tiles.prefetch, depth);
+  for (int64_t left = 0; left < tiles.columns;
+       left += 2 * kLanes, ahead.at += depth / 2 * ahead.step) {
+    if (tiles.columns - left > kLanes) {
+      multiply_pairs<Weight, Rows, 2>(tiles, top, left, ahead);
+    } else {
+      multiply_pairs<Weight, Rows, 1>(tiles, top, left, ahead);
+    }
+  }
+}
+
+// The weights are finite here, so zeros can be skipped. A one-hot row is nearly all zeros.
+template <class Weight>
+void multiply_plainly(const Tiles& tiles, int64_t row) {
+  for_vectors(tiles.columns, [&](int64_t c, int64_t lanes) {
+    const auto* b = reinterpret_cast<const Weight*>(tiles.b) + c;
+    const Vec scale = load(tiles.balance + c);
+    Vec sum{};
+    for (int64_t tap = 0; tap < tiles.taps; ++tap, b += tiles.depth * tiles.b_stride) {
+      const float* x = static_cast<const float*>(tiles.a[tap * tiles.rows + row]) + tiles.a_offset;
+      for_vectors(tiles.depth, [&](int64_t first, int64_t count) {
+        for (unsigned used = _mm512_cmpneq_ps_mask(load(x + first, count), Vec{}); used != 0;
+             used &= used - 1) {
+          const int64_t k = first + __builtin_ctz(used);
+          sum += x[k] * (load(b + k * tiles.b_stride) * scale);
+        }
+      });
+    }
+    store(static_cast<float*>(tiles.c) + row * tiles.c_stride + tiles.column + c,
+          with_post_ops(sum, tiles.post_ops, row, tiles.column + c, lanes), lanes);
+  });
+}
+
+template <class Weight>
+void multiply_paired(const Tiles& tiles) {
+  if (__builtin_isnan(tiles.balance[0]))
+    return multiply_floats<Weight, kTileRows, kTileVectors>(tiles);
+  int64_t top = 0;
+  // A tile may take one row beyond the last, and does not store it.
+  for (; tiles.rows - top > 6; top += kRows) multiply_band<Weight, kRows>(tiles, top);
+  for (; tiles.rows - top > 1; top += 3) multiply_band<Weight, 3>(tiles, top);
+  if (top < tiles.rows) multiply_band<Weight, 1>(tiles, top);
+  for (int64_t row = 0; row < tiles.rows; ++row) {
+    if (__builtin_isnan(tiles.packed[row * kPackedRowFloats + kScale]))
+      multiply_plainly<Weight>(tiles, row);
+  }
+}
+
+template <class Weight, int Count = Streams::kMost>
+void multiply_paired_row(const Tiles& tiles, Streams streams) {
+  if constexpr (Count > 1) {
+    if (streams.count < Count) return multiply_paired_row<Weight, Count - 1>(tiles, streams);
+  }
+  const int64_t gap = streams.apart * tiles.panels->slices * kBalanceFloats;
+  if (!__builtin_isnan(tiles.packed[kScale]) &&
+      multiply_pairs<Weight, 1, kTileVectors, Count>(tiles, 0, 0, {}, streams.apart)) {
+    return;
+  }
+  Tiles panel = tiles;
+  panel.b_stride = kTileColumns;
+  for (int s = 0; s < Count; ++s) {
+    multiply_paired<Weight>(panel);
+    panel.b += streams.apart * tiles.panels->panel_bytes;
+    panel.balance += gap;
+    panel.column += streams.apart * kTileColumns;
+  }
+}
+
+template <class Weight>
+constexpr MicroKernel paired_kernel(const char* name, Operands operands) {
+  MicroKernel kernel = float_kernel<Weight>(name, operands);
+  kernel.has_features = []() -> bool { return __builtin_cpu_is("amd"); };
+  kernel.rows = kRows;
+  kernel.balance = balance<Weight>;
+  kernel.pack_rows = pack_rows;
+  kernel.multiply = multiply_paired<Weight>;
+  kernel.multiply_row = multiply_paired_row<Weight>;
+  if (sizeof(Weight) < sizeof(float)) kernel.most_direct_rows = 3 * kRows;
+  return kernel;
+}
+
+constexpr MicroKernel kF32 = paired_kernel<float>("f32-paired", Operands::PairedF32);
+constexpr MicroKernel kBF16 = paired_kernel<BFloat16>("bf16-paired", Operands::PairedBF16);
+constexpr MicroKernel kF16 = paired_kernel<Float16>("f16-paired", Operands::PairedF16);
+const MicroKernelEntry f32(kF32), bf16(kBF16), f16(kF16);
+
+}  // namespace
+}  // namespace graphkiln::cpu::GRAPHKILN_ISA
+
+#endif
