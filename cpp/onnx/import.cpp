@@ -5,20 +5,21 @@
 #include "base/flat_map.h"
 #include "base/system/cancellation.h"
 #include "onnx/attribute_check.h"
+#include "onnx/import_cost.h"
 #include "onnx/old_control_flow.h"
 #include "onnx/tensor_reader.h"
 #include "onnx/upgrade.h"
-#include "ops/core/builder.h"
+#include "ops/core/any_rank.h"
 #include "ops/core/inference.h"
 
 namespace graphkiln {
 namespace {
 
 constexpr size_t kMostListed = 50;
-constexpr int64_t kNewestMlOpset = 5;
+constexpr int64_t kNewestOpset = 29, kNewestMlOpset = 5;
 // Functions can make a small file stand for a graph of any size and depth.
 constexpr size_t kDeepestNesting = 128, kSpareNodes = 500'000, kNodesPerNode = 8;
-constexpr size_t kSpareBytes = 128 << 20, kBytesPerByte = 64, kBytesPerOperand = 64;
+constexpr size_t kSpareBytes = 128 << 20, kBytesPerByte = 64;
 
 // Whether a name from a .kiln file is fit for messages as it is. It may hold several quoted names.
 bool can_be_origin(std::string_view name) {
@@ -91,10 +92,13 @@ Arguments arguments_of(const NodeProto& proto, const Caller& caller) {
 }
 
 int64_t version_of(std::string_view domain, const Caller* caller) {
+  bool predates_opsets = true;
   for (; caller != nullptr; caller = caller->outer) {
     if (caller->opsets.contains(domain)) return caller->opsets.at(domain);
+    predates_opsets = caller->opsets.empty();
   }
-  // As in ONNX Runtime, a model that does not import this domain gets LabelEncoder's newer forms.
+  // As in ONNX Runtime, a standard domain that the model does not import is the newest.
+  if (domain.empty() && !predates_opsets) return kNewestOpset;
   return domain == "ai.onnx.ml" ? kNewestMlOpset : 1;
 }
 
@@ -121,34 +125,16 @@ void note_declared_shapes(Node& node, const Arguments& arguments) {
   }
 }
 
+// As in ONNX Runtime, a vector for a Gemm's A is one row.
+void take_vector_as_row(Graph& graph, Node& node) {
+  Value* a = node.type == "Gemm" ? node.input(0) : nullptr;
+  if (a == nullptr || (a->fact.shape && a->fact.shape->size() != 1)) return;
+  Builder b(graph, node);
+  graph.set_input(node, 0, b.op("Expand", {a, b.ints({1, 1})}));
+}
+
 bool same_facts(const Fact& a, const Fact& b) {
   return a.dtype == b.dtype && a.shape == b.shape && a.item == b.item && a.optional == b.optional;
-}
-
-// Roughly the memory that one more copy of a node takes. A Constant's copies share its tensor.
-size_t weight_of(const NodeProto& proto, const Arguments& arguments) {
-  size_t bytes = proto.name.size() + proto.type.size() + proto.overload.size();
-  for (const AttributeProto& given : proto.attributes)
-    bytes += given.name.size() + given.reference.size();
-  for (const auto* names : {&proto.inputs, &proto.outputs, &proto.captures}) {
-    for (const std::string_view name : *names) bytes += kBytesPerOperand + name.size();
-  }
-  for (const auto& [name, attribute] : arguments) {
-    const bool shared =
-        proto.type == "Constant" && std::holds_alternative<Tensor>(attribute->value);
-    if (!attribute->body && !shared) bytes += attribute->message.size();
-  }
-  return bytes;
-}
-
-// Likewise for a graph or a function, without its nodes.
-size_t weight_of(const GraphProto& proto) {
-  size_t bytes = 0;
-  for (const auto& weight : proto.initializers) bytes += kBytesPerOperand + weight.first.size();
-  for (const auto* values : {&proto.inputs, &proto.outputs}) {
-    for (const ValueInfo& info : *values) bytes += kBytesPerOperand + info.name.size();
-  }
-  return bytes;
 }
 
 class Importer {
@@ -366,9 +352,12 @@ class Importer {
     }
     if (has_bodies && !add_bodies(node, site)) return {};
     note_declared_shapes(node, site.arguments);
-    const size_t before = site.scope.graph.nodes.size();
-    Values results = upgrade(site.scope.graph, node, site.version);
-    nodes_ += site.scope.graph.nodes.size() - before;  // a composite's parts
+    Graph& graph = site.scope.graph;
+    const size_t before = graph.nodes.size();
+    take_vector_as_row(graph, node);
+    Values results = expand_for_any_rank(
+        graph, node, [&](Graph& home, Node& old) { return upgrade(home, old, site.version); });
+    if (!has_bodies) nodes_ += count_last(graph, graph.nodes.size() - before + 1) - 1;  // its parts
     for (size_t i = 0; i < outputs; ++i) {
       if (results[i] == nullptr && !proto.outputs[i].empty())
         unsupported("its output ", i, " is not supported");

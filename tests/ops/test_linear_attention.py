@@ -120,6 +120,7 @@ def test_gated_delta_net(tokens, gate, per_key):
     options = {"gate_activation": gate, "beta_activation": "sigmoid", "qk_l2_norm": 1}
     model, feeds = contrib("GatedDeltaNet", *inputs, outputs=2, **options)
     check(fix_shapes(model, feeds), feeds)
+    check(model, feeds)  # with the heads counted in the run
 
 
 def test_saving_and_exporting(tmp_path):

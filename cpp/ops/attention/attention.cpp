@@ -1,9 +1,9 @@
 // The standard's attention operators.
 
 #include <cmath>
-#include <numeric>
 
 #include "ops/attention/dot_product.h"
+#include "ops/core/any_rank.h"
 #include "ops/core/op.h"
 
 namespace graphkiln {
@@ -17,18 +17,9 @@ int64_t window_size(const Builder& b, std::string_view name) {
   return size;
 }
 
-// Three axes need a count of heads, so that attribute stands in for a rank that only a run can
-// tell.
-bool has_merged_heads(const Builder& b, std::string_view heads) {
-  return b.in(0)->fact.shape ? rank_of(b.in(0)) == 3 : b.attributes.has(heads);
-}
-
-// An input with its heads on axis 1. The idle Transpose states its rank, and checks it in the run.
+// An input with its heads on axis 1.
 Value* by_heads(Builder& b, size_t input, bool merged, std::string_view heads) {
-  Value* x = b.in(input);
-  Ints axes(merged ? 3 : 4);
-  std::iota(axes.begin(), axes.end(), 0);
-  if (!x->fact.shape) x = transpose(b, x, axes);
+  Value* x = with_rank(b, b.in(input), merged ? 3 : 4);
   return merged ? heads::split(b, x, count_attribute(b, heads)) : x;
 }
 
@@ -58,11 +49,11 @@ void add_mask(Builder& b, Value* q, Value* k, heads::Options& options) {
 }
 
 void expand_attention(Builder& b) {
-  const bool merged = has_merged_heads(b, "q_num_heads");
+  const bool merged = rank_of(b.in(0)) == 3;
   Value* q = by_heads(b, 0, merged, "q_num_heads");
+  expect_rank(q, 4, "query");
   Value* k = by_heads(b, 1, merged, "kv_num_heads");
   Value* v = by_heads(b, 2, merged, "kv_num_heads");
-  expect_rank(q, 4, "query");
   expect_rank(k, 4, "key");
   require((b.in(4) == nullptr) == (b.in(5) == nullptr), "past_key and past_value go together");
   if (b.in(4) != nullptr) {
@@ -83,7 +74,7 @@ void expand_attention(Builder& b) {
 }
 
 void expand_rotary_embedding(Builder& b) {
-  const bool merged = has_merged_heads(b, "num_heads");
+  const bool merged = rank_of(b.in(0)) == 3;
   Value* x = by_heads(b, 0, merged, "num_heads");
   expect_rank(x, 4, "input");
   const auto angles = [&](Value* table) {

@@ -146,6 +146,40 @@ Value* gated_decay(Builder& b) {
                b.attributes.real("gate_lower_bound", -5));
 }
 
+Values delta_attention(Builder& b, Values operands, int64_t query_heads, int64_t heads) {
+  return b.op("com.microsoft.LinearAttention", std::move(operands),
+              {{"q_num_heads", query_heads},
+               {"kv_num_heads", heads},
+               {"scale", b.attributes.real("scale", 0)},
+               {"update_rule", std::string(b.attributes.text("update_rule", "gated_delta"))}},
+              2);
+}
+
+// Where only a run can count the heads, each becomes an entry of the batch.
+Values delta_attention_by_head(Builder& b, Values operands) {
+  Value* batch = length(b, operands[0], 0);
+  Value* tokens = length(b, operands[0], 1);
+  Value* heads = length(b, b.in(2), -2);
+  Value* entries = compute(b, "Mul", batch, heads);
+  Value *key_size = length(b, b.in(0), -1), *value_size = length(b, b.in(2), -1);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Value*& x = operands[i];
+    if (x == nullptr) continue;
+    if (i == 3) {
+      x = reshape(b, x, {entries, 1, key_size, value_size});
+      continue;
+    }
+    Value* own = i < 2 ? length(b, b.in(i), -2) : compute(b, "Min", heads, length(b, x, 2));
+    Value* size = compute(b, "Div", length(b, x, 2), own);
+    x = transpose(b, reshape(b, x, {batch, tokens, own, 1, size}), {0, 2, 3, 1, 4});
+    x = b.op("Expand", {x, concat(b, {compute(b, "Div", heads, own), b.ints({1, 1})}, 0)});
+    x = reshape(b, x, {entries, tokens, size});
+  }
+  const Values results = delta_attention(b, std::move(operands), 1, 1);
+  return {transpose(b, reshape(b, results[0], {batch, heads, tokens, value_size}), {0, 2, 1, 3}),
+          reshape(b, results[1], {batch, heads, key_size, value_size})};
+}
+
 // LinearAttention with its gates folded in, its heads on an axis, and its state transposed.
 void expand_gated_delta_net(Builder& b) {
   refuse_input(b, 3, "cu_seqlens");
@@ -158,9 +192,7 @@ void expand_gated_delta_net(Builder& b) {
           "its query needs 4 axes, or 3 and an initial_state");
   const auto heads_of = [&](Value* x) {
     expect_rank(x, rank, "key or value");
-    const Dim& heads = Builder::shape(x)[rank - 2];
-    if (!heads.is_constant()) unsupported("its numbers of heads must be known at load");
-    return heads.value();
+    return Builder::shape(x)[rank - 2];
   };
   Value* batch = length(b, rank == 4 ? b.in(0) : past, 0);
   const auto merged = [&](Value* x) -> Value* {
@@ -179,16 +211,16 @@ void expand_gated_delta_net(Builder& b) {
   Value* beta = as_float(b, b.in(5));
   if (choice<int>(b.attributes, "beta_activation", {"none", "sigmoid"}) == 1 && beta != nullptr)
     beta = b.op("Sigmoid", {beta});
-  const Values results =
-      b.op("com.microsoft.LinearAttention",
-           {merged(normalized(b.in(0))), merged(normalized(b.in(1))), merged(b.in(2)),
-            past != nullptr ? transpose(b, past, {0, 1, 3, 2}) : nullptr, merged(gated_decay(b)),
-            merged(beta)},
-           {{"q_num_heads", heads_of(b.in(0))},
-            {"kv_num_heads", heads_of(b.in(2))},
-            {"scale", b.attributes.real("scale", 0)},
-            {"update_rule", std::string(b.attributes.text("update_rule", "gated_delta"))}},
-           2);
+  const Values operands{merged(normalized(b.in(0))),
+                        merged(normalized(b.in(1))),
+                        merged(b.in(2)),
+                        past != nullptr ? transpose(b, past, {0, 1, 3, 2}) : nullptr,
+                        merged(gated_decay(b)),
+                        merged(beta)};
+  const Dim queries = heads_of(b.in(0)), values = heads_of(b.in(2));
+  const Values results = queries.is_constant() && values.is_constant()
+                             ? delta_attention(b, operands, queries.value(), values.value())
+                             : delta_attention_by_head(b, operands);
   b.replace({b.cast(reshape_like(b, results[0], b.in(2)), b.in(0)->fact.dtype),
              transpose(b, results[1], {0, 1, 3, 2})});
 }

@@ -1,13 +1,14 @@
 #include "ops/core/builder.h"
 
 #include "base/tensor/convert.h"
+#include "ops/core/any_rank.h"
 #include "ops/core/inference.h"
 
 namespace graphkiln {
 
 const Dims& Builder::shape(const Value* value) {
   require(value != nullptr, "an input that it needs is missing");
-  if (!value->fact.shape) unsupported("the rank of ", quote(value->name), " must be known at load");
+  if (!value->fact.shape) throw UnknownRank(value);
   return *value->fact.shape;
 }
 
@@ -51,13 +52,16 @@ void Builder::replace(const Values& results) {
 }
 
 Values elaborate(Graph& graph, Node& node) {
-  Inference rule(node);
-  std::vector<Fact>& facts = rule.run();
-  for (size_t i = 0; i < facts.size(); ++i) node.outputs[i]->fact = std::move(facts[i]);
-  if (node.op->expand == nullptr) return node.outputs;
-  Builder builder(graph, node);
-  node.op->expand(builder);
-  return builder.results();
+  const auto once = [](Graph& home, Node& added) {
+    Inference rule(added);
+    std::vector<Fact>& facts = rule.run();
+    for (size_t i = 0; i < facts.size(); ++i) added.outputs[i]->fact = std::move(facts[i]);
+    if (added.op->expand == nullptr) return added.outputs;
+    Builder builder(home, added);
+    added.op->expand(builder);
+    return builder.results();
+  };
+  return expand_for_any_rank(graph, node, once);
 }
 
 }  // namespace graphkiln

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "base/function_ref.h"
-#include "ops/core/builder.h"
 #include "ops/core/inference.h"
+#include "ops/support/builder_helpers.h"
 
 namespace graphkiln {
 namespace {
@@ -231,13 +231,41 @@ class Contraction {
   Builder& b_;
 };
 
+// Two operands at a time, so that the possible ranks of many do not multiply.
+Value* in_pairs(Builder& b) {
+  const Equation letters(b.node, [](size_t) { return size_t{0}; });
+  const auto& text = b.attributes.get<std::string>("equation");
+  const size_t arrow = std::min(text.find('-'), text.size());
+  const std::string output = arrow < text.size() ? text.substr(arrow) : "->..." + letters.output;
+  std::vector<std::string> terms(1);
+  for (const char c : text.substr(0, arrow)) {
+    if (c == ',') {
+      terms.emplace_back();
+    } else {
+      terms.back() += c;
+    }
+  }
+  Value* result = b.in(0);
+  std::string term = terms[0];
+  for (size_t i = 1; i < terms.size(); ++i) {
+    std::string equation = cat(term, ",", terms[i]);
+    term = "..." + common(distinct(equation), letters.inputs_from(i + 1) + letters.output);
+    equation += i + 1 < terms.size() ? "->" + term : output;
+    result = b.op("Einsum", {result, b.in(i)}, {{"equation", equation}});
+  }
+  return result;
+}
+
 void expand_einsum(Builder& b) {
+  const auto lacks_rank = [](const Value* x) { return x != nullptr && !x->fact.shape; };
+  if (std::ranges::count_if(b.node.inputs, lacks_rank) > 2) return b.replace(in_pairs(b));
   const Equation equation(b.node, [&](size_t input) { return Builder::shape(b.in(input)).size(); });
   if (equation.only_takes_diagonal()) return;
   Contraction contraction(b);
   Operand result{};
   for (size_t input = 0; input < equation.inputs.size(); ++input) {
-    require(b.in(input) != nullptr, "its input ", input, " is missing");
+    // The shape rule stops at the first operand of unknown rank.
+    helpers::expect_rank(b.in(input), equation.inputs[input].size(), cat("input ", input));
     const Labels needed = equation.inputs_from(input + 1) + equation.output;
     const Operand next = contraction.summed(
         contraction.diagonal({b.in(input), equation.inputs[input]}), needed + result.labels);

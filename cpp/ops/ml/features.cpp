@@ -77,6 +77,11 @@ void expand_vectorizer(Builder& b) {
   Values parts;
   for (size_t i = 0; i < widths.size(); ++i) {
     require(widths[i] >= 0, "inputdimensions cannot hold ", widths[i]);
+    if (widths.size() > 1 && b.in(i) != nullptr && !b.in(i)->fact.shape) {
+      // Alone, so that its possible ranks do not multiply with those of the others.
+      parts.push_back(b.op(b.node.type, {b.in(i)}, {{"inputdimensions", Ints{widths[i]}}}));
+      continue;
+    }
     Value* x = b.cast(b.op("Flatten", {as_rows(b, b.in(i))}), DType::Float32);
     if (Builder::shape(x)[1] != widths[i]) {
       x = b.op("Pad", {x, b.ints({0, 0, 0, widths[i]})});

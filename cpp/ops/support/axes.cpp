@@ -16,8 +16,9 @@ Ints permutation_of(const Attributes& attributes, size_t rank) {
   Ints permutation(rank);
   std::iota(permutation.rbegin(), permutation.rend(), 0);
   permutation = attributes.ints("perm", std::move(permutation));
-  require(axis_set(permutation, rank).count() == rank, permutation, " does not permute ", rank,
-          " axes");
+  require(permutation.size() == rank, "its input has ", rank, " axes, but needs ",
+          permutation.size());
+  axis_set(permutation, rank);  // fails if they repeat
   for (int64_t& axis : permutation) axis = static_cast<int64_t>(normalize_axis(axis, rank));
   return permutation;
 }

@@ -1,5 +1,6 @@
 #include "optimizer/passes/decompose.h"
 
+#include "ops/core/any_rank.h"
 #include "ops/core/inference.h"
 #include "optimizer/engine/rule.h"
 
@@ -10,9 +11,12 @@ bool decompose(Graph& graph, FunctionRef<bool(const Node&)> keeps) {
   const bool here = rewrite(graph, [&](Node& node) {
     for (Graph* body : node.bodies()) in_bodies |= decompose(*body, keeps);
     if (node.op->decompose == nullptr || keeps(node)) return false;
-    Builder builder(graph, node);
     try {
-      node.op->decompose(builder);
+      expand_for_any_rank(graph, node, [](Graph& home, Node& whole) {
+        Builder builder(home, whole);
+        whole.op->decompose(builder);
+        return builder.results();
+      });
     } catch (const Error& error) {
       throw blame(node, error);
     }
