@@ -106,6 +106,7 @@ class Parser {
   GraphProto graph(std::string_view message) {
     require(++depth_ <= kDeepestNesting, "graphs are nested more than ", kDeepestNesting, " deep");
     GraphProto graph;
+    FlatMap<std::string_view, bool> inputs;
     for (Fields fields(message); const uint32_t number = fields.next();) {
       switch (number) {
         case 1: graph.nodes.push_back(node(fields.bytes())); break;
@@ -113,7 +114,11 @@ class Parser {
           graph.initializers.emplace_back(tensor_name(fields.bytes()),
                                           tensors_.read(fields.bytes()));
           break;
-        case 11: graph.inputs.push_back(parse_value_info(fields.bytes())); break;
+        case 11:
+          // The model's inputs go by name, so one that is listed again alike means nothing new.
+          if (depth_ > 1 || inputs.emplace(fields.bytes(), true).second)
+            graph.inputs.push_back(parse_value_info(fields.bytes()));
+          break;
         case 12: graph.outputs.push_back(parse_value_info(fields.bytes())); break;
         case 15:
           graph.initializers.emplace_back(sparse_tensor_name(fields.bytes()),

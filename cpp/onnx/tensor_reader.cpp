@@ -22,11 +22,15 @@ std::string real_path(const std::string& path) {
 
 // In the Hugging Face cache, the files under REPOSITORY/snapshots are links into REPOSITORY/blobs,
 // and from there perhaps into the blobs that all repositories share.
-bool links_out_of(const std::string& folder, const std::string& path) {
+bool links_out_of(const std::string& folder, const std::string& model, const std::string& path) {
   const std::string target = real_path(path);
   const std::string home = real_path(folder);
   if (target.empty() || home.empty()) return access(path.c_str(), F_OK) == 0;
   if (home == "/" || target.starts_with(home + "/")) return false;
+  // Loading the model by its real path would reach all of that folder too.
+  const std::string real_model = real_path(model);
+  if (!real_model.empty() && target.starts_with(real_model.substr(0, real_model.rfind('/') + 1)))
+    return false;
   for (size_t end = 0; (end = home.find("/snapshots/", end + 1)) != std::string::npos;) {
     for (const size_t parent : {end, home.rfind('/', end - 1)}) {
       if (target.starts_with(home.substr(0, parent) + "/blobs/")) return false;
@@ -119,7 +123,7 @@ Bytes TensorReader::external_data(const std::map<std::string_view, std::string_v
           "its data file ", quote(location), " is outside the model's folder");
   if (!files_.contains(location)) {
     const std::string path = cat(*folder_, "/", location);
-    require(!links_out_of(*folder_, path), "its data file ", quote(location),
+    require(!links_out_of(*folder_, model_path_, path), "its data file ", quote(location),
             " is a link that leads outside the model's folder");
     provide(location, std::make_shared<File>(path, access_));
   }

@@ -13,13 +13,19 @@ namespace graphkiln {
 // outline or a data file gives.
 class TensorReader {
  public:
-  // External data must lie in `folder`.
+  // External data must lie in `folder`. A link there may lead to the folder of the file that
+  // `model_path` resolves to.
   explicit TensorReader(Outline outline = Outline(), std::optional<std::string> folder = {},
-                        File::Access access = File::Access::Copy)
-      : outline_(std::move(outline)), folder_(std::move(folder)), access_(access) {}
+                        File::Access access = File::Access::Copy, std::string model_path = "")
+      : outline_(std::move(outline)),
+        folder_(std::move(folder)),
+        access_(access),
+        model_path_(std::move(model_path)) {}
 
   // A reader for other messages, which do not stay alive.
-  TensorReader without_owner() const { return TensorReader(Outline(), folder_); }
+  TensorReader without_owner() const {
+    return TensorReader(Outline(), folder_, File::Access::Copy, model_path_);
+  }
   std::string_view message() const { return outline_.message(); }
 
   // Lets tensors name this as their data file.
@@ -40,6 +46,7 @@ class TensorReader {
   Outline outline_;
   std::optional<std::string> folder_;
   File::Access access_;
+  std::string model_path_;
   std::map<std::string, std::shared_ptr<File>> files_;
 };
 

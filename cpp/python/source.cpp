@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -42,8 +43,9 @@ struct Reading {
 class Source {
  public:
   Source(std::shared_ptr<File> file, std::optional<std::string> folder, File::Access access,
-         int threads)
+         int threads, std::string path = "")
       : file_(std::move(file)),
+        path_(std::move(path)),
         folder_(std::move(folder)),
         access_(access),
         threads_(threads > 0 ? threads : available_cores()) {}
@@ -112,10 +114,11 @@ class Source {
 
  private:
   TensorReader& tensors() {
-    return tensors_ ? *tensors_ : tensors_.emplace(Outline(file_), folder_, access_);
+    return tensors_ ? *tensors_ : tensors_.emplace(Outline(file_), folder_, access_, path_);
   }
 
   std::shared_ptr<File> file_;
+  std::string path_;
   std::optional<std::string> folder_;
   File::Access access_;
   int threads_;
@@ -126,11 +129,12 @@ class Source {
 Source* open_source(const nb::bytes& path, const nb::bytes& folder, File::Access access,
                     int threads) {
   return new Source(std::make_shared<File>(text_from_python(path), access),
-                    text_from_python(folder), access, threads);
+                    text_from_python(folder), access, threads, text_from_python(path));
 }
 
-Source* source_of(const nb::bytes& data) {
-  return new Source(std::make_shared<File>(copy_of(data, allocate_pages)), std::nullopt,
+Source* source_of(const nb::bytes& data, const std::optional<nb::bytes>& folder) {
+  return new Source(std::make_shared<File>(copy_of(data, allocate_pages)),
+                    folder ? std::optional(text_from_python(*folder)) : std::nullopt,
                     File::Access::Copy, 1);
 }
 
@@ -149,7 +153,7 @@ void bind_sources(nb::module_& module) {
   nb::class_<Source>(module, "Source", "The bytes of a model.")
       .def_static("open", open_source, "path"_a, "folder"_a, "access"_a = File::Access::Copy,
                   "threads"_a = 0, "`folder` is where its external data lies.")
-      .def_static("of", source_of, "data"_a)
+      .def_static("of", source_of, "data"_a, "folder"_a = nb::none())
       .def_prop_ro("size", &Source::size)
       .def("read", &Source::read, "offset"_a, "length"_a, "Some of the bytes, as an array.")
       .def("checksum", &Source::checksum, "The CRC-32 of the whole file.")

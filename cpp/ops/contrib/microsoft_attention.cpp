@@ -18,17 +18,23 @@ struct Operands {
 };
 
 // A padding mask holds ones and zeros, or the lengths of the sequences followed perhaps by their
-// starts.
+// starts. 3 * batch + 2 numbers are lengths followed by offsets that only a GPU has use for.
 void allow_unpadded(Builder& b, heads::Mask& mask, Value* q, Value* padding) {
   const size_t rank = rank_of(padding);
   if (rank == 0 || rank > 3) unsupported("a padding mask with ", rank, " axes is not supported");
   if (rank > 1) {
-    return mask.allow(unsqueeze(b, b.op("Greater", {padding, b.scalar(0, padding)}),
-                                rank == 2 ? Ints{1, 2} : Ints{1}));
+    // One column is a placeholder. Lowering all scores alike would only round them.
+    Value* is_placeholder = compute(b, "Equal", length(b, padding, -1), 1);
+    Value* kept = b.op("Or", {b.op("Greater", {padding, b.scalar(0, padding)}), is_placeholder});
+    return mask.allow(unsqueeze(b, kept, rank == 2 ? Ints{1, 2} : Ints{1}));
   }
-  // Absent starts are zeros; a longer vector fails the reshape.
   Value* batch = length(b, q, 0);
   Value* both = compute(b, "Mul", batch, 2);
+  Value* given = length(b, padding, 0);
+  Value* has_offsets =
+      compute(b, "Equal", given, compute(b, "Add", compute(b, "Mul", batch, 3), 2));
+  padding = slice(b, padding, 0, 0, b.op("Where", {has_offsets, batch, given}));
+  // Absent starts are zeros; a longer vector fails the reshape.
   Value* bounds = reshape(b, pad_to(b, padding, 0, both, 0), {both});
   mask.allow_first(slice(b, bounds, 0, 0, batch));
   mask.allow_from(slice(b, bounds, 0, batch, both));

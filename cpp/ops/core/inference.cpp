@@ -33,6 +33,17 @@ std::vector<const Fact*> facts_of(const Values& values) {
   return facts;
 }
 
+// An operator that keeps layouts has all its operands transposed alike, so none may have more axes
+// than its result. Vectors and single elements have only one order.
+void check_ranks(const std::vector<const Fact*>& inputs, const Fact& output) {
+  for (size_t i = 0; output.shape && i < inputs.size(); ++i) {
+    if (inputs[i] == nullptr || !inputs[i]->shape) continue;
+    const Dims& shape = *inputs[i]->shape;
+    if (shape.size() > std::max<size_t>(output.shape->size(), 1) && differ(product(shape), 1))
+      fail("its input ", i, " has shape ", shape, ", which has too many axes");
+  }
+}
+
 std::string describe(Arity arity) {
   if (arity.most == arity.least) return cat(arity.least);
   return arity.most == kMany ? cat("at least ", arity.least) : cat(arity.least, " to ", arity.most);
@@ -73,6 +84,7 @@ std::vector<Fact>& Inference::run() {
   } catch (const Postponed&) {  // NOLINT(bugprone-empty-catch): the facts so far stand
   }
   for (Fact& output : outputs_) settle(output);
+  if ((node.op->flags & KeepsLayout) != 0) check_ranks(inputs_, outputs_[0]);
   fold();
   return outputs_;
 }

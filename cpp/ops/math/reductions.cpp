@@ -14,8 +14,8 @@ namespace {
 
 AxisSet reduced_axes(const Ints& axes, size_t rank, const Attributes& attributes) {
   if (axes.empty() && !attributes.flag("noop_with_empty_axes")) return axes_from(0);
-  AxisSet set;  // exporters do repeat axes here
-  for (const int64_t axis : axes) set.set(normalize_axis(axis, rank));
+  AxisSet set;  // exporters do repeat axes here, and give a scalar one
+  for (const int64_t axis : axes) set.set(normalize_axis(axis, std::max<size_t>(rank, 1)));
   return set;
 }
 
@@ -134,7 +134,8 @@ void infer_position(Inference& rule) {
   rule.set_type(0, DType::Int64);
   const size_t axis = rule.axis(0);
   set_reduced_shape(rule, only(axis));
-  require(rule.shape(0)[axis] != 0, "axis ", axis, " is empty");
+  require(rule.shape(0)[axis] != 0 || !product(*rule.out().shape).is_positive(), "axis ", axis,
+          " is empty");
 }
 
 // As in NumPy, NaN beats every number.

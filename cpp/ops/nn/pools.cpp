@@ -18,8 +18,7 @@ constexpr int64_t kTileWidth = 2048;
 void infer_pool(Inference& rule) {
   rule.set_type(1, DType::Int64);
   const std::span<const Dim> input = image_shape(rule);
-  const Dims kernel = to_dims(rule.attributes.get<Ints>("kernel_shape"));
-  const auto axes = slide(rule.attributes, input.subspan(2), kernel);
+  const auto axes = slide_pool(rule.attributes, input.subspan(2));
   for (const size_t output : {0, 1})
     rule.set_shape(output, windowed_shape(input[0], input[1], axes));
 }

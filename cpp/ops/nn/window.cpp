@@ -58,10 +58,8 @@ std::vector<WindowAxis> in_numbers(const std::vector<Sliding<Dim>>& symbolic) {
   return axes;
 }
 
-}  // namespace
-
 std::vector<Sliding<Dim>> slide(const Attributes& attributes, std::span<const Dim> input,
-                                std::span<const Dim> kernel) {
+                                std::span<const Dim> kernel, bool may_overhang) {
   const AutoPad mode = auto_pad_of(attributes);
   std::vector<Sliding<Dim>> axes = stated_axes(attributes, input, kernel);
   for (Sliding<Dim>& axis : axes) {
@@ -75,21 +73,37 @@ std::vector<Sliding<Dim>> slide(const Attributes& attributes, std::span<const Di
     }
     const Dim room = axis.input + axis.pad_begin + axis.pad_end - extent;
     axis.output = room / axis.stride + 1;
+    const auto round_up_to = [&](const Dim& most) {
+      axis.output = max(axis.output, min(ceil_div(room, Dim(axis.stride)) + 1, most));
+    };
     if (attributes.flag("ceil_mode")) {
       // A last window that would start in the end padding is dropped.
-      const Dim inside = ceil_div(axis.input + axis.pad_begin, Dim(axis.stride));
-      axis.output = max(axis.output, min(ceil_div(room, Dim(axis.stride)) + 1, inside));
+      round_up_to(ceil_div(axis.input + axis.pad_begin, Dim(axis.stride)));
+    } else if (may_overhang && axis.stride > 1 && !(room - axis.input + 1).is_non_negative()) {
+      round_up_to(min(axis.input, 1));
     }
-    require(!axis.output.is_constant() || axis.output.value() > 0 || axis.input == 0,
+    const int64_t least = may_overhang ? 0 : 1;
+    require(!axis.output.is_constant() || axis.output.value() >= least || axis.input == 0,
             "its window of ", extent, " does not fit an axis of ", axis.input);
   }
   return axes;
 }
 
+}  // namespace
+
+std::vector<Sliding<Dim>> slide(const Attributes& attributes, std::span<const Dim> input,
+                                std::span<const Dim> kernel) {
+  return slide(attributes, input, kernel, false);
+}
+
+std::vector<Sliding<Dim>> slide_pool(const Attributes& attributes, std::span<const Dim> input) {
+  return slide(attributes, input, to_dims(attributes.get<Ints>("kernel_shape")), true);
+}
+
 std::vector<WindowAxis> slide(const Attributes& attributes, std::span<const int64_t> input,
                               std::span<const int64_t> kernel) {
-  return in_numbers(
-      slide(attributes, Dims(input.begin(), input.end()), Dims(kernel.begin(), kernel.end())));
+  return in_numbers(slide(attributes, Dims(input.begin(), input.end()),
+                          Dims(kernel.begin(), kernel.end()), true));
 }
 
 std::vector<Sliding<Dim>> slide_transposed(const Attributes& attributes, std::span<const Dim> input,

@@ -16,9 +16,13 @@ struct Sliding {
 using WindowAxis = Sliding<int64_t>;
 
 // Reads and checks strides, dilations, pads, auto_pad and ceil_mode. `input` and `kernel` hold the
-// spatial axes only.
+// spatial axes only. The window must fit.
 std::vector<Sliding<Dim>> slide(const Attributes& attributes, std::span<const Dim> input,
                                 std::span<const Dim> kernel);
+// The same for a pool. As in ONNX Runtime, a window that is larger than the padded input by less
+// than a stride covers it once, and one that is larger still gives no output.
+std::vector<Sliding<Dim>> slide_pool(const Attributes& attributes, std::span<const Dim> input);
+// Either, in numbers, for a node whose shape rule has passed.
 std::vector<WindowAxis> slide(const Attributes& attributes, std::span<const int64_t> input,
                               std::span<const int64_t> kernel);
 

@@ -48,6 +48,13 @@ void infer_pad(Inference& rule) {
       rule.has(3) ? normalized_axes(rule.ints(3), shape.size()) : first_integers(std::ssize(shape));
   const Dims pads = rule.elements(1);
   require(pads.size() == 2 * axes.size(), "it needs ", 2 * axes.size(), " pads, but has ", pads);
+  // The kernel's operands may all be transposed alike, which must not reorder these.
+  for (const size_t list : {1, 3}) {
+    if (!rule.has(list) || !rule.in(list).shape) continue;
+    const auto is_long = [](const Dim& size) { return differ(size, 1); };
+    require(std::ranges::count_if(rule.shape(list), is_long) <= 1, "its input ", list,
+            " has shape ", rule.shape(list), ", but must be a vector");
+  }
   constexpr int64_t kMost = int64_t{1} << 60;
   for (const Dim& pad : pads) {
     require(!pad.is_constant() || (pad.value() > -kMost && pad.value() < kMost), "its pads ", pads,

@@ -56,7 +56,6 @@ Ints places_of_nonzeros(const Tensor& x) {
 void infer_compress(Inference& rule) {
   rule.expect(1, Bools);
   set_selected_shape(rule, Dim::unknown());
-  rule.shape(1, 1);
 }
 
 void compress(Call& call) {

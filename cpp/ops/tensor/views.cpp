@@ -96,7 +96,8 @@ void infer_flatten(Inference& rule) {
 void infer_squeeze(Inference& rule) {
   const Dims& input = rule.shape(0);
   const Ints axes = rule.has(1) ? rule.ints(1) : Ints{};
-  const AxisSet named = axis_set(axes, input.size());
+  AxisSet named;  // as in ONNX Runtime, they may repeat
+  for (const int64_t axis : axes) named.set(normalize_axis(axis, input.size()));
   Dims shape;
   for (size_t axis = 0; axis < input.size(); ++axis) {
     if (axes.empty() && !input[axis].is_constant()) Inference::postpone();

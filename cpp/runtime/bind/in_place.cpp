@@ -68,8 +68,11 @@ View Binder::extended_state(size_t axis) {
   };
   const bool is_fixed = shape == past.shape && schedule_.consumed.contains(entry_->inputs[0]);
   Capacity capacity = state(entry_->inputs[0]).capacity;
+  // The other sizes of an empty past may be any.
+  Shape grown = past.shape;
+  grown[axis] = shape[axis];
   const bool fits =
-      slot >= 0 &&
+      slot >= 0 && grown == shape &&
       (capacity.empty() ? is_fixed : capacity.shape[axis] - capacity.dropped >= reach(shape[axis]));
   if (!fits) capacity = {};
   if (!fits && !(is_fixed && to_device)) {

@@ -26,6 +26,13 @@ std::string declared_shape(const std::vector<ValueInfo::Axis>& axes) {
   return cat("(", text, axes.size() == 1 ? ",)" : ")");
 }
 
+// As in ONNX Runtime, an input that is declared as a scalar may have axes of size one.
+void take_as_scalar(const ValueInfo& info, Slot& slot) {
+  Tensor& tensor = slot.tensor;
+  if (!info.shape || !info.shape->empty() || !is(tensor.dtype, Tensors)) return;
+  if (tensor.count() == 1 && slot.capacity.empty()) tensor.shape.clear();
+}
+
 void check_input(const ValueInfo& info, const Tensor& tensor) {
   const auto refuse = [&](const auto&... parts) {
     raise(Fault::Input, cat("input ", quote(info.name), parts...));
@@ -222,6 +229,7 @@ std::vector<Slot> Model::execute(const Program& program, std::vector<Slot>& inpu
   options.undo = &undo;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].tensor) inputs[i].tensor = signature_.defaults[i];
+    take_as_scalar(signature_.inputs[i], inputs[i]);
     check_input(signature_.inputs[i], inputs[i].tensor);
   }
   try {

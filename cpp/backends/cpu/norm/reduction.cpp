@@ -49,7 +49,8 @@ void emit_fold(Binder& binder, const View& x, AxisSplit split, Fold fold, float 
 template <Fold fold, bool averages = false>
 bool bind(Binder& binder) {
   const View x = binder.input(0);
-  if (x.dtype != DType::Float32 || x.count() == 0 || !binder.has(1) || !binder.in(1).constant)
+  if (x.dtype != DType::Float32 || x.count() == 0 || x.rank() == 0 || !binder.has(1) ||
+      !binder.in(1).constant)
     return false;
   AxisSet reduced;
   for (const int64_t axis : binder.in(1).constant.to_ints())

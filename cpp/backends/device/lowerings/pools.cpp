@@ -11,10 +11,7 @@
 namespace graphkiln::device {
 namespace {
 
-Window pool_window(const Emitter& e) {
-  return Window(
-      slide(e.attributes, spatial(e, 0), to_dims(e.attributes.get<Ints>("kernel_shape"))));
-}
+Window pool_window(const Emitter& e) { return Window(slide_pool(e.attributes, spatial(e, 0))); }
 
 void max_pool(Emitter& e) {
   if (e.node.outputs.size() > 1) unsupported("a device does not give MaxPool's indices");
