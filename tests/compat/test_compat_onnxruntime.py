@@ -59,7 +59,7 @@ def test_container_types_match():
 
 
 @pytest.mark.parametrize("names", [None, [], ["top", "y", "top"]])
-@pytest.mark.parametrize("feeds", [{"x": X}, {"x": X.tolist(), "bias": X[0]}])
+@pytest.mark.parametrize("feeds", [{"x": X, "other": None}, {"x": X.tolist(), "bias": X[0]}])
 def test_results_match(source, names, feeds):
     expected = onnxruntime.InferenceSession(source).run(names, feeds)
     assert_close(ort.InferenceSession(source).run(names, feeds), expected)
@@ -119,13 +119,68 @@ def test_options_are_followed(source, tmp_path):
         session.run(None, {"x": X}, ort.RunOptions(terminate=True))
 
 
+def test_options_without_effect_are_accepted(source):
+    def run(api):
+        options = api.SessionOptions()
+        options.intra_op_num_threads = -1
+        options.add_session_config_entry("session.set_denormal_as_zero", "0")
+        options.add_session_config_entry("session.allow_released_opsets_only", "0")
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", "NchwcTransformer"
+        )
+        providers = [("CPUExecutionProvider", {"enable_cpu_mem_arena": "0"})]
+        x = api.OrtValue.ortvalue_from_numpy(X, "cpu", 0, vendor_id=-1)
+        return api.InferenceSession(source, options, providers).run(None, {"x": x})
+
+    assert_close(run(ort), run(onnxruntime))
+    ort.SessionOptions().add_session_config_entry("session.set_denormal_as_zero", "1")
+
+
+@pytest.mark.parametrize("as_capsule", [False, True])
+def test_dlpack_shares_memory(as_capsule):
+    value = ort.OrtValue.from_dlpack(X.__dlpack__() if as_capsule else X)
+    assert (value.data_ptr(), value.shape()) == (X.ctypes.data, [2, 3])
+    with pytest.raises(graphkiln.InputError, match="DLPack"):
+        ort.OrtValue.from_dlpack("text")
+
+
+def test_a_model_in_memory_is_told_the_folder_of_its_data(source, tmp_path):
+    path, model = tmp_path / "m.onnx", onnx.ModelProto.FromString(source)
+    onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+    options = ort.SessionOptions()
+    entry = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(entry, str(tmp_path))
+    expected = onnxruntime.InferenceSession(source).run(None, {"x": X})
+    assert_close(ort.InferenceSession(path.read_bytes(), options).run(None, {"x": X}), expected)
+    with pytest.raises(graphkiln.ModelError, match="outside the model's folder"):
+        ort.InferenceSession(path.read_bytes().replace(b"data", b"../x"), options)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_options_replace_initializers(source, is_external, tmp_path):
+    path, weights = tmp_path / "m.onnx", normal(3, 4, seed=1)
+    model = onnx.ModelProto.FromString(source)
+    onnx.save(model, path, save_as_external_data=is_external, size_threshold=0)
+
+    def run(api, weights):
+        options, value = api.SessionOptions(), api.OrtValue.ortvalue_from_numpy(weights)
+        if is_external:
+            options.add_external_initializers(["w"], [value])
+        else:
+            options.add_initializer("w", value)
+        return api.InferenceSession(path, options).run(["y"], {"x": X})
+
+    assert_close(run(ort, weights), [(X + normal(3)) @ weights])
+    with pytest.raises(graphkiln.InputError, match="cannot be float32 of shape"):
+        run(ort, weights[:2])
+
+
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: ort.SessionOptions().add_session_config_entry("session.set_denormal_as_zero", "1"),
+        lambda: ort.SessionOptions().add_session_config_entry("session.save_model_format", "ORT"),
         lambda: ort.SessionOptions().add_session_config_entry("session.something_new", "1"),
         lambda: ort.SessionOptions().register_custom_ops_library("ops.so"),
-        lambda: ort.SessionOptions().add_initializer("w", None),
         lambda: ort.RunOptions().add_active_adapter(None),
         lambda: ort.OrtValue.ortvalue_from_numpy(X, "cuda"),
         lambda: ort.InferenceSession(b"", something_new=True),
@@ -157,6 +212,7 @@ def test_devices_and_allocators_are_described_alike(source):
 def test_install_serves_other_libraries(source):
     script = """if True:
         import importlib.metadata, importlib.util, sys
+        sys.modules["onnxruntime"] = None  # as if it were not installed
         import graphkiln.compat.onnxruntime as ours
         ours.install()
         ours.install()
@@ -166,6 +222,16 @@ def test_install_serves_other_libraries(source):
         assert TypeHelper.ort_type_to_numpy_type("tensor(float)").__name__ == "float32"
         assert importlib.util.find_spec("onnxruntime")
         assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
+        for line in (
+            "from onnxruntime import quantization",
+            "import onnxruntime.tools.symbolic_shape_infer",
+            "from onnxruntime.transformers import optimizer",
+        ):
+            try:
+                exec(line)
+                sys.exit(line)
+            except ImportError as error:
+                assert "precision" in str(error), error
         session = onnxruntime.InferenceSession(sys.stdin.buffer.read())
         try:
             session.run(None, {})
@@ -174,6 +240,39 @@ def test_install_serves_other_libraries(source):
     """
     printed = subprocess.check_output([sys.executable, "-c", script], input=source)
     assert printed == b"graphkiln.compat.onnxruntime.session (1, 4)\n"
+
+
+def test_the_real_tools_work_after_install(tmp_path):
+    model = parse("g (float[n, 64] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(64, 8))
+    onnx.save(model, tmp_path / "m.onnx")
+    script = """if True:
+        import numpy as np, onnx
+        import graphkiln.compat.onnxruntime as ours
+        ours.install()
+        import onnxruntime
+        from onnxruntime import quantization
+        from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+        from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        feeds = {"x": np.linspace(-1, 1, 128, dtype=np.float32).reshape(2, 64)}
+        class Samples(quantization.CalibrationDataReader):
+            left = [None, feeds]
+            def get_next(self):
+                return self.left.pop()
+
+        quantization.quantize_dynamic("m.onnx", "dynamic.onnx")
+        quantization.quantize_static("m.onnx", "static.onnx", Samples())
+        model = onnx.load("m.onnx")
+        make_dim_param_fixed(model.graph, "n", 2)
+        onnx.save(convert_float_to_float16(model, keep_io_types=True), "half.onnx")
+        assert onnxruntime.InferenceSession is ours.InferenceSession
+        (exact,) = onnxruntime.InferenceSession("m.onnx").run(None, feeds)
+        for name in ("dynamic.onnx", "static.onnx", "half.onnx"):
+            (y,) = onnxruntime.InferenceSession(name).run(None, feeds)
+            assert 0 < abs(y - exact).max() < 0.05 * abs(exact).max(), name
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_install_refuses_when_it_is_too_late():

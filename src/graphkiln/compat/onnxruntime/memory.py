@@ -11,6 +11,19 @@ def require_host(device_type: str) -> None:
         raise UnsupportedError(f'values live on "cpu", not on {device_type!r}')
 
 
+class OrtDeviceVendorId(enum.IntEnum):
+    """By PCI's numbers."""
+
+    NONE = 0
+    AMD = 0x1002
+    NVIDIA = 0x10DE
+    ARM = 0x13B5
+    MICROSOFT = 0x1414
+    HUAWEI = 0x19E5
+    QUALCOMM = 0x5143
+    INTEL = 0x8086
+
+
 class OrtDevice:
     """The host."""
 

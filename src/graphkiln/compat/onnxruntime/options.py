@@ -1,6 +1,6 @@
 """Providers, and the options of sessions and runs.
 
-Each option is followed, or can change only speed, memory and logging, or is refused.
+Each option is followed, or can change only speed, memory, rounding and logging, or is refused.
 """
 
 import dataclasses
@@ -9,35 +9,63 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+from numpy.typing import NDArray
+
 from graphkiln._base.names import several
+from graphkiln.compat.onnxruntime.values import OrtValue
 from graphkiln.errors import InputError, UnsupportedError
 
 CPU = "CPUExecutionProvider"
 
 ProviderOptions: TypeAlias = Sequence[Mapping[str, Any] | None] | None
 
-_HARMLESS_PROVIDER_OPTIONS = {"arena_extend_strategy", "device_id", "use_arena"}
-# Configuration entries under these prefixes cannot change a result.
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+_HARMLESS_PROVIDER_OPTIONS = {
+    "arena_extend_strategy",
+    "device_id",
+    "enable_cpu_mem_arena",
+    "use_arena",
+}
+# Configuration entries under these prefixes do not change what a model means.
 _HARMLESS_ENTRIES = (
+    # Threads and memory.
+    "disable_synchronize_execution_providers",
     "ep.dynamic.",
     "memory.",
-    "session.disable_cpu_ep_fallback",
     "session.disable_prepacking",
     "session.dynamic_block_base",
+    "session.external_data_loader.",
     "session.force_spinning_stop",
     "session.inter_op",
     "session.intra_op",
-    "session.use_device_allocator_for_initializers",
-    "session.use_env_allocators",
-    "session.use_ort_model_bytes",
+    "session.prepack.",
+    "session.use_",
+    # ONNX Runtime's own checks, optimizer and kernels, and shortcuts that they may take.
+    "mlas.",
+    "optimization.",
+    "session.allow_released_opsets_only",
+    "session.disable_",
+    "session.enable_dq_matmulnbits_fusion",
+    "session.enable_quant_qdq_cleanup",
+    "session.function_expansion_",
+    "session.graph_optimizations_loop_level",
+    "session.qdq",
+    "session.set_denormal_as_zero",
+    "session.strict_",
+    "session.x64quantprecision",
+    # Providers that are absent.
+    "ep.cuda.",
+    "gpu_graph_id",
+    # Where an optimized model keeps its weights, which the model says itself.
+    "session.optimized_model_external_initializers_",
+    "session.save_external_prepacked_constant_initializers",
 )
 # These are accepted at the one value that describes what Graphkiln does.
 _FIXED_ENTRIES = {
-    "mlas.enable_gemm_fastmath_arm64_bfloat16": "0",
-    "optimization.enable_gelu_approximation": "0",
+    "ep.context_enable": "0",
     "session.load_model_format": "ONNX",
     "session.save_model_format": "ONNX",
-    "session.set_denormal_as_zero": "0",
 }
 
 
@@ -99,6 +127,12 @@ def _checked_entry(key: str, value: str) -> str:
     return value
 
 
+def _array_of(value: object) -> NDArray[Any]:
+    if not isinstance(value, OrtValue):
+        raise InputError(f"an initializer must be an OrtValue, not {type(value).__name__}")
+    return value.numpy()
+
+
 def _entry(entries: dict[str, str], key: str) -> str:
     if key not in entries:
         raise InputError(f"the option {key} has not been set")
@@ -126,9 +160,11 @@ class SessionOptions:
     logid: str = ""
     _entries: dict[str, str] = dataclasses.field(default_factory=dict)
     _sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    # Values for initializers, and whether the model must have each.
+    _weights: dict[str, tuple[NDArray[Any], bool]] = dataclasses.field(default_factory=dict)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = _checked_entry(key, value)
+        self._entries[key] = value if key == DATA_FOLDER else _checked_entry(key, value)
 
     def get_session_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
@@ -139,10 +175,14 @@ class SessionOptions:
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> NoReturn:
         raise UnsupportedError("dimensions have no denotations here: override them by name")
 
-    def add_initializer(self, name: object, value: object) -> NoReturn:
-        raise UnsupportedError("weights cannot be replaced by an option: put them in the model")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        self._weights[name] = _array_of(value), False
 
-    add_external_initializers = add_initializer
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        if len(names) != len(values):
+            raise InputError(f"{len(names)} initializers have {len(values)} values")
+        for name, value in zip(names, values, strict=True):
+            self._weights[name] = _array_of(value), True
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
         raise UnsupportedError(f"cannot load {path}: it is built for ONNX Runtime's C interface")

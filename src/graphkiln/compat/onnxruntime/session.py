@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphkiln import ValueSpec, load
+from graphkiln import ValueSpec
 from graphkiln._base import convert
 from graphkiln._base.names import quoted, several
 from graphkiln.compat.onnxruntime.options import (
@@ -16,6 +16,7 @@ from graphkiln.compat.onnxruntime.options import (
     SessionOptions,
     check_providers,
 )
+from graphkiln.compat.onnxruntime.sources import load_model
 from graphkiln.compat.onnxruntime.values import IOBinding, OrtValue, type_name
 from graphkiln.errors import Error, InputError, UnsupportedError
 
@@ -79,13 +80,7 @@ class InferenceSession:
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         )
         self._sizes = dict(options._sizes)
-        optimize = int(options.graph_optimization_level) != 0
-        self._model = load(
-            path_or_bytes,
-            threads=options.intra_op_num_threads or None,
-            optimize=optimize,
-            precision=self._precision if optimize else None,
-        )
+        self._model = load_model(path_or_bytes, options, self._precision)
         if options.optimized_model_filepath:
             self._model.to_onnx(options.optimized_model_filepath)
 
@@ -197,7 +192,11 @@ class InferenceSession:
         if not isinstance(feeds, dict) and not isinstance(feeds, Mapping):
             raise InputError(f"inputs must be a dict by name, not {type(feeds).__name__}")
         names = None if names is None else several(names)
-        feeds = {name: v._value if type(v) is OrtValue else v for name, v in feeds.items()}
+        feeds = {
+            name: value._value if type(value) is OrtValue else value
+            for name, value in feeds.items()
+            if value is not None or name in self._model.inputs
+        }
         if self._sizes:
             self._check_overrides(feeds)
         results = self._model.run(feeds, names or None, out)

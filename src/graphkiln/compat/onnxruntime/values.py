@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln._base import convert
-from graphkiln.compat.onnxruntime.memory import require_host
+from graphkiln.compat.onnxruntime.memory import OrtMemoryInfo, require_host
 from graphkiln.errors import InputError, UnsupportedError
 
 _SPELLINGS = {"float32": "float", "float64": "double", "object": "string"}
@@ -56,6 +56,16 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
+class _Capsule:
+    """NumPy takes a DLPack capsule only from an object that offers one."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: object) -> object:
+        return self._capsule
+
+
 class OrtValue:
     """An array, or a sequence or map that a model gave. It shares the array's memory."""
 
@@ -64,7 +74,11 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0
+        cls,
+        numpy_obj: NDArray[Any],
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> "OrtValue":
         require_host(device_type)
         return cls(np.asarray(numpy_obj, order="C"))
@@ -77,14 +91,24 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> "OrtValue":
-        require_host(device_type)
+        require_host(device_type if memory_info is None else memory_info.name)
         return cls(np.zeros(shape, _dtype(element_type)))
 
     @classmethod
     def from_dlpack(cls, data: Any) -> "OrtValue":
-        return cls(np.from_dlpack(data))
+        """Takes a tensor of any library, or a DLPack capsule."""
+        try:
+            return cls(convert.as_array(data if hasattr(data, "__dlpack__") else _Capsule(data)))
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"cannot read {type(data).__name__} by DLPack: {error}") from None
 
     def numpy(self) -> NDArray[Any]:
         if not isinstance(self._value, np.ndarray):
