@@ -1,31 +1,25 @@
 """From any source to a loaded model."""
 
-import contextlib
 import copyreg
 import functools
 import io
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from graphkiln import _core
-from graphkiln._base.files import checked_path
 from graphkiln._base.imports import importing
 from graphkiln._engine.compiler import Compiler
 from graphkiln._engine.options import LoadOptions, check_precision
-from graphkiln.errors import InputError, ModelError
+from graphkiln._engine.sources import Source as Source
+from graphkiln._engine.sources import opened_source as opened_source
+from graphkiln.errors import InputError
 from graphkiln.model import Model
 from graphkiln.rewriting import Pass, Rule, builtin_names
 
-if TYPE_CHECKING:
-    import onnx
-
-Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
-
-_MOST_THREADS = 256
+MOST_THREADS = 256
 
 
 def load(
@@ -45,9 +39,10 @@ def load(
 ) -> Model:
     """Loads an ONNX model, or a .kiln file from `Model.save`.
 
-    `source` is a path, the model's bytes, an `onnx.ModelProto`, or
-    "hf://owner/repo[@revision]/path.onnx". `threads` defaults to the cores that the process may
-    use. With `optimize=False` the graph runs as imported, on the portable kernels.
+    `source` is a path, the model's bytes, an `onnx.ModelProto`, the result of `torch.onnx.export`,
+    "hf://owner/repo[@revision]/path.onnx", or a file's address on the hub's site. `threads`
+    defaults to the cores that the process may use. With `optimize=False` the graph runs as
+    imported, on the portable kernels.
 
     `device` is "cpu", "infini:cpu", or an InfiniRT device such as "nvidia" or "ascend:1". A node
     that the device cannot run is an error, unless `fallback` is "cpu"; see `Model.placement`.
@@ -71,7 +66,7 @@ def load(
     check_options(threads, fallback)
     check_precision(precision, optimize, device)
     options = LoadOptions.checked(int(threads or 0), bool(optimize), rules, passes, disable)
-    opened = _open_device(device, fallback, precision)
+    opened = opened_device(device, fallback, precision)
     options = options._replace(memory_limit=memory_limit, mmap=bool(mmap), precision=precision)
     with (
         _core.MemoryLimit(int(memory_limit or 0)),
@@ -113,41 +108,8 @@ copyreg.pickle(Model, _pickled)
 def check_options(threads: int | None, fallback: str | None) -> None:
     if fallback not in (None, "cpu"):
         raise InputError(f'fallback must be "cpu" or None, not {fallback!r}')
-    if threads is not None and not (isinstance(threads, Integral) and 0 < threads <= _MOST_THREADS):
-        raise InputError(f"threads must be from 1 to {_MOST_THREADS}, not {threads!r}")
-
-
-@contextlib.contextmanager
-def opened_source(
-    source: Source, access: _core.Access = _core.Access.COPY, threads: int = 0
-) -> Iterator[_core.Source]:
-    """Yields a model's bytes, and adds its name to whatever the block finds wrong with it."""
-    if isinstance(source, str) and source.startswith("hf://"):
-        with importing:
-            from graphkiln._engine import hub
-
-        source = hub.download(source)
-    if isinstance(source, str | os.PathLike):
-        path = checked_path(source)
-        folder = os.path.dirname(path) or "."
-        name = repr(path)
-        contents = _core.Source.open(os.fsencode(path), os.fsencode(folder), access, threads)
-    else:
-        name, contents = "the model", _core.Source.of(_serialized(source))
-    try:
-        yield contents
-    except ModelError as error:
-        raise ModelError(f"cannot load {name}: {_mistaken_for_model(contents) or error}") from None
-
-
-def _mistaken_for_model(contents: _core.Source) -> str | None:
-    """What a download that went wrong leaves behind."""
-    start = bytes(contents.read(0, min(contents.size, 256))).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; `git lfs pull` fetches the model itself"
-    if start.startswith((b"<!doctype html", b"<html")):
-        return "it is an HTML page; download the raw file, not the page that shows it"
-    return None
+    if threads is not None and not (isinstance(threads, Integral) and 0 < threads <= MOST_THREADS):
+        raise InputError(f"threads must be from 1 to {MOST_THREADS}, not {threads!r}")
 
 
 def from_graph(
@@ -162,25 +124,13 @@ def from_graph(
     """Like `load`, for a graph built or edited in Python. The graph stays the caller's."""
     options = LoadOptions.checked(threads or 0, optimize, (), (), disable)
     compiler = Compiler(options._replace(precision=precision), graph.copy().copy)
-    return Model(compiler, device, _open_device(device, fallback, precision))
+    return Model(compiler, device, opened_device(device, fallback, precision))
 
 
-def _open_device(device: str, fallback: str | None, precision: str | None) -> _core.Device | None:
+def opened_device(device: str, fallback: str | None, precision: str | None) -> _core.Device | None:
     if device == "cpu":
         return None
     with importing:
         from graphkiln.devices import open_device
 
     return open_device(device, fallback is not None, precision)
-
-
-def _serialized(source: object) -> bytes:
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    serialize = getattr(source, "SerializeToString", None)
-    if serialize is None:
-        raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    try:
-        return bytes(serialize())
-    except Exception as error:
-        raise ModelError(f"{error}; save it with external data, and load it by its path") from None

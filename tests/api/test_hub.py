@@ -20,7 +20,7 @@ import graphkiln
 from graphkiln._engine import hub
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/7": "b" * 40, "talk": "c" * 40}
-ADDRESS = re.compile(r"/potter/(?:net|talker)/resolve/([^/]+)/(.+)")
+ADDRESS = re.compile(r"(?:/spaces)?/potter/(?:net|talker)/resolve/([^/]+)/(.+)")
 SCRIPT = """
 import sys, numpy, graphkiln
 for url in sys.argv[1:]:
@@ -123,6 +123,46 @@ def test_revisions_and_external_weights_are_fetched_then_served_offline(load):
     *cached, new = load(*urls, "hf://potter/net/bereft.onnx", HF_HUB_OFFLINE="1")
     assert cached == expected
     assert new.startswith('ResourceError "bereft.onnx" of "potter/net" is not in the cache')
+
+
+def test_addresses_from_the_site_and_with_a_kind_load_that_file(load, monkeypatch):
+    split = onnx.load_from_string(FILES[COMMITS["v1"], "onnx/split.onnx"])
+    monkeypatch.setitem(FILES, (COMMITS["v1"], "onnx/text%20form"), str(split).encode())
+    cases = {
+        "hf://models/potter/net@v1/model.onnx": "2.0",
+        "hf://spaces/potter/net/model.onnx": "1.0",
+        "https://huggingface.co/potter/net/blob/main/model.onnx": "1.0",
+        "https://huggingface.co/potter/net/resolve/v1/model.onnx?download=true": "2.0",
+        "https://hf.co/potter/net/blob/refs%2Fpr%2F7/onnx/text%20form#L1": "3.0",
+    }
+    assert load(*cases) == [*cases.values()]
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("a/b/blob/refs/pr/7/c/d.onnx", ("model", "a/b", "refs/pr/7", "c/d.onnx")),
+        ("gpt2/resolve/main/onnx/d.onnx", ("model", "gpt2", "main", "onnx/d.onnx")),
+        ("a/blob/raw/v%2F1/blob/d%3F.onnx?x=/y", ("model", "a/blob", "v/1", "blob/d?.onnx")),
+        ("datasets/a/b/tree/main", ("dataset", "a/b", "main", "")),
+        ("a/b/?library=onnx", ("model", "a/b", None, "")),
+    ],
+)
+def test_a_page_is_taken_apart(page, expected):
+    assert hub.Address.parsed(f"https://huggingface.co/{page}") == expected
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://huggingface.co.example/a/b/blob/main/m.onnx",
+        "https://huggingface.co/a/b/blob/main/%2E%2E/m.onnx",
+        "https://huggingface.co/a/b/discussions/1",
+    ],
+)
+def test_any_other_address_is_refused(url):
+    with pytest.raises(graphkiln.ModelError, match="download the model, and load it by its path"):
+        hub.Address.parsed(url)
 
 
 def test_a_language_model_comes_with_its_tokenizer_and_no_other_model(load, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln._engine import sources
 
 LARGEST = 48_000
 MOST_ALIKE = 3
@@ -44,7 +45,7 @@ def pytest_addoption(parser):
 def record(request):
     folder, seen = request.config.getoption("--seeds"), Counter()
     folder.mkdir(parents=True, exist_ok=True)
-    serialized, run, last = graphkiln.loading._serialized, graphkiln.Model.run, [None]
+    serialized, run, last = sources._serialized, graphkiln.Model.run, [None]
 
     def note_source(source):
         last[0] = source
@@ -62,6 +63,6 @@ def record(request):
         return results
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graphkiln.loading, "_serialized", note_source)
+        patch.setattr(sources, "_serialized", note_source)
         patch.setattr(graphkiln.Model, "run", note_run)
         yield

@@ -18,6 +18,11 @@ def checked_path(path: Any) -> str:
     raise InputError(f"{path!r} is not a path")
 
 
+def is_address(source: str) -> bool:
+    """Whether it is for `hub` to fetch or to refuse, and not a path."""
+    return source.startswith(("hf://", "https://", "http://"))
+
+
 def check_destination(path: str) -> None:
     """Finds the usual reasons why a write would fail, ahead of the work that leads to it."""
     if os.path.exists(path) and not os.path.isfile(path):

@@ -1,4 +1,4 @@
-"""Fetches what `hf://owner/repo[@revision]/path` names into the Hugging Face cache."""
+"""Fetches what `hf://owner/repo[@revision]/path` or a page of the hub names, into its cache."""
 
 import contextlib
 import functools
@@ -7,25 +7,54 @@ import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from graphkiln._base.imports import importing
+from graphkiln._base.names import quoted
+from graphkiln._engine import formats
 from graphkiln.errors import ModelError, ResourceError, UnsupportedError
 
-_URL = re.compile(
-    r"hf://(?P<repository>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
-    r"(?:/(?P<path>.*))?"
+_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/?#]+|[^/?#]+)"
+_KIND = r"(?:(?P<kind>model|dataset|space)s/)?+"
+_ADDRESS = re.compile(rf"hf://{_KIND}(?P<name>[^/@]+/[^/@]+)(?:@{_REVISION})?(?:/(?P<path>.*))?")
+# As a browser shows it. The oldest repositories have no owner.
+_PAGE = re.compile(
+    rf"https?://(?:www\.)?(?:huggingface|hf)\.co/{_KIND}(?P<name>[^/?#]+(?:/[^/?#]+)?)"
+    rf"(?:/(?:blob|resolve|raw|tree)/{_REVISION}(?:/(?P<path>[^?#]*))?|/)?(?:[?#].*)?"
 )
 # How protobuf spells the key of an external tensor's file name.
 _LOCATION_KEY = b"\x0a\x08location"
 
 
+class Address(NamedTuple):
+    kind: str
+    name: str
+    revision: str | None
+    path: str
+
+    @staticmethod
+    def parsed(url: str) -> "Address":
+        if match := _ADDRESS.fullmatch(url) or _PAGE.fullmatch(url.strip()):
+            path = unquote(match["path"] or "") if match.re is _PAGE else match["path"] or ""
+            revision = match["revision"] and unquote(match["revision"])
+            if stays_inside(path):
+                return Address(match["kind"] or "model", match["name"], revision, path)
+        if url.startswith("hf://"):
+            raise ModelError(f"{quoted(url)} is not of the form hf://owner/repo[@revision]/path")
+        raise ModelError(
+            f"{quoted(url)} is not the address of a file on huggingface.co; "
+            "download the model, and load it by its path"
+        )
+
+
 def download(url: str) -> Path:
     """Returns the model's path in the cache, with its external weights beside it."""
-    if not (match := _URL.fullmatch(url)) or not match["path"]:
-        raise ModelError(f'"{url}" is not of the form hf://owner/repo[@revision]/path.onnx')
+    if not Address.parsed(url).path:
+        raise ModelError(
+            f"{quoted(url)} names no file: it is not of the form "
+            "hf://owner/repo[@revision]/path.onnx, nor a file's address on the hub's site"
+        )
     repository = Repository(url)
     return repository.fetch_model(repository.path)
 
@@ -41,12 +70,8 @@ class Repository:
     """
 
     def __init__(self, url: str) -> None:
-        match = _URL.fullmatch(url)
-        if not match or not stays_inside(match["path"] or ""):
-            raise ModelError(f'"{url}" is not of the form hf://owner/repo[@revision]/path')
-        self.path: PurePath = PurePath(match["path"] or "")
-        self._name, self._revision = match["repository"], match["revision"]
-        self._revision = self._revision and unquote(self._revision)
+        kind, self._name, self._revision, path = Address.parsed(url)
+        self.path: PurePath = PurePath(path)
         try:
             with importing:
                 # The package imports its parts lazily, which must happen under the lock.
@@ -58,10 +83,12 @@ class Repository:
                 )
         except ImportError:
             raise UnsupportedError(
-                'hf:// sources need the "hub" extra; add it with: pip install huggingface_hub'
+                'models on the hub need the "hub" extra; add it with: pip install huggingface_hub'
             ) from None
-        self._errors, self._download = errors, hf_hub_download
-        self._list, self._snapshot = list_repo_files, snapshot_download
+        self._errors, self._kind = errors, kind
+        self._download = functools.partial(hf_hub_download, repo_type=kind)
+        self._list = functools.partial(list_repo_files, repo_type=kind)
+        self._snapshot = functools.partial(snapshot_download, repo_type=kind)
 
     def has(self, file: PurePath) -> bool:
         return file in self._files
@@ -117,7 +144,7 @@ class Repository:
             ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise ModelError(
-                f'the hub has no model "{repository}"; if it is private, run `hf auth login`'
+                f'the hub has no {self._kind} "{repository}"; if it is private, run `hf auth login`'
             ) from error
         except errors.RevisionNotFoundError as error:
             raise ModelError(f'"{repository}" has no revision "{self._revision}"') from error
@@ -137,13 +164,17 @@ def _external_files(model: Path) -> set[str]:
     if model.stat().st_size == 0:
         return set()
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if model.suffix == ".kiln" or data.find(_LOCATION_KEY) < 0:
+        is_text = formats.is_text(data[: formats.HEAD])
+        if not is_text and (model.suffix == ".kiln" or data.find(_LOCATION_KEY) < 0):
             return set()
+        if formats.mistaken_for_model(data[: formats.HEAD]):
+            return set()  # The load says what it is.
     with importing:
         import onnx
 
     try:
-        return set(_locations(onnx.load_model(model, "protobuf", load_external_data=False)))
+        parse = formats.parse_text if is_text else onnx.ModelProto.FromString
+        return set(_locations(parse(model.read_bytes())))
     except Exception as error:
         raise ModelError(f'"{model}" is not a readable ONNX model: {error}') from error
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from graphkiln._base.files import checked_path
+from graphkiln._base.files import checked_path, is_address
 from graphkiln._base.names import quoted
 from graphkiln._engine import hub
 from graphkiln.errors import ModelError
@@ -44,7 +44,7 @@ class _Disk:
 def locate(source: str | os.PathLike[str]) -> Files:
     """Nothing large is downloaded unless the tokenizer is there too."""
     text = checked_path(source)
-    store = hub.Repository(text) if text.startswith("hf://") else _Disk(text)
+    store = hub.Repository(text) if is_address(text) else _Disk(text)
     model = store.path if store.has(store.path) else _model_in(store, text)
     if model.suffix in (".json", ".jinja", ".data", ".onnx_data"):
         raise ModelError(f"{quoted(text)} is not a model; name the .onnx file, or its folder")
