@@ -264,7 +264,7 @@ def test_onnx(session):
 def test_api(session):
     """Test the Python API, the command, the search, MPI jobs, devices and the toolchain."""
     areas = ("api", "cli", "compat", "custom", "docs", "search", "distributed", "devices")
-    pytest(session, *areas, "toolchain")
+    pytest(session, *areas, "pytorch", "toolchain")
 
 
 @nox.session(name="test-infini")
@@ -368,7 +368,10 @@ def bench(session):
     """Time suites of models against other engines, or another build: -- core wide language."""
     space = built(session, *group("bench"))
     space.install("--no-deps", "openvino")  # Its one other dependency is its telemetry.
-    space.run("python", "tests/benchmarks/run.py", *space.words)
+    if space.words[:1] == ["pytorch"]:
+        space.run("python", "tests/benchmarks/compiled.py", *space.words[1:])
+    else:
+        space.run("python", "tests/benchmarks/run.py", *space.words)
 
 
 @nox.session
@@ -392,12 +395,21 @@ def agreement(session):
 
 @nox.session
 def libraries(session):
-    """Check that libraries written for ONNX Runtime give the same results on Graphkiln."""
-    space = built(session, *group("bench", "libraries"))
+    """Run libraries written for ONNX Runtime on both engines, and test PyTorch's way in."""
+    space = built(session, *group("bench", "test"))
+    if not space.words:
+        tests = ("tests/pytorch", "tests/devices/test_device_pytorch.py")
+        space.run("python", "-m", "pytest", "-q", *tests)
+    # Optimum needs an older transformers. Its environment has all else from the shared one.
+    folder = ROOT / ".nox" / f"{space.build_folder.name}-libraries"
+    own = Environment(session, space.settings["PYTHON"].value, folder)
+    bridge = f"import site; site.addsitedir({str(space.site_packages)!r})\n"
+    (own.site_packages / "shared.pth").write_text(bridge)
+    own.install(*group("libraries"))
     # These ask for a desktop OpenCV and for torchaudio, and need neither.
-    space.install("--no-deps", "rapidocr-onnxruntime==1.4.4", "silero-vad==6.3")
-    space.variables["PYTHONPATH"] = str(ROOT / "tests" / "benchmarks")
-    space.run("python", "tests/acceptance/libraries.py")
+    own.install("--no-deps", "rapidocr-onnxruntime==1.4.4", "silero-vad==6.3")
+    own.variables["PYTHONPATH"] = str(ROOT / "tests" / "benchmarks")
+    own.run("python", "tests/acceptance/libraries.py", *space.words)
 
 
 @nox.session

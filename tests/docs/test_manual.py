@@ -18,7 +18,7 @@ from graphkiln.reports import timing
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What needs a download, an accelerator, an MPI job or other engines. Such commands are only parsed.
-ELSEWHERE = re.compile(r"hf://|nvidia|mpiexec|distributed|graphkiln bench")
+ELSEWHERE = re.compile(r"hf://|torch\.|nvidia|mpiexec|distributed|graphkiln bench")
 
 
 def blocks(page):

@@ -61,7 +61,7 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
     code = type_code(array.dtype)
     if code >= _FIRST_ML_DTYPE:
         array = array.view(f"u{array.itemsize}")
-    return code, np.array(array, array.dtype.name, order="C"), array.shape
+    return code, np.require(array, np.dtype(array.dtype.name), ["C", "A"]), array.shape
 
 
 def destination(name: str, array: object) -> tuple[NDArray[np.uint8], int, tuple[int, ...]]:
