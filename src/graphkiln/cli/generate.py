@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
+from graphkiln._base.files import is_address
 from graphkiln._base.names import printable
 from graphkiln.cli import loading
 from graphkiln.cli.terminal import note, progress
@@ -112,7 +113,7 @@ def main(arguments: argparse.Namespace) -> int:
         question = sys.stdin.read().removesuffix("\n")
     settings = {name: getattr(arguments, name) for name in ("system", *_SETTINGS)}
     # A download draws its own progress bar.
-    is_remote = arguments.model.startswith("hf://")
+    is_remote = is_address(arguments.model)
     with contextlib.nullcontext() if is_remote else progress(f"Loading {arguments.model}"):
         chat = Chat(arguments.model, **settings, **loading.options(arguments))
     loading.note_fallbacks(chat.model)

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln import Model, load
+from graphkiln._base.files import is_address
 from graphkiln._engine import hub
 from graphkiln._engine.options import NARROW, PRECISIONS
 from graphkiln.benchmark import accuracy
 from graphkiln.cli.terminal import note, progress
 
 STRATEGIES = ("tensor", "pipeline")
-_MODEL_HELP = "a file, or hf://owner/repo[@revision]/path.onnx"
+_MODEL_HELP = "a file, hf://owner/repo[@revision]/path.onnx, or its address on the hub's site"
 
 
 def positive(text: str) -> int:
@@ -71,7 +72,7 @@ def chosen_tolerance(arguments: argparse.Namespace, precision: str | None) -> fl
 
 def model_path(arguments: argparse.Namespace) -> Path:
     source: str = arguments.model
-    return hub.download(source) if source.startswith("hf://") else Path(source)
+    return hub.download(source) if is_address(source) else Path(source)
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
