@@ -113,12 +113,25 @@ CONVOLUTIONS = [
     ((1, 27, 8, 8), (15, 9, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
     ((1, 20, 8, 8), (20, 1, 3, 3), {"group": 20, "pads": [1, 1, 1, 1]}),
     ((2, 83, 13, 9), (83, 1, 5, 3), {"group": 83, "strides": [2, 1], "pads": [2, 0, 2, 1]}),
+    ((1, 48, 9, 20), (48, 1, 3, 3), {"group": 48, "pads": [1, 1, 1, 1]}),
+    ((1, 32, 9, 33), (32, 1, 5, 5), {"group": 32, "strides": [2, 2], "pads": [2, 2, 2, 2]}),
+    ((1, 24, 7, 7), (112, 24, 1, 1), {}),
     ((1, 2, 30), (2, 1, 3), {"group": 2, "dilations": [4]}),
     ((1, 20, 8, 8), (20, 2, 3, 3), {"group": 10, "pads": [1, 1, 1, 1]}),
     ((1, 3, 0, 4), (5, 3, 2, 2), {"pads": [1, 1, 1, 1]}),
     ((3, 6, 40), (9, 6, 5), {"pads": [4, 1]}),
     ((1, 16, 4, 5, 6), (9, 16, 2, 3, 2), {"pads": [1, 1, 1, 1, 1, 1]}),
 ]
+
+
+def step_for(w):
+    return {1: "integer-depthwise@1", 2: "conv:f32@1"}.get(w[1], "integer-conv:int8@1")
+
+
+def test_depthwise_sums_beyond_float32_are_exact():
+    x, w = np.full((1, 2, 25, 25), 255, np.uint8), np.full((2, 1, 25, 25), 127, np.int8)
+    model, feeds = single("ConvInteger", x, w, constant=[1], group=2)
+    harness.check(model, feeds, [np.full((1, 2, 1, 1), 625 * 255 * 127, np.int32)])
 
 
 @pytest.mark.parametrize("dtype", BYTES)
@@ -128,7 +141,7 @@ def test_integer_conv(x, w, attributes, dtype):
     model, feeds = single("ConvInteger", *operands, constant=[1, 3], **attributes)
     expected = list(graphkiln.load(model, optimize=False).run(feeds).values())
     assert "ConvInteger" not in harness.check(model, feeds, expected)
-    assert ("conv:f32@1" if w[1] == 2 else "integer-conv:int8@1") in steps_of(model, feeds)
+    assert step_for(w) in steps_of(model, feeds)
 
 
 @pytest.mark.parametrize("dtype", BYTES)
@@ -143,7 +156,7 @@ def test_qlinear_conv(x, w, attributes, dtype):
         **attributes,
     )
     operators = harness.check(model, feeds)
-    assert ("conv:f32@1" if w[1] == 2 else "integer-conv:int8@1") in steps_of(model, feeds)
+    assert step_for(w) in steps_of(model, feeds)
     as_floats = ["DequantizeLinear", "graphkiln.Conv", "QuantizeLinear"]
     assert [op for op in operators if op != "graphkiln.Flip"] == (
         as_floats if w[1] == 2 else [INTEGER]

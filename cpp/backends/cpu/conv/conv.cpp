@@ -42,7 +42,7 @@ struct Conv {
     const ImageWindow window(binder.attributes(), binder.input(0).shape,
                              std::span(plain).subspan(2));
     const View bias = binder.has(2) ? binder.dense_input(2) : View{};
-    if (is_depthwise(plain, groups)) return emit_depthwise(binder, window, bias);
+    if (is_depthwise(plain, groups)) return emit_depthwise(binder, window, {.bias = bias});
     const Shape shape = window.output_shape(plain[0]);
     if (plain[1] == 0) {
       const View start = bias ? bias : binder.constant(Tensor::zeros(DType::Float32, {plain[0]}));

@@ -7,6 +7,7 @@
 #include "backends/cpu/microkernels/windows.h"
 #include "base/system/budget_allocator.h"
 #include "base/system/cancellation.h"
+#include "base/system/memory.h"
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
 
@@ -35,9 +36,13 @@ Run run_at(const WindowAxis& axis, int64_t output) {
           taps_before(axis.input + axis.pad_end)};
 }
 
+int64_t longest_run(const ImageWindow& window, bool slides) {
+  return round_up(ceil_div(kRunElements, window.channels), slides ? 7 : 8);
+}
+
 // A kernel that slides takes care of the padding along a line, and is given only the first taps.
 BudgetedVector<Run> runs_of_line(const ImageWindow& window, bool slides) {
-  const int64_t longest = round_up(ceil_div(kRunElements, window.channels), slides ? 7 : 8);
+  const int64_t longest = longest_run(window, slides);
   const auto taps = [](const Run& run) {
     return std::tie(run.first_tap, run.last_tap, run.padded_taps);
   };
@@ -64,14 +69,15 @@ class Sweep {
   size_t workspace() const {
     size_t bytes = sizeof(Windows::Tap);
     for (const WindowAxis& axis : window_.axes) bytes *= std::min(axis.kernel, axis.input);
-    return bytes;
+    return round_up(static_cast<int64_t>(bytes), kAlignment);
   }
   int64_t operations() const {
     return work_of({window_.batch, window_.output_pixels(), window_.channels, window_.taps()});
   }
 
-  // Calls `apply(windows, first output pixel)` with all but the weights and the output filled in.
-  void run(const Frame& frame, FunctionRef<void(Windows&, int64_t)> apply) const {
+  // Calls `apply(windows, first output pixel, thread)` with all but the weights and the output
+  // filled in.
+  void run(const Frame& frame, FunctionRef<void(Windows&, int64_t, int)> apply) const {
     const int64_t channels = window_.channels;
     const int64_t lines = window_.batch * window_.axes[0].output * window_.axes[1].output;
     const BudgetedVector<Run> late =
@@ -111,7 +117,7 @@ class Sweep {
                         .channels = channels,
                         .first_inside = -position(width, run.first, 0),
                         .last_inside = width.input - position(width, run.first, 0)};
-        apply(windows, line * width.output + run.first);
+        apply(windows, line * width.output + run.first, thread);
       }
     });
   }
@@ -137,7 +143,7 @@ bool bind_pool(Binder& binder) {
                .workspace = sweep.workspace(),
                .flops = sweep.operations(),
                .run = [sweep](const Frame& frame) {
-                 sweep.run(frame, [&](Windows& windows, int64_t pixel) {
+                 sweep.run(frame, [&](Windows& windows, int64_t pixel, int) {
                    windows.y = frame.at<char>(1) + pixel * windows.channels * size_of(dtype);
                    (routines<WindowRoutines>().*routine)(windows);
                  });
@@ -153,7 +159,7 @@ const Registration registered({
 
 }  // namespace
 
-void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias) {
+void emit_depthwise(Binder& binder, const ImageWindow& window, Epilogue::Result result) {
   const Ints order = channels_last(window.rank);
   // Filters go innermost.
   Ints weight_order = order;
@@ -163,24 +169,29 @@ void emit_depthwise(Binder& binder, const ImageWindow& window, const View& bias)
       constant ? binder.constant(constant.gathered(constant.layout().transposed(weight_order)))
                : binder.dense_input(1, weight_order);
   const auto& all = routines<WindowRoutines>();
+  const View x = binder.dense_input(0, order);
+  const bool of_bytes = x.dtype == DType::UInt8;
+  const WindowRoutines::Convolution& kernels = of_bytes ? all.bytes : all.floats;
   const WindowAxis& width = window.axes[2];
   const auto slide =
-      width.dilation == 1 && width.input > 0 ? all.slide(width.kernel, width.stride) : nullptr;
+      width.dilation == 1 && width.input > 0 ? kernels.slide(width.kernel, width.stride) : nullptr;
   const Sweep sweep(window, false, slide != nullptr);
-  Launch launch{.kernel = "depthwise",
-                .reads = {binder.dense_input(0, order), weights},
-                .workspace = sweep.workspace(),
+  const int64_t sums =
+      of_bytes ? longest_run(window, slide != nullptr) * window.channels + padded(1) : 0;
+  Launch launch{.kernel = of_bytes ? "integer-depthwise" : "depthwise",
+                .reads = {x, weights},
+                .workspace = sweep.workspace() + sums * sizeof(float),
                 .flops = 2 * sweep.operations()};
-  const Epilogue epilogue(binder, launch,
-                          {.shape = window.output_shape(window.channels),
-                           .order = order,
-                           .columns = window.channels,
-                           .bias = bias});
+  result.shape = window.output_shape(window.channels);
+  result.order = order;
+  result.columns = window.channels;
+  const Epilogue epilogue(binder, launch, result);
   launch.run = [sweep, epilogue,
-                convolve = slide != nullptr ? slide : all.convolve](const Frame& frame) {
-    sweep.run(frame, [&](Windows& windows, int64_t pixel) {
+                convolve = slide != nullptr ? slide : kernels.any](const Frame& frame) {
+    sweep.run(frame, [&](Windows& windows, int64_t pixel, int thread) {
       windows.weights = frame.at(1);
       windows.y = epilogue.result(frame, pixel);
+      windows.sums = frame.scratch(thread) + sweep.workspace() / sizeof(float);
       windows.post_ops = epilogue.post_ops(frame, pixel, 0);
       convolve(windows);
       epilogue.complete(frame, pixel, 0, windows.pixels, windows.channels);

@@ -284,13 +284,14 @@ void Gemm::emit(Binder& binder) && {
                 .reads = {a.x, a.padding, b},
                 .workspace = slice_bytes + blocks.rows * panels.taps * sizeof(void*),
                 .flops = work_of({2, products, rows, panels.depth, panels.columns})};
+  for (const GemmRows& source : more) launch.reads.push_back(source.x);
   // Few rows are bound by reading the weights, which costs about as much as eight rows.
   const int64_t work =
       work_of({products, rows + 8, panels.steps, panels.columns}) / panels.kernel->speed;
   result.columns = groups * panels.columns;
   const Epilogue epilogue(binder, launch, result);
-  launch.run = [=, locate = std::move(a.locate), panels = panels, batches = std::move(batches),
-                groups = groups](const Frame& frame) {
+  launch.run = [=, locate = std::move(a.locate), more = std::move(more), panels = panels,
+                batches = std::move(batches), groups = groups](const Frame& frame) {
     std::vector<KeptRows> kept(blocks.keeps_rows ? run_context().threads : 0);
     parallel_for(products * blocks.down * blocks.across, work, [&](int64_t task, int thread) {
       const int64_t stack = task / blocks.across;
@@ -316,6 +317,9 @@ void Gemm::emit(Binder& binder) && {
         if (std::exchange(kept[thread].stack, stack) != stack) block.kept->reset();
       }
       locate(frame.at<char>(0), frame.at(1), group, top, block.rows, table);
+      for (size_t i = 0; i < more.size(); ++i)
+        more[i].locate(frame.at<char>(3 + i), nullptr, 0, top, block.rows,
+                       table + (i + 1) * block.rows);
       const int64_t next = block.last_column < panels.columns ? block.last_column : 0;
       block.next = block.b.data + next / panels.kernel->columns * panels.panel_bytes;
       if (blocks.fetches_rows) block.next_rows = next_rows_of(block);

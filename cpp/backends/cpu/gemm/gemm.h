@@ -54,6 +54,7 @@ GemmRows matrix_rows(const View& x);
 struct Gemm {
   std::string_view name;
   GemmRows a;
+  std::vector<GemmRows> more;  // if each piece of a row has a source of its own: all but the first
   View b;
   Panels panels;
   Layout batches;      // lie one below the other; each is the number of its packed matrix

@@ -1,6 +1,6 @@
 #include "backends/cpu/microkernels/windows.h"
 
-#include "backends/cpu/microkernels/vec.h"
+#include "backends/cpu/microkernels/bytes.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -9,19 +9,46 @@ using namespace GRAPHKILN_ISA;
 
 enum class Kind : uint8_t { Convolve, Average, Maximum };
 
-template <Kind kind, int Pixels>
+// Bytes less their zero point are exact in float32, and so are short sums of their products.
+template <class T>
+GRAPHKILN_INLINE Vec input(const Windows& s, int64_t at, int64_t lanes) {
+  const T* const x = static_cast<const T*>(s.x) + at;
+  if constexpr (sizeof(T) == 1) {
+    return to_floats(load_bytes(x, lanes) - s.post_ops.a_zero);
+  } else {
+    return load(x, lanes);
+  }
+}
+
+template <class T>
+GRAPHKILN_INLINE void output(const Windows& s, Vec sum, int64_t pixel, int64_t c, int64_t lanes) {
+  store((sizeof(T) == 1 ? s.sums : static_cast<float*>(s.y)) + pixel * s.channels + c,
+        sizeof(T) == 1 ? sum : with_post_ops(sum, s.post_ops, pixel, c, lanes), lanes);
+}
+
+[[gnu::noinline, gnu::flatten]] void store_byte_sums(const Windows& windows) {
+  const Windows s = windows;
+  store_integer_sums(s.post_ops, s.y, s.channels, {0, s.pixels, 0, s.channels}, [&](int64_t c) {
+    return IntegerSums{
+        WordVec{}, [&s, sums = s.sums + c](int64_t pixel) {
+          return WordVec(__builtin_convertvector(load(sums + pixel * s.channels), IntVec));
+        }};
+  });
+}
+
+template <Kind kind, int Pixels, class T>
 GRAPHKILN_INLINE void apply_to_pixels(const Windows& s, int64_t pixel) {
   for_vectors(s.channels, [&](int64_t c, int64_t lanes) {
     Vec results[Pixels];
     GRAPHKILN_UNROLL
     for (Vec& result : results) result = splat(kind == Kind::Maximum ? -INFINITY : 0);
     for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
-      const float* x = static_cast<const float*>(s.x) + (pixel * s.x_step + tap->input + c);
+      const int64_t at = pixel * s.x_step + tap->input + c;
       const Vec weight =
           kind == Kind::Convolve ? load(s.weights + tap->weight + c, lanes) : splat(1);
       GRAPHKILN_UNROLL
       for (int p = 0; p < Pixels; ++p) {
-        const Vec value = load(x + p * s.x_step, lanes);
+        const Vec value = input<T>(s, at + p * s.x_step, lanes);
         results[p] =
             kind == Kind::Maximum ? larger(results[p], value) : results[p] + value * weight;
       }
@@ -29,25 +56,27 @@ GRAPHKILN_INLINE void apply_to_pixels(const Windows& s, int64_t pixel) {
     GRAPHKILN_UNROLL
     for (int p = 0; p < Pixels; ++p) {
       const Vec result = kind == Kind::Average ? results[p] / s.divisor : results[p];
-      store(static_cast<float*>(s.y) + (pixel + p) * s.channels + c,
-            with_post_ops(result, s.post_ops, pixel + p, c, lanes), lanes);
+      output<T>(s, result, pixel + p, c, lanes);
     }
   });
 }
 
-template <Kind kind>
+template <Kind kind, class T = float>
 [[gnu::flatten]] void apply(const Windows& windows) {
   const Windows s = windows;
   int64_t pixel = 0;
-  for (; pixel + 8 <= s.pixels; pixel += 8) apply_to_pixels<kind, 8>(s, pixel);
-  for (; pixel + 3 <= s.pixels; pixel += 3) apply_to_pixels<kind, 3>(s, pixel);
-  for (; pixel < s.pixels; ++pixel) apply_to_pixels<kind, 1>(s, pixel);
+  for (; pixel + 8 <= s.pixels; pixel += 8) apply_to_pixels<kind, 8, T>(s, pixel);
+  for (; pixel + 3 <= s.pixels; pixel += 3) apply_to_pixels<kind, 3, T>(s, pixel);
+  for (; pixel < s.pixels; ++pixel) apply_to_pixels<kind, 1, T>(s, pixel);
+  if (sizeof(T) == 1) store_byte_sums(windows);
 }
 
-template <int Width, int Stride>
+template <class T, int Width, int Stride>
 [[gnu::flatten]] void slide(const Windows& windows) {
   constexpr int kPixels = 7, kInputs = (kPixels - 1) * Stride + Width;
   const Windows s = windows;
+  const bool requantizes = sizeof(T) == 1 && only_requantizes(s.post_ops, s.channels);
+  const Quantization own = requantizes ? s.post_ops.requantization->own : Quantization{};
   for (int64_t pixel = 0; pixel < s.pixels; pixel += kPixels) {
     const int64_t first = s.first_inside - pixel * Stride;
     const int64_t last = s.last_inside - pixel * Stride;
@@ -64,18 +93,34 @@ template <int Width, int Stride>
           _Pragma("GCC unroll 20") for (int i = 0; i < kInputs; ++i, at += s.channels) {
             asm("" : "+r"(at));  // or each input's address gets a register, and they spill
             if (!is_inside && (i < first || i >= last)) continue;
-            const Vec x = load(static_cast<const float*>(s.x) + at, lanes);
+            const Vec x = input<T>(s, at, lanes);
             GRAPHKILN_UNROLL
             for (int p = 0; p < kPixels; ++p) {
               if (const int w = i - p * Stride; w >= 0 && w < Width) sums[p] += x * weights[w];
             }
           }
         }
+        if (requantizes) {
+          const auto offset = WordVec(load_if(s.post_ops.offsets, c, kLanes));
+          const Vec scale = load_if(s.post_ops.scales, c, kLanes);
+          const Vec bias = load_if(s.post_ops.bias, c, kLanes);
+          // Pixels beyond the end go where they do no harm.
+          const auto place = [&](int p) {
+            return is_inside || p < pixels
+                       ? static_cast<uint8_t*>(s.y) + (pixel + p) * s.channels + c
+                       : reinterpret_cast<uint8_t*>(s.sums);
+          };
+          const auto steps = [&](int p) {
+            return to_floats(IntVec(WordVec(__builtin_convertvector(sums[p], IntVec)) + offset)) *
+                       scale +
+                   bias;
+          };
+          return store_quantized<kPixels>(place, steps, own);
+        }
         GRAPHKILN_UNROLL
         for (int p = 0; p < kPixels; ++p) {
           if (!is_inside && p >= pixels) break;
-          store(static_cast<float*>(s.y) + (pixel + p) * s.channels + c,
-                with_post_ops(sums[p], s.post_ops, pixel + p, c, lanes), lanes);
+          output<T>(s, sums[p], pixel + p, c, lanes);
         }
       });
     };
@@ -85,12 +130,17 @@ template <int Width, int Stride>
       channels(false);
     }
   }
+  if (sizeof(T) == 1 && !requantizes) store_byte_sums(windows);
 }
 
+template <class T>
 WindowRoutines::Apply slide_for(int64_t width, int64_t stride) {
-  if (stride == 2) return width == 3 ? slide<3, 2> : width == 5 ? slide<5, 2> : nullptr;
+  if (stride == 2) return width == 3 ? slide<T, 3, 2> : width == 5 ? slide<T, 5, 2> : nullptr;
   if (stride != 1) return nullptr;
-  return width == 3 ? slide<3, 1> : width == 5 ? slide<5, 1> : width == 7 ? slide<7, 1> : nullptr;
+  return width == 3   ? slide<T, 3, 1>
+         : width == 5 ? slide<T, 5, 1>
+         : width == 7 ? slide<T, 7, 1>
+                      : nullptr;
 }
 
 // Takes whole vectors of `Size` channels from `first` on, and leaves the rest to narrower ones.
@@ -114,12 +164,14 @@ void maximum_of_bytes(const Windows& s, int64_t pixel, int64_t first) {
 
 template <>
 WindowRoutines built_for<WindowRoutines, kIsa>() {
-  return {apply<Kind::Convolve>, apply<Kind::Average>, apply<Kind::Maximum>,
+  return {apply<Kind::Average>,
+          apply<Kind::Maximum>,
           [](const Windows& s) {
             for (int64_t pixel = 0; pixel < s.pixels; ++pixel)
               maximum_of_bytes<sizeof(Vec)>(s, pixel, 0);
           },
-          slide_for};
+          {apply<Kind::Convolve>, slide_for<float>},
+          {apply<Kind::Convolve, uint8_t>, slide_for<uint8_t>}};
 }
 
 }  // namespace graphkiln::cpu

@@ -15,9 +15,10 @@ struct Windows {
   int64_t x_step;  // from one output pixel's window to the next
   const Tap* taps;
   int64_t tap_count;
-  const float* weights;  // one per tap and channel, for `convolve`
+  const float* weights;  // one per tap and channel, for a convolution
   float divisor;         // for `average`
   void* y;
+  float* sums;  // for a convolution of bytes: room for `y` in floats, and a vector more
   int64_t pixels, channels;
   PostOps post_ops;
   // For `slide`, whose taps each start a whole row of the window: the input pixels from a tap on
@@ -27,9 +28,13 @@ struct Windows {
 
 struct WindowRoutines {
   using Apply = void (*)(const Windows&);
-  Apply convolve, average, maximum, maximum_of_bytes;
-  // `convolve` with each input read once for all the windows of a row. Null for unusual sizes.
-  Apply (*slide)(int64_t width, int64_t stride);
+  Apply average, maximum, maximum_of_bytes;
+  struct Convolution {
+    Apply any;
+    // The same with each input read once for all the windows of a row. Null for unusual sizes.
+    Apply (*slide)(int64_t width, int64_t stride);
+  };
+  Convolution floats, bytes;
 };
 
 }  // namespace graphkiln::cpu

@@ -1,9 +1,10 @@
 #include "backends/cpu/quantized/integer_gemm.h"
 
-#include "backends/cpu/conv/image_window.h"
+#include "backends/cpu/conv/depthwise_pooling.h"
 #include "backends/cpu/elementwise/fusion.h"
 #include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
+#include "base/tensor/convert.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -25,7 +26,27 @@ View per_column(Binder& binder, size_t input, int64_t columns, const Tensor& fal
   return binder.dense(view.with({{columns}, {view.count() > 1 ? 1 : 0}}));
 }
 
+// Filters as floats.
+Tensor less_zeros(const Tensor& filters, const Ints& zeros) {
+  Tensor result = converted(filters, DType::Float32);
+  const int64_t taps = filters.count() / filters.shape[0];
+  for (int64_t i = 0; i < result.count(); ++i)
+    result.as<float>()[i] -= static_cast<float>(zeros[i / taps % zeros.size()]);
+  return result;
+}
+
 }  // namespace
+
+bool has_exact_float_sums(const Tensor& filters, const Ints& zeros) {
+  const Tensor centred = less_zeros(filters, zeros);
+  const int64_t taps = filters.count() / filters.shape[0];
+  double sum = 0;
+  for (int64_t i = 0; i < centred.count(); ++i) {
+    sum = (i % taps == 0 ? 0 : sum) + std::abs(centred.as<float>()[i]);
+    if (sum * UINT8_MAX > 0x1p24) return false;
+  }
+  return true;
+}
 
 void IntegerGemm::parameters(Parameters p) {
   weights.parameters(p);
@@ -49,7 +70,7 @@ Panels IntegerGemm::panels() const {
   const int64_t depth = count_of(shape) / columns();
   const int64_t piece = is_conv() ? shape[1] * (joins_taps ? shape.back() : 1) : depth;
   return panels_for(weights.operands, {.depth = depth,
-                                       .columns = columns() / matrices(),
+                                       .columns = columns() / groups,
                                        .taps = depth / piece,
                                        .has_zeros = has_zeros});
 }
@@ -59,8 +80,7 @@ void IntegerGemm::infer(Inference& rule) const {
   require(shape.size() >= 2 && shape.size() <= 5 && groups >= 1 && columns() % groups == 0 &&
               (is_conv() || groups == 1),
           "its weights have shape ", shape);
-  weights.check(
-      {is_conv() && is_depthwise(shape, groups) ? Operands::U8xI8Depthwise : Operands::U8xI8});
+  weights.check({Operands::U8xI8});
   const auto is_byte = [](int32_t zero) { return zero >= 0 && zero <= UINT8_MAX; };
   require(result == DType::Float32 || !rule.attributes.has("program"), "its program has no reals");
   require(result == DType::UInt8
@@ -76,7 +96,11 @@ void IntegerGemm::infer(Inference& rule) const {
     require(!differ(count, 1) || (input != kZero && !differ(count, columns())), "its input ",
             int{input}, " has shape ", rule.shape(input));
   }
-  expect_packed(rule, kPanels, panels(), matrices());
+  if (is_depthwise()) {
+    expect_constant(rule, kPanels, DType::Float32, shape);
+  } else {
+    expect_packed(rule, kPanels, panels(), groups);
+  }
   // The shape is that of the same operator on real numbers.
   const Fact x{.dtype = DType::Float32, .shape = rule.shape(kX)};
   std::vector<const Fact*> inputs(rule.input_count());
@@ -90,42 +114,49 @@ void IntegerGemm::infer(Inference& rule) const {
 }
 
 void IntegerGemm::bind(Binder& binder) const {
-  Gemm gemm{.name = is_conv() ? "integer-conv" : "integer-matmul",
-            .b = binder.input(kPanels),
-            .panels = panels(),
-            .groups = matrices()};
-  Epilogue::Result& out = gemm.result;
-  // The kernel reads each piece of a row in whole steps.
-  const int64_t slack =
-      -(gemm.panels.depth / gemm.panels.taps) & (gemm.panels.kernel->depth_step - 1);
-  if (is_conv()) {
-    const ImageWindow window(binder.attributes(), binder.input(kX).shape,
-                             std::span(weights.shape).subspan(2));
-    out.shape = window.output_shape(columns());
-    out.order = channels_last(window.rank);
-    gemm.a = image_rows(binder, window, matrices(), joins_taps, binder.in(kZero).constant,
-                        binder.input(kZero), slack);
-  } else {
-    out.shape = binder.input(kX).shape;
-    View x = slack == 0 ? binder.dense_input(kX)
-                        : binder.temporary(DType::UInt8, {count_of(out.shape) + slack})
-                              .with(Layout::dense(out.shape));
-    if (slack > 0) binder.copy(binder.input(kX), x);
-    gemm.a = matrix_rows(x);
-    out.shape.back() = columns();
-  }
-  out.a_zero = binder.input(kZero);
-  out.offsets = per_column(binder, kOffsets, columns());
+  Epilogue::Result out{.a_zero = binder.input(kZero),
+                       .offsets = per_column(binder, kOffsets, columns())};
   if (result != DType::Int32)
     out.scales = per_column(binder, kScales, columns(), Tensor::scalar(1.0F));
   out.bias = per_column(binder, kBias, columns());
   if (result == DType::UInt8) out.requantization = requantization;
+  std::optional<ImageWindow> window;
+  out.shape = binder.input(kX).shape;
+  if (is_conv()) {
+    window.emplace(binder.attributes(), out.shape, std::span(weights.shape).subspan(2));
+    out.shape = window->output_shape(columns());
+    out.order = channels_last(window->rank);
+  } else {
+    out.shape.back() = columns();
+  }
   if (binder.has(kResidual)) {
     out.residual = binder.dense_input(kResidual, out.order);
     require(out.residual.shape == out.shape, "it cannot add shapes ", out.residual.shape, " and ",
             out.shape);
   }
+  if (is_depthwise()) return emit_depthwise(binder, *window, std::move(out));
+
   out.spaced = true;
+  Gemm gemm{.name = is_conv() ? "integer-conv" : "integer-matmul",
+            .b = binder.input(kPanels),
+            .panels = panels(),
+            .groups = groups,
+            .result = std::move(out)};
+  // The kernel reads each piece of a row in whole steps.
+  const int64_t slack =
+      -(gemm.panels.depth / gemm.panels.taps) & (gemm.panels.kernel->depth_step - 1);
+  if (window) {
+    gemm.a = image_rows(binder, *window, groups, joins_taps, binder.in(kZero).constant,
+                        binder.input(kZero), slack);
+  } else {
+    const Shape shape = binder.input(kX).shape;
+    View x =
+        slack == 0
+            ? binder.dense_input(kX)
+            : binder.temporary(DType::UInt8, {count_of(shape) + slack}).with(Layout::dense(shape));
+    if (slack > 0) binder.copy(binder.input(kX), x);
+    gemm.a = matrix_rows(x);
+  }
   std::move(gemm).emit(binder);
 }
 
@@ -137,22 +168,25 @@ IntegerGemmDraft::IntegerGemmDraft(Builder& b, Value* x, Value* zero, const Tens
     groups = attributes.integer("group", 1);
     joins_taps =
         can_join_taps(attributes) && plain.shape[1] < kFewChannels && plain.shape.back() > 1;
-    if (is_depthwise(plain.shape, groups)) weights.operands = Operands::U8xI8Depthwise;
+  }
+  inputs[kX] = x;
+  inputs[kZero] = zero;
+  if (is_depthwise()) {
+    inputs[kPanels] = b.constant(less_zeros(plain, zeros));
+    return;
   }
   const bool is_unsigned = plain.dtype == DType::UInt8;
   has_zeros = std::ranges::count(zeros, is_unsigned ? kSignBit : 0) < std::ssize(zeros);
   const Panels p = panels();
-  const std::string form = cat(p.kernel->name, Ints{matrices(), p.taps}, zeros);
+  const std::string form = cat(p.kernel->name, Ints{groups, p.taps}, zeros);
   inputs[kPanels] = b.constant(WeightCache::once({plain}, form, [&] {
     const Tensor by_column = plain.gathered(
         plain.layout().transposed(is_conv() ? channels_last(plain.rank()) : Ints{1, 0}));
     std::vector<float> each(columns());
     for (size_t c = 0; c < each.size(); ++c) each[c] = static_cast<float>(zeros[c % zeros.size()]);
     return packed(p, {.data = by_column.data, .is_unsigned = is_unsigned, .zeros = each.data()},
-                  Layout::dense({matrices(), p.columns, p.depth}).transposed({0, 2, 1}), 1);
+                  Layout::dense({groups, p.columns, p.depth}).transposed({0, 2, 1}), 1);
   }));
-  inputs[kX] = x;
-  inputs[kZero] = zero;
 }
 
 IntegerGemmDraft::IntegerGemmDraft(const Node& node)

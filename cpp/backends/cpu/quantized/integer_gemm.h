@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/gemm/packing.h"
+#include "backends/cpu/conv/image_window.h"
 
 namespace graphkiln::cpu {
 
@@ -25,9 +25,13 @@ struct IntegerGemm {
 
   bool is_conv() const { return weights.shape.size() > 2; }
   int64_t columns() const { return weights.shape[is_conv() ? 0 : 1]; }
-  int64_t matrices() const { return weights.operands == Operands::U8xI8 ? groups : 1; }
+  // Its weights are then not packed, but floats less their zero points.
+  bool is_depthwise() const { return is_conv() && cpu::is_depthwise(weights.shape, groups); }
   Panels panels() const;
 };
+
+// Whether float32 holds every sum of bytes times these filters, as a depthwise one needs.
+bool has_exact_float_sums(const Tensor& filters, const Ints& zeros);
 
 // One that a rule is making or changing.
 struct IntegerGemmDraft : IntegerGemm {

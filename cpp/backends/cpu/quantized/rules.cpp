@@ -109,7 +109,8 @@ std::optional<IntegerGemmDraft> integer_node(Builder& b, const Match& m) {
   if (groups < 1 || columns % groups != 0 ||
       (groups > 1 && weights.shape[1] < kLeastGroupChannels &&
        !is_depthwise(weights.shape, groups)) ||
-      (zeros.size() != 1 && std::ssize(zeros) != columns)) {
+      (zeros.size() != 1 && std::ssize(zeros) != columns) ||
+      (is_depthwise(weights.shape, groups) && !has_exact_float_sums(weights, zeros))) {
     return std::nullopt;
   }
   return IntegerGemmDraft(b, as_unsigned(b, m["x"]), unsigned_zero(b, m["x"], m["x_zero"]), weights,

@@ -26,9 +26,7 @@ inline int64_t int8_panel_bytes(const Panels& p, int64_t columns) {
   return (2 + words) * padded(columns) * kWordBytes + (words + 63) / 64 * 64;
 }
 
-// A depthwise weight has a word to itself, and its zero point taken off.
-template <bool Depthwise>
-void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* panel) {
+inline void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* panel) {
   const int64_t piece = p.depth / p.taps;
   const int64_t stride = padded(columns) * kWordBytes;
   const int flip = s.is_unsigned ? kSignBit : 0;
@@ -45,7 +43,7 @@ void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* pan
         int8_t word[kWordBytes] = {};
         for (int64_t i = 0; i < least(kWordBytes, piece - k); ++i)
           sum += (word[i] = static_cast<int8_t>(from[k + i] ^ flip)) - zero;
-        store_as(to, Depthwise ? word[0] - zero : load_as<int32_t>(word));
+        store_as(to, load_as<int32_t>(word));
         for (int pair = 0; pair < 2; ++pair) {
           const int first = word[2 * pair], second = word[2 * pair + 1];
           const int up = (first > 0 ? first : 0) + (second > 0 ? second : 0);
@@ -66,54 +64,23 @@ void pack_int8(const Panels& p, const PanelSource& s, int64_t columns, char* pan
 
 // Takes the zero points off some rows' sums, applies the post-ops, and stores them. The kernel has
 // taken `shift` off each byte of the rows.
-[[gnu::flatten]] inline void store_band(const Tiles& given, const int32_t (*band)[kTileColumns],
+[[gnu::flatten]] inline void store_band(const Tiles& given, int32_t (*band)[kTileColumns],
                                         int64_t top, int64_t rows, int32_t shift) {
   const Tiles tiles = given;
-  const PostOps& post = tiles.post_ops;
-  const auto for_sums = [&](auto* result, auto write) {
-    for_vectors(tiles.columns, [&](int64_t c, int64_t lanes) {
-      const int64_t column = tiles.column + c;
-      const auto by_column = [&](const void* numbers) {
-        return numbers != nullptr ? load(static_cast<const float*>(numbers) + column, lanes)
-                                  : Vec{};
-      };
-      const auto offset =
-          WordVec(by_column(post.offsets)) -
-          load_as<WordVec>(tiles.b + c * kWordBytes) * uint32_t(post.a_zero - shift);
-      const auto zeros = load_as<WordVec>(tiles.b + (padded(tiles.columns) + c) * kWordBytes);
-      const Vec scale = by_column(post.scales);
-      const Vec bias = by_column(post.bias);
-      for (int64_t row = top; row < top + rows; ++row) {
-        WordVec sum = load_as<WordVec>(band[row - top] + c) + offset;
-        if (tiles.row_sums != nullptr) sum -= zeros * uint32_t(tiles.row_sums[row]);
-        write(result + row * tiles.c_stride + column, IntVec(sum),
-              to_floats(IntVec(sum)) * scale + bias, row * post.addend_stride + column, lanes);
-      }
-    });
-  };
-  if (post.requantization != nullptr) {
-    for_sums(static_cast<uint8_t*>(tiles.c), [&, q = *post.requantization](uint8_t* y, IntVec,
-                                                                           Vec real, int64_t at,
-                                                                           int64_t lanes) {
-      IntVec result = quantized(real, q.own);
-      if (post.residual != nullptr) {
-        const Vec other = to_floats(load_bytes(post.residual + at, lanes)) * q.factor + q.offset;
-        result = quantized(to_floats(result) * q.own_factor + other, q.sum);
-      }
-      store_bytes(y, result, lanes);
-    });
-  } else if (post.scales != nullptr) {
-    for_sums(static_cast<float*>(tiles.c),
-             [&](float* y, IntVec, Vec real, int64_t at, int64_t lanes) {
-               if (post.addend != nullptr) real += load(post.addend + at, lanes);
-               store(y, clamp(real, post.low, post.high), lanes);
-             });
-  } else {
-    for_sums(static_cast<int32_t*>(tiles.c),
-             [](int32_t* y, IntVec sum, Vec, int64_t, int64_t lanes) {
-               __builtin_memcpy(y, &sum, lanes * sizeof *y);
-             });
+  const int64_t width = padded(tiles.columns);
+  const auto by_column = [&](int64_t c) { return load_as<WordVec>(tiles.b + c * kWordBytes); };
+  for (int64_t row = 0; row < rows && tiles.row_sums != nullptr; ++row) {
+    for (int64_t c = 0; c < width; c += kLanes) {
+      store_as(band[row] + c, load_as<WordVec>(band[row] + c) -
+                                  by_column(width + c) * uint32_t(tiles.row_sums[top + row]));
+    }
   }
+  const auto sums_at = [&](int64_t c) {
+    const auto offset = by_column(c) * uint32_t(shift - tiles.post_ops.a_zero);
+    return IntegerSums{offset, [=](int64_t row) { return load_as<WordVec>(band[row - top] + c); }};
+  };
+  store_integer_sums(tiles.post_ops, tiles.c, tiles.c_stride,
+                     {top, rows, tiles.column, tiles.columns}, sums_at);
 }
 
 // A `Dot` is as in dots.h. One that can saturate names a `Safe` one, and can also `add_two` words
@@ -133,17 +100,31 @@ GRAPHKILN_INLINE void add_word(WordVec (&sums)[Rows][Vectors], const uint8_t* (&
       const WordVec x = WordVec{} + load_as<uint32_t>(a[r] + k);
       GRAPHKILN_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        Dot::add(sums[r][v], x, weights[v], part);
+        WordVec sum = sums[r][v];
+        Dot::add(sum, x, weights[v], part);
 #ifdef __x86_64__
-        asm volatile("" : "+v"(sums[r][v]));  // or the additions are put off, and spill
+        asm volatile("" : "+v"(sum));  // or the additions are put off, and spill
 #endif
+        sums[r][v] = sum;
       }
     }
   }
 }
 
+// What makes bytes of a panel's sums, by vector of columns.
+struct Requantizer {
+  WordVec offsets[kTileVectors];
+  Vec scales[kTileVectors], biases[kTileVectors];
+};
+
+// Leaves its sums in `to`, or with a `requantizer` stores the result.
 template <class Dot, int Rows, int Vectors>
-[[gnu::noinline]] void multiply_words(const Tiles& tiles, int64_t top, int32_t* to) {
+[[gnu::noinline]] void multiply_words(const Tiles& tiles, int64_t top, int32_t* to,
+                                      const Requantizer* requantizer) {
+  // The flat tile may repeat the last row.
+  const auto row_of = [&](int r) {
+    return Rows < kTileRows ? least(top + r, tiles.rows - 1) : top + r;
+  };
   WordVec sums[Rows][Vectors] = {};
   const int64_t words = words_in(tiles.depth);
   const char* b = tiles.b + 2 * Vectors * sizeof(WordVec);
@@ -155,7 +136,7 @@ template <class Dot, int Rows, int Vectors>
     const uint8_t* a[Rows];
     GRAPHKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const void* piece = tiles.a[tap * tiles.rows + least(top + r, tiles.rows - 1)];
+      const void* piece = tiles.a[tap * tiles.rows + row_of(r)];
       a[r] = static_cast<const uint8_t*>(piece) + words * kWordBytes;
     }
     int64_t k = -words * kWordBytes;
@@ -181,6 +162,22 @@ template <class Dot, int Rows, int Vectors>
     } while (k < 0);
   } while (++tap < tiles.taps);
 
+  if (requantizer != nullptr) {
+    uint8_t* rows[Rows];
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Rows; ++r)
+      rows[r] = static_cast<uint8_t*>(tiles.c) + row_of(r) * tiles.c_stride + tiles.column;
+    const auto steps = [&](int i) __attribute__((always_inline)) {
+      const int v = i % Vectors;
+      return to_floats(IntVec(sums[i / Vectors][v] + requantizer->offsets[v])) *
+                 requantizer->scales[v] +
+             requantizer->biases[v];
+    };
+    return store_quantized<Rows * Vectors>(
+        [&](int i)
+            __attribute__((always_inline)) { return rows[i / Vectors] + i % Vectors * kLanes; },
+        steps, tiles.post_ops.requantization->own);
+  }
   GRAPHKILN_UNROLL
   for (int r = 0; r < Rows; ++r) {
     GRAPHKILN_UNROLL
@@ -193,14 +190,27 @@ void multiply_int8(const Tiles& tiles) {
   if constexpr (Vectors > 1) {
     if (tiles.columns <= (Vectors - 1) * kLanes) return multiply_int8<Dot, Vectors - 1>(tiles);
   }
+  const PostOps& post = tiles.post_ops;
+  Requantizer own;
+  const Requantizer* const requantizer =
+      only_requantizes(post, tiles.columns) && tiles.row_sums == nullptr ? &own : nullptr;
+  for (int v = 0; v < Vectors && requantizer != nullptr; ++v) {
+    const int64_t column = tiles.column + v * kLanes;
+    own.offsets[v] =
+        WordVec(load_if(post.offsets, column, kLanes)) +
+        load_as<WordVec>(tiles.b + v * sizeof(WordVec)) * uint32_t(Dot::kShift - post.a_zero);
+    own.scales[v] = load_if(post.scales, column, kLanes);
+    own.biases[v] = load_if(post.bias, column, kLanes);
+  }
   alignas(Vec) Band band;
   for (int64_t top = 0; top < tiles.rows; top += kBandRows) {
     const int64_t rows = least(kBandRows, tiles.rows - top);
     int64_t row = 0;
-    for (; row + kTileRows - 1 <= rows; row += kTileRows)
-      multiply_words<Dot, kTileRows, Vectors>(tiles, top + row, band[row]);
-    for (; row < rows; row += 2) multiply_words<Dot, 2, Vectors>(tiles, top + row, band[row]);
-    store_band(tiles, band, top, rows, Dot::kShift);
+    for (; row + kTileRows <= rows; row += kTileRows)
+      multiply_words<Dot, kTileRows, Vectors>(tiles, top + row, band[row], requantizer);
+    for (; row < rows; row += 2)
+      multiply_words<Dot, 2, Vectors>(tiles, top + row, band[row], requantizer);
+    if (requantizer == nullptr) store_band(tiles, band, top, rows, Dot::kShift);
   }
 }
 
@@ -277,7 +287,7 @@ constexpr MicroKernel int8_kernel(const char* name, int priority = 0,
           .depth_step = kWordBytes,
           .speed = 32,
           .panel_bytes = int8_panel_bytes,
-          .pack = pack_int8<false>,
+          .pack = pack_int8,
           .multiply = multiply_int8<Dot>,
           .multiply_row = multiply_int8_row<Dot>,
           .sum_rows = sum_rows<Dot>};

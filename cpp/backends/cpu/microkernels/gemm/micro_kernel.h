@@ -16,13 +16,12 @@ enum class Operands : uint8_t {
   F32xQ4,  // codes with a scale and a zero point for each block of a column
   F32xQ8,
   U8xI8,
-  U8xI8Depthwise,  // column c reads only byte c of each piece
-  I8xQ4,           // rows of `ByteBlock`s, times the panels of F32xQ4
+  I8xQ4,  // rows of `ByteBlock`s, times the panels of F32xQ4
   I8xQ8,
   F32xCodebook,  // symmetric codes of four bits, each of which picks one of 16 floats
   Rounded16,     // float32 on both sides, which the entry rounds to this many bits as it sees fit
   Rounded8,
-  PairedF32,  // as the first three, with balanced panels and packed rows: see paired.cpp
+  PairedF32,  // as the first three, with balanced panels and packed rows; see paired.cpp
   PairedBF16,
   PairedF16,
 };

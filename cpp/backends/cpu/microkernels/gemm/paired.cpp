@@ -238,9 +238,12 @@ template <class Weight, int Rows, int Vectors, int Count = 1>
   });
   const float* a = rows;
   const auto add_half = [&](int half) __attribute__((always_inline)) {
-    // Two of these tiles share the work of fetching, so each takes every other step.
+    // Two narrow tiles share a band's fetching.
     GRAPHKILN_UNROLL
-    for (int i = half; i < (Vectors < kTileVectors ? 2 : 0); ++i, ahead.at += ahead.step)
+    for (int i = 0; i < (Rows == 1                 ? 0
+                         : Vectors == kTileVectors ? 3
+                                                   : 2 - half);
+         ++i, ahead.at += ahead.step)
       __builtin_prefetch(ahead.at, 0, 2);
     GRAPHKILN_UNROLL
     for (int first = 0; first < kAll; first += Vectors) {
@@ -307,18 +310,23 @@ template <class Weight, int Rows, int Vectors, int Count = 1>
   return true;
 }
 
-template <class Weight, int Rows>
-GRAPHKILN_INLINE void multiply_band(const Tiles& tiles, int64_t top) {
+// Takes the whole tiles from `top` on, and returns where they end. The last may have one row too
+// many, which it does not store.
+template <class Weight, int Rows, int Vectors>
+GRAPHKILN_INLINE int64_t multiply_bands(const Tiles& tiles, int64_t top) {
   const int64_t depth = tiles.taps * tiles.depth;
-  Prefetch::Stream ahead = take_stream(*tiles.prefetch, depth);
-  for (int64_t left = 0; left < tiles.columns;
-       left += 2 * kLanes, ahead.at += depth / 2 * ahead.step) {
-    if (tiles.columns - left > kLanes) {
-      multiply_pairs<Weight, Rows, 2>(tiles, top, left, ahead);
-    } else {
-      multiply_pairs<Weight, Rows, 1>(tiles, top, left, ahead);
+  for (; top + Rows - (Rows > 1 ? 1 : 0) <= tiles.rows; top += Rows) {
+    Prefetch::Stream ahead = take_stream(*tiles.prefetch, depth);
+    for (int64_t left = 0; left < tiles.columns; left += int64_t{Vectors} * kLanes) {
+      if (Vectors == kTileVectors || tiles.columns - left > kLanes) {
+        multiply_pairs<Weight, Rows, Vectors>(tiles, top, left, ahead);
+      } else {
+        multiply_pairs<Weight, Rows, 1>(tiles, top, left, ahead);
+      }
+      ahead.at += depth / 2 * ahead.step;
     }
   }
+  return top;
 }
 
 // The weights are finite here, so zeros can be skipped. A one-hot row is nearly all zeros.
@@ -347,11 +355,15 @@ template <class Weight>
 void multiply_paired(const Tiles& tiles) {
   if (__builtin_isnan(tiles.balance[0]))
     return multiply_floats<Weight, kTileRows, kTileVectors>(tiles);
-  int64_t top = 0;
-  // A tile may take one row beyond the last, and does not store it.
-  for (; tiles.rows - top > 6; top += kRows) multiply_band<Weight, kRows>(tiles, top);
-  for (; tiles.rows - top > 1; top += 3) multiply_band<Weight, 3>(tiles, top);
-  if (top < tiles.rows) multiply_band<Weight, 1>(tiles, top);
+  // With few rows the weights come from memory, which likes whole rows of the panel.
+  const bool is_whole = tiles.columns > kTileColumns - kLanes;
+  int64_t top = is_whole && tiles.rows < 3 * kRows ? 0 : multiply_bands<Weight, kRows, 2>(tiles, 0);
+  if (is_whole) {
+    top = multiply_bands<Weight, kRows / 2, kTileVectors>(tiles, top);
+    multiply_bands<Weight, 1, kTileVectors>(tiles, top);
+  } else {
+    multiply_bands<Weight, 2, 2>(tiles, top);
+  }
   for (int64_t row = 0; row < tiles.rows; ++row) {
     if (__builtin_isnan(tiles.packed[row * kPackedRowFloats + kScale]))
       multiply_plainly<Weight>(tiles, row);
