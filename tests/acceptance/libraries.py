@@ -115,7 +115,9 @@ TASKS = {
     "silero-vad": Task(find_speech),
     "magika": Task(identify_files),
     "sentence-transformers": Task(embed),
-    "sentence-transformers-quantized": Task(quantize_and_embed, quantizes=True),
+    # Each rounding to 8 bits magnifies those before it. ONNX Runtime's optimizer alone moves these
+    # vectors by 0.009, and quantizing moves them by 0.033.
+    "sentence-transformers-quantized": Task(quantize_and_embed, 0.025, quantizes=True),
     "optimum-whisper": Task(transcribe),
     "tf-idf": Task(classify_text),
 }
