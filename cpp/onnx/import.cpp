@@ -125,7 +125,7 @@ void note_declared_shapes(Node& node, const Arguments& arguments) {
   }
 }
 
-// As in ONNX Runtime, a vector for a Gemm's A is one row.
+// As in ONNX Runtime, a vector for a Gemm's A is one row, until opset 29 gives it a meaning.
 void take_vector_as_row(Graph& graph, Node& node) {
   Value* a = node.type == "Gemm" ? node.input(0) : nullptr;
   if (a == nullptr || (a->fact.shape && a->fact.shape->size() != 1)) return;
@@ -354,7 +354,7 @@ class Importer {
     note_declared_shapes(node, site.arguments);
     Graph& graph = site.scope.graph;
     const size_t before = graph.nodes.size();
-    take_vector_as_row(graph, node);
+    if (site.version < 29) take_vector_as_row(graph, node);
     Values results = expand_for_any_rank(
         graph, node, [&](Graph& home, Node& old) { return upgrade(home, old, site.version); });
     if (!has_bodies) nodes_ += count_last(graph, graph.nodes.size() - before + 1) - 1;  // its parts

@@ -28,8 +28,7 @@ void align_second_operand(Builder& b) {
 
 void spell_out_batch_norm_per_element(Builder& b) {
   // Some exporters clear the flag, yet give one number for each channel.
-  const bool vector = b.in(1) != nullptr && b.in(1)->fact.shape && b.in(1)->fact.shape->size() == 1;
-  if (vector || b.attributes.flag("spatial", true)) return;
+  if (b.attributes.flag("spatial", true) || Builder::shape(b.in(1)).size() == 1) return;
   Value* epsilon = b.scalar(b.attributes.real("epsilon", 1e-5F), b.in(4));
   Value* factor = b.op("Div", {b.in(1), b.op("Sqrt", {b.op("Add", {b.in(4), epsilon})})});
   b.replace(b.op("Add", {b.op("Mul", {b.op("Sub", {b.in(0), b.in(3)}), factor}), b.in(2)}));

@@ -165,6 +165,16 @@ def test_a_spelt_out_softmax_keeps_the_nan_of_a_hidden_row(batch, device):
     expect(device, calls(model, feeds), "ScaledDotProductAttention")
 
 
+def test_a_filled_score_hides_a_nan_key(device):
+    text = """g (float[4, 4] q, float[4, 4] k, float[4, 4] v, bool[4] seen) => (y) {
+        s = MatMul(q, k)  t = Where(seen, s, lowest)  p = Softmax(t)  y = MatMul(p, v)
+    }"""
+    feeds = {"q": normal(4, 4), "k": normal(4, 4, seed=1), "v": normal(4, 4, seed=2)}
+    feeds["k"][:, 3], feeds["seen"] = np.nan, np.arange(4) < 3
+    model = agree(parse(text, lowest=np.finfo(np.float32).min), feeds, device)
+    assert np.isfinite(model.run(feeds)["y"]).all()
+
+
 def decoder_layer(dtype):
     """As transformers spells it."""
     name = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16"}[np.dtype(dtype).name]

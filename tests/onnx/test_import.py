@@ -136,7 +136,10 @@ def test_an_old_body_lists_its_constants_as_inputs():
 def test_an_old_batch_norm_with_vectors_works_on_channels():
     operands = [normal(1, 3, 2, 3), *(normal(3, seed=i) ** 2 for i in range(4))]
     expected = reference(*single("BatchNormalization", *operands, opset=7))
-    check(*single("BatchNormalization", *operands, spatial=0, opset=7), expected)
+    model, feeds = single("BatchNormalization", *operands, spatial=0, opset=7)
+    check(model, feeds, expected)
+    model.graph.input[1].type.tensor_type.ClearField("shape")
+    check(model, feeds, expected)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,6 @@ namespace {
 using heads::Options;
 using enum heads::Operand;
 
-// Any ordinary score vanishes in a sum with this, so adding it is as good as filling it in.
-constexpr float kAbsorbing = -1e30F;
 // No sequence is this long, and the bound keeps sums from overflowing.
 constexpr int64_t kFar = int64_t{1} << 52;
 
@@ -52,7 +50,7 @@ Array seen_keys(Emitter& e, const Options& options, int64_t queries, int64_t key
 // What ScaledDotProductAttention cannot do is left to the node's decomposition.
 void attention(Emitter& e) {
   const Options options = Options::of(e.node);
-  if (options.softcap > 0 || e.has(Sink) || options.fill > kAbsorbing)
+  if (options.softcap > 0 || e.has(Sink) || options.fill)
     unsupported("ScaledDotProductAttention cannot cap, sink or fill scores");
   for (const size_t input : {Query, Key, Val}) e.dims(input);
   const Shape shape = e.output_shape();
