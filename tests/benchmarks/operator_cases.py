@@ -1,76 +1,26 @@
 """The cases of the operator sweep: one node each, in a usual type and at a realistic size."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, parser
+from operator_inputs import (
+    Fed,
+    Random,
+    case,
+    codes,
+    ensemble,
+    floats,
+    forest,
+    machine,
+    noise,
+    numbers,
+    real,
+    scales,
+    texts,
+    weight,
+    whole,
+)
 
-ML, MS = "ai.onnx.ml.", "com.microsoft."
-
-
-class Random(NamedTuple):
-    """An input drawn evenly from [low, high). A constant one is part of the model."""
-
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    low: float = -1
-    high: float = 1
-    constant: bool = False
-
-
-class Case(NamedTuple):
-    """Inputs that are not `Random` are constants. `compared` is False for random results."""
-
-    operator: str
-    note: str
-    inputs: tuple[Any, ...]
-    attributes: dict[str, Any]
-    outputs: int
-    opset: int
-    compared: bool
-
-
-def case(
-    operators: str,
-    *inputs: Any,
-    note: str = "",
-    outputs: int = 1,
-    opset: int = 23,
-    compared: bool = True,
-    **attributes: Any,
-) -> Iterator[Case]:
-    """One case for each name. A domain ahead of the first name holds for all."""
-    domain, dot, names = operators.rpartition(".")
-    for name in names.split():
-        yield Case(domain + dot + name, note, inputs, attributes, outputs, opset, compared)
-
-
-def real(*shape: int, dtype: str = "float32") -> Random:
-    return Random(shape, dtype)
-
-
-def whole(*shape: int, dtype: str = "int64", low: int = 0, high: int = 100) -> Random:
-    return Random(shape, dtype, low, high)
-
-
-def weight(*shape: int) -> Random:
-    return Random(shape, low=-0.1, high=0.1, constant=True)
-
-
-def scales(*shape: int) -> Random:
-    return Random(shape, low=0.01, high=0.02, constant=True)
-
-
-def codes(*shape: int, dtype: str = "int8") -> Random:
-    """Quantized weights, small enough that ONNX Runtime's sums of pairs do not saturate."""
-    return Random(shape, dtype, 0, 64, constant=True)
-
-
-def floats(*values: float) -> np.ndarray:
-    return np.array(values, np.float32)
-
-
+ML = "ai.onnx.ml."
 SHAPE = (512, 768)
 X, F64, F16 = real(*SHAPE), real(*SHAPE, dtype="float64"), real(*SHAPE, dtype="float16")
 POSITIVE, NEAR_ONE = Random(SHAPE, low=1, high=3), Random(SHAPE, low=0.99, high=1.01)
@@ -87,6 +37,18 @@ SAME, HALVE = {"pads": [1] * 4}, {"kernel_shape": [3, 3], "strides": [2, 2]}
 DOUBLE = {"strides": [2, 2], **SAME}
 CORNERS = np.float32([[i % 20, i % 17, 25 + i % 30, 25 + i % 23] for i in range(100)])
 RAMP = [i / 32 for i in range(32)]
+LIST, WORDS = Fed([noise(64, 768) + i for i in range(8)]), texts("word{}")
+VOCABULARY = [f"word{i}" for i in range(1000)]
+CLASSES = {"classlabels_ints": range(3), "outputs": 2}
+BRANCH = parser.parse_graph("branch () => (bool y) { y = Not(x0) }")
+SCAN_BODY = parser.parse_graph(
+    "body (float[768] h, float[768] x) => (float[768] sum, float[768] y)"
+    "{ sum = Add(h, x) y = Tanh(sum) }"
+)
+LOOP_BODY = parser.parse_graph(
+    "body (int64 i, bool go, float[768] h) => (bool again, float[768] next, float[768] y)"
+    "{ again = Identity(go) next = Tanh(h) y = Add(h, next) }"
+)
 
 TABLE = [
     # Elementwise
@@ -227,6 +189,35 @@ TABLE = [
     case("DFT", real(128, 512, 1)),
     case("STFT", real(1, 48000, 1), np.int64(160), weight(400)),
     case("HannWindow HammingWindow BlackmanWindow", whole(low=4096, high=4097)),
+    case("MelWeightMatrix", whole(low=80, high=81), *np.int64([512, 16000]), *floats(0, 8000)),
+    # Control flow and containers
+    case("If", whole(dtype="bool", high=2), then_branch=BRANCH, else_branch=BRANCH),
+    case("Loop", np.int64(128), np.True_, real(768), body=LOOP_BODY, outputs=2),
+    case("Scan", real(768), real(128, 768), body=SCAN_BODY, num_scan_inputs=1, outputs=2),
+    case("Optional OptionalGetElement OptionalHasElement", X),
+    case("SequenceEmpty"),
+    case("SequenceConstruct", X, X),
+    case("SplitToSequence", X, np.int64(64)),
+    case("SequenceLength SequenceErase", LIST),
+    case("SequenceAt", LIST, np.int64(3)),
+    case("SequenceInsert", LIST, real(64, 768)),
+    case("ConcatFromSequence", LIST, axis=0),
+    # Text
+    case("StringConcat", WORDS, WORDS),
+    case("StringSplit", texts("a text of {} words or so"), outputs=2),
+    case("StringNormalizer", WORDS, case_change_action="UPPER", stopwords=["word1"], locale="C"),
+    case("RegexFullMatch", texts("user{}@example.org"), pattern=r"[\w.]+@\w+\.(com|org)"),
+    case(
+        "TfIdfVectorizer",
+        whole(64, 256, high=1000),
+        mode="TF",
+        min_gram_length=1,
+        max_gram_length=2,
+        max_skip_count=0,
+        ngram_counts=[0, 1000],
+        ngram_indexes=range(1500),
+        pool_int64s=[*range(1000), *range(1000)],
+    ),
     # Quantized
     case("QuantizeLinear", X, *Q),
     case("DequantizeLinear", U8, *Q),
@@ -244,27 +235,6 @@ TABLE = [
     case("QLinearMatMul", U8, *Q, codes(768, 256), *Q_WEIGHTS, *Q_OUT),
     case("ConvInteger", BYTE_MAP, codes(64, 64, 3, 3, dtype="uint8"), ZERO),
     case("QLinearConv", BYTE_MAP, *Q, codes(64, 64, 3, 3), *Q_WEIGHTS, *Q_OUT),
-    # ONNX Runtime's own
-    case(MS + "Gelu FastGelu QuickGelu", X),
-    case(MS + "BiasGelu", X, ROW),
-    case(MS + "SkipLayerNormalization SkipSimplifiedLayerNormalization", TOKENS, TOKENS, ROW),
-    case(MS + "FusedMatMul", HEADS, HEADS, transB=1, alpha=0.125),
-    case(MS + "FusedGemm", real(128, 768), weight(768, 768), ROW, activation="Relu"),
-    case(MS + "FusedConv", MAP, weight(64, 64, 1, 1), activation="Relu"),
-    case(MS + "Attention", TOKENS, weight(768, 2304), weight(2304), num_heads=12),
-    case(MS + "MultiHeadAttention", TOKENS, TOKENS, TOKENS, num_heads=12),
-    case(MS + "RotaryEmbedding", HEADS, whole(1, 128), weight(128, 32), weight(128, 32)),
-    case(MS + "QuantizeLinear", X, *Q),
-    case(MS + "DequantizeLinear", U8, *Q),
-    case(MS + "DynamicQuantizeMatMul", TOKENS, codes(768, 768), STEP),
-    case(MS + "MatMulIntegerToFloat", U8, codes(768, 256), STEP, STEP),
-    case(MS + "QGemm", U8, *Q, codes(768, 256), *Q_WEIGHTS, None, *Q_OUT),
-    case(MS + "QLinearAdd QLinearMul", U8, *Q, U8, *Q, *Q),
-    case(MS + "QLinearSigmoid QLinearLeakyRelu", U8, *Q, *Q),
-    case(MS + "QLinearGlobalAveragePool", BYTE_MAP, *Q, *Q),
-    case(MS + "QLinearAveragePool", BYTE_MAP, *Q, *Q, **HALVE),
-    case(MS + "QLinearConcat", *Q, U8, *Q, U8, np.float32(0.01), ZERO, axis=1),
-    case(MS + "QLinearWhere", MASK, U8, *Q, U8, *Q, *Q),
     # Classical models
     case(ML + "Binarizer", FEATURES),
     case(ML + "Normalizer", FEATURES, norm="L2"),
@@ -275,5 +245,41 @@ TABLE = [
     case(ML + "OneHotEncoder", whole(4096), cats_int64s=range(100)),
     case(ML + "LabelEncoder", whole(32768), keys_int64s=range(100), values_int64s=range(100)),
     case(ML + "LinearRegressor", FEATURES, coefficients=RAMP, intercepts=[0.5]),
+    case(
+        ML + "LinearClassifier",
+        FEATURES,
+        coefficients=numbers(96),
+        intercepts=numbers(3),
+        post_transform="SOFTMAX",
+        **CLASSES,
+    ),
+    *(
+        case(
+            ML + "SVMClassifier",
+            real(1000, 32),
+            vectors_per_class=[100] * 3,
+            rho=numbers(3),
+            **machine(kernel, 2),
+            **CLASSES,
+        )
+        for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")
+    ),
+    case(ML + "SVMRegressor", real(1000, 32), n_supports=300, rho=[0.5], **machine("RBF", 1)),
+    case(
+        ML + "TreeEnsembleClassifier",
+        FEATURES,
+        classlabels_int64s=range(3),
+        outputs=2,
+        **forest("class"),
+    ),
+    case(ML + "TreeEnsembleRegressor", FEATURES, n_targets=3, **forest("target")),
+    case(ML + "TreeEnsemble", FEATURES, n_targets=1, **ensemble()),
+    case(ML + "CategoryMapper", WORDS, cats_strings=VOCABULARY, cats_int64s=range(1000)),
+    case(ML + "ZipMap", real(1000, 10), classlabels_int64s=range(10)),
+    case(ML + "CastMap", Fed(dict(enumerate(numbers(1000))))),
+    case(
+        ML + "DictVectorizer",
+        Fed(dict.fromkeys(VOCABULARY[::4], 0.5)),
+        string_vocabulary=VOCABULARY,
+    ),
 ]
-CASES = [one for row in TABLE for one in row]
