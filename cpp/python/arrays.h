@@ -8,9 +8,12 @@ namespace graphkiln {
 
 namespace nb = nanobind;
 
+// What becomes of the arrays in a list. A sequence that may outlive the run needs copies.
+enum class Items : uint8_t { Copied, Borrowed };
+
 // Borrows the memory of an aligned, contiguous NumPy array, and converts anything else. `keep`
 // receives the objects that must outlive the tensor.
-Tensor from_python(nb::handle value, nb::list& keep);
+Tensor from_python(nb::handle value, nb::list& keep, Items mode = Items::Copied);
 
 // An array that shares the tensor's memory, a list, a dict or None.
 nb::object to_python(const Tensor& tensor);

@@ -18,14 +18,14 @@ namespace {
 using namespace nb::literals;
 using TensorList = std::vector<Tensor>;
 
-TensorList tensors_of(const nb::list& values, const Model& model, nb::list& keep) {
+TensorList tensors_of(const nb::list& values, const Model& model, nb::list& keep, Items mode) {
   TensorList tensors;
   tensors.reserve(values.size());
   for (const nb::handle value : values) {
     const std::string& name = model.signature().inputs.at(tensors.size()).name;
     try {
       Tensor lent = from_dlpack(value, model.device(), keep);
-      tensors.push_back(lent ? std::move(lent) : from_python(value, keep));
+      tensors.push_back(lent ? std::move(lent) : from_python(value, keep, mode));
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
       raise(Fault::Input, cat("input ", quote(name), ": ", nb::str(error.value()).c_str()));
@@ -38,9 +38,9 @@ TensorList tensors_of(const nb::list& values, const Model& model, nb::list& keep
 
 // Calls `compute` on the values as the model's inputs, without the GIL.
 nb::list call(const Model& model, const nb::list& values,
-              FunctionRef<TensorList(TensorList)> compute) {
+              FunctionRef<TensorList(TensorList)> compute, Items mode = Items::Copied) {
   nb::list keep;
-  TensorList tensors = tensors_of(values, model, keep);
+  TensorList tensors = tensors_of(values, model, keep, mode);
   {
     const Interruptible unlocked;
     // Whoever lent those may still be writing them, on a stream of its own, and may do so again as
@@ -57,8 +57,9 @@ nb::list call(const Model& model, const nb::list& values,
 }
 
 nb::list run(const Model& model, const nb::list& values, const RunOptions& options) {
-  return call(model, values,
-              [&](TensorList inputs) { return model.run(std::move(inputs), options); });
+  return call(
+      model, values, [&](TensorList inputs) { return model.run(std::move(inputs), options); },
+      Items::Borrowed);
 }
 
 nb::list run(Session& session, const nb::list& values, const RunOptions& options) {

@@ -76,6 +76,31 @@ def test_scalars_take_the_type_of_the_input(kind, value, expected):
     np.testing.assert_array_equal(model.run({"x": value})["y"], expected, strict=True)
 
 
+@pytest.mark.parametrize("place", [0, 70, 199])
+def test_any_byte_but_zero_is_true(place):
+    raw = np.zeros(200, np.uint8)
+    raw[place] = 2
+    model = graphkiln.load(parse("g (bool[200] x) => (y) { y = Cast<to = 1>(x) }"))
+    np.testing.assert_array_equal(model.run({"x": raw.view(bool)})["y"], raw != 0)
+
+
+def test_results_and_state_share_nothing_with_a_fed_sequence():
+    model = graphkiln.load(
+        parse(
+            """g (seq(float[2]) s, int64 at) => (seq(float[2]) same, y) {
+                same = Identity(s)  y = SequenceAt(s, at)
+            }"""
+        )
+    )
+    item = np.ones(2, np.float32)
+    session = model.session({"same": "s"})
+    results = model.run({"s": [item], "at": 0})
+    session.run({"s": [item], "at": 0})
+    item[:] = 7
+    for kept in (results["y"], results["same"][0], session.run({"at": 0})["y"]):
+        np.testing.assert_array_equal(kept, [1, 1])
+
+
 def test_lists_in_sequences_and_sessions():
     model = graphkiln.load(
         parse("g (seq(float[n]) x) => (y) { y = ConcatFromSequence<axis=0>(x) }")

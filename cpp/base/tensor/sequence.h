@@ -15,7 +15,7 @@ class Sequence {
   struct Node;
 
   Sequence() = default;
-  // Items must own their elements.
+  // Elements that an item only borrows must outlive all sequences made from this one.
   explicit Sequence(std::vector<Tensor> items);
   // The sequence that a tensor holds. Assign to it only in a kernel's own output.
   static Sequence& in(const Tensor& tensor);

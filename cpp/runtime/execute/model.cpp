@@ -90,7 +90,9 @@ Tensor exclusive(Tensor tensor) {
     Budget::discharge(tensor.owner);
     return tensor;
   }
-  std::vector<Tensor> items = Sequence::in(tensor).items();
+  const Sequence& sequence = Sequence::in(tensor);
+  if (sequence.size() > 0 && sequence[0].dtype == DType::Map) return tensor;
+  std::vector<Tensor> items = sequence.items();
   const DType dtype = std::exchange(tensor, {}).dtype;
   for (Tensor& item : items) item = exclusive(std::move(item));
   return Tensor::container(dtype, std::move(items));

@@ -52,10 +52,10 @@ def encode(value: object) -> tuple[int, Any, tuple[int, ...]]:
     if isinstance(value, list | tuple):
         return SEQUENCE, value, ()
     if isinstance(value, Mapping):
-        return MAP, [_column(list(value)), _column(list(value.values()))], ()
+        return MAP, [list(value), list(value.values())], ()
     array = as_array(value)
     if array.dtype.kind in "OUST":
-        return STRING, [_utf8(item) for item in array.flat], array.shape
+        return STRING, array.ravel().tolist(), array.shape
     if array.dtype.name not in _NAMES:
         raise TypeError(f"ONNX has no type {array.dtype}")
     code = type_code(array.dtype)
@@ -78,9 +78,9 @@ def destination(name: str, array: object) -> tuple[NDArray[np.uint8], int, tuple
     raise InputError(f"the array for output {name} {problem}")
 
 
-def _column(items: list[Any]) -> NDArray[Any]:
+def column(items: list[Any]) -> NDArray[Any]:
     """A map's keys or values."""
-    has_text = any(isinstance(item, str | bytes) for item in items)
+    has_text = any(issubclass(kind, str | bytes) for kind in set(map(type, items)))
     return np.array(items, object if has_text else None).reshape(len(items))
 
 
@@ -114,13 +114,11 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.from_dlpack(value)
 
 
-def _utf8(item: object) -> bytes:
+def utf8(item: object) -> bytes:
     if isinstance(item, str):
         return item.encode(errors="surrogateescape")
-    if isinstance(item, bytes):
-        return bytes(item)
     raise TypeError(f"expected an array of numbers or strings, but found {type(item).__name__}")
 
 
 def string_array(items: list[str], shape: list[int]) -> NDArray[np.object_]:
-    return np.array(items, object).reshape(shape)
+    return np.fromiter(items, object, len(items)).reshape(shape)

@@ -19,6 +19,8 @@ def conformed(name: str, value: Any, dtype: DType, is_sequence: bool) -> Any:
     if is_sequence:
         is_list = isinstance(value, list | tuple)
         return [conformed(name, item, dtype, False) for item in value] if is_list else value
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value
     if value is None or isinstance(value, dict):
         return value  # The core says what is wrong.
     try:
