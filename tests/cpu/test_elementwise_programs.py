@@ -62,7 +62,8 @@ def test_a_portable_kernel_stays_channel_last(body):
     check(model, feeds)
     loaded = graphkiln.load(model)
     steps = loaded._core.profile(loaded._executable.ordered(feeds))
-    portable = [i for i, step in enumerate(steps) if step[1] == "portable"]
+    kernels = ("portable", "quantize", "dequantize")  # a scale for each long slice is tuned
+    portable = [i for i, step in enumerate(steps) if step[1] in kernels]
     assert {step[-1] for step in steps[portable[0] - 1 : portable[-1] + 2]} == {1}
     # Beside the image on its way in and out, only a full-size constant may be transposed.
     assert [step[1] for step in steps[2:-1]].count("copy") <= ("blocks" in body)

@@ -50,6 +50,14 @@ def test_multinomial():
         assert_frequency(draws[row] == label, chance)
 
 
+def test_a_whole_seed_draws_as_numpy_does():
+    uniform, gaussian = (
+        result(name, shape=[1501], dtype=11, seed=7.0) for name in ("RandomUniform", "RandomNormal")
+    )
+    np.testing.assert_array_equal(uniform, np.random.RandomState(7).rand(1501))
+    np.testing.assert_allclose(gaussian, np.random.RandomState(7).randn(1501), 1e-12)
+
+
 def test_a_seed_fixes_the_draws():
     first, again, other = (result("RandomNormal", shape=[9], seed=s) for s in (0.25, 0.25, 0.5))
     assert np.array_equal(first, again)

@@ -5,6 +5,8 @@ import pytest
 from expectations import gives, refuses
 from harness import check, codes, normal, single
 
+import graphkiln
+
 KINDS = ["Sum", "Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
 
 
@@ -14,6 +16,22 @@ def test_axes_as_attribute_and_as_input(kind, axes):
     x = np.abs(normal(2, 3, 4, 3))
     check(*single(f"Reduce{kind}", x, axes=axes, keepdims=0, opset=11))
     check(*single(f"Reduce{kind}", x, np.int64(axes)))
+
+
+@pytest.mark.parametrize("kind", ["Sum", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSum"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_columns_reduce_exactly_as_rows_do(kind, dtype):
+    x = (np.abs(normal(2, 3, 4, 531)) * 9 + 1).astype(dtype)
+    rows = np.ascontiguousarray(x.transpose(0, 3, 1, 2))
+    results = []
+    for values, axes in (x, [1, 2]), (rows, [2, 3]):
+        model, feeds = single(f"Reduce{kind}", values, np.int64(axes), keepdims=0)
+        results.append(graphkiln.load(model, optimize=False).run(feeds)["y0"])
+    np.testing.assert_array_equal(*results)
+
+
+def test_hardmax_of_long_rows():
+    check(*single("Hardmax", np.round(2 * normal(40, 77))))
 
 
 def test_no_axes_mean_all_or_none():

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/simd_for.h"
 #include "base/system/thread_pool.h"
 #include "base/tensor/copy.h"
 #include "base/tensor/minifloat.h"
@@ -16,9 +17,11 @@ template <class To, class From>
 To cast(From value) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
                 !std::is_same_v<To, bool>) {
+    if (std::abs(value) < 0x1p63) [[likely]]
+      return static_cast<To>(static_cast<int64_t>(value));
     // Out of range is undefined in both ONNX and C++; pick one answer for every machine.
     if (value >= 0x1p63 && value < 0x1p64) return static_cast<To>(static_cast<uint64_t>(value));
-    return static_cast<To>(std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
+    return static_cast<To>(INT64_MIN);
   } else {
     return static_cast<To>(value);
   }
@@ -38,7 +41,7 @@ void read(DType dtype, const void* from, Wide* to, int64_t count) {
   const auto* bytes = static_cast<const uint8_t*>(from);
   if (is_native(dtype)) {
     dispatch_native(dtype, [&]<class T>() {
-      for (int64_t i = 0; i < count; ++i) to[i] = cast<Wide>(static_cast<const T*>(from)[i]);
+      simd_for(count, [=](int64_t i) { to[i] = cast<Wide>(static_cast<const T*>(from)[i]); });
     });
   } else if (is(dtype, Integers)) {
     const int range = 1 << bits_of(dtype);
@@ -54,7 +57,7 @@ template <class Wide>
 void write(DType dtype, const Wide* from, void* to, int64_t count, bool saturate) {
   if (is_native(dtype)) {
     dispatch_native(dtype, [&]<class T>() {
-      for (int64_t i = 0; i < count; ++i) static_cast<T*>(to)[i] = cast<T>(from[i]);
+      simd_for(count, [=](int64_t i) { static_cast<T*>(to)[i] = cast<T>(from[i]); });
     });
   } else if (is(dtype, Integers)) {
     const int range = 1 << bits_of(dtype);
@@ -76,11 +79,14 @@ void write(DType dtype, const Wide* from, void* to, int64_t count, bool saturate
 template <class Wide>
 void convert_through(DType source, const std::byte* from, DType target, std::byte* to,
                      int64_t total, bool saturate) {
+  if (target == dtype_of<Wide>) return read(source, from, reinterpret_cast<Wide*>(to), total);
   std::array<Wide, kChunk> wide;
   for (int64_t i = 0; i < total; i += kChunk) {
     const int64_t count = std::min(kChunk, total - i);
-    read(source, from + i * size_of(source), wide.data(), count);
-    write(target, wide.data(), to + i * size_of(target), count, saturate);
+    const bool is_wide = source == dtype_of<Wide>;
+    if (!is_wide) read(source, from + i * size_of(source), wide.data(), count);
+    write(target, is_wide ? reinterpret_cast<const Wide*>(from) + i : wide.data(),
+          to + i * size_of(target), count, saturate);
   }
 }
 

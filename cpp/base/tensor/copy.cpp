@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/simd_for.h"
 #include "base/system/thread_pool.h"
 #include "base/tensor/sequence.h"
 #include "base/tensor/tensor.h"
@@ -66,7 +67,7 @@ void copy_plane(const void* source, void* target, Plane p) {
     if (p.to_column == 1 && p.from_column == 1 && p.columns > 4) {
       std::copy_n(from, p.columns, to);
     } else if (p.to_column == 1 && p.from_column == 0) {
-      std::fill_n(to, p.columns, *from);
+      simd_for(p.columns, [to, value = *from](int64_t c) { to[c] = value; });
     } else {
 #pragma GCC unroll 4
       for (int64_t c = 0; c < p.columns; ++c) to[c * p.to_column] = from[c * p.from_column];

@@ -1,10 +1,12 @@
 // Running sums and products along an axis.
 
+#include "base/simd_for.h"
 #include "base/system/cancellation.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/support/rows.h"
 #include "ops/support/scalar_math.h"
+#include "ops/support/vector_routines.h"
 
 namespace graphkiln {
 namespace {
@@ -15,25 +17,40 @@ void infer_running(Inference& rule) {
   if (const Tensor& axis = rule.in(1).constant) normalize_axis(axis.to_int(), rule.rank(0));
 }
 
-// Runs down `Lanes` neighbouring columns at once, whose elements lie `step` apart.
-template <auto Combine, int Start, int Lanes, class T>
-void run_down(const T* x, T* y, int64_t length, int64_t step, bool exclusive) {
-  std::array<Total<T>, Lanes> totals;
-  totals.fill(Start);
-  if (exclusive) std::fill_n(y, Lanes, T{Start});
-  const int64_t delay = exclusive ? 1 : 0;
-  cancellable_for(length - delay, [&](int64_t i) {
-    for (int j = 0; j < Lanes; ++j)
-      totals[j] = Combine(totals[j], static_cast<Total<T>>(x[i * step + j]));
-    for (int j = 0; j < Lanes; ++j) y[(i + delay) * step + j] = static_cast<T>(totals[j]);
+// Threads that share narrower strips of a row take cache lines from each other by prefetching.
+constexpr int64_t kStrip = 2048;
+
+// Runs down `width` neighbouring columns at once, whose elements lie `step` apart.
+template <auto Combine, int Start, class T>
+void run_down(const T* x, T* y, int64_t width, int64_t length, int64_t step, bool exclusive,
+              VectorRoutines::Accumulate on_floats) {
+  if (exclusive) {
+    std::fill_n(y, width, T{Start});
+    if (--length > 0) y += step;
+  }
+  const auto add = [=](Total<T>& total, int64_t at) {
+    total = Combine(total, static_cast<Total<T>>(x[at]));
+    y[at] = static_cast<T>(total);
+  };
+  if (width == 1) {
+    Total<T> total = Start;
+    return cancellable_for(length, [&](int64_t i) { add(total, i * step); });
+  }
+  alignas(64) std::array<Total<T>, kStrip> totals;
+  std::fill_n(totals.begin(), width, Start);
+  cancellable_for(length, [&](int64_t i) {
+    if constexpr (std::is_same_v<T, float>) {
+      on_floats(x + i * step, totals.data(), y + i * step, width);
+    } else {
+      simd_for(width, [&](int64_t j) { add(totals[j], i * step + j); });
+    }
   });
 }
 
 template <auto Combine, int Start>
-void running(Call& call) {
+void running(Call& call, VectorRoutines::Accumulate on_floats) {
   const bool exclusive = call.attributes.flag("exclusive");
   const bool reverse = call.attributes.flag("reverse");
-  constexpr int64_t kStrip = 128;
   const AxisSplit split(call.in(0).shape, normalize_axis(call.in(1).to_int(), call.in(0).rank()));
   const int64_t strips = ceil_div(split.inner, kStrip);
   const int64_t start = reverse ? (split.length - 1) * split.inner : 0;
@@ -42,19 +59,11 @@ void running(Call& call) {
   dispatch_numbers(call.in(0).dtype, [&]<class T>() {
     parallel_ranges(split.outer * strips, work, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t first = task / strips * split.length * split.inner + start;
-        int64_t column = task % strips * kStrip;
-        const int64_t last = std::min(column + kStrip, split.inner);
-        const auto take = [&]<int Lanes>() {
-          for (; column + Lanes <= last; column += Lanes) {
-            run_down<Combine, Start, Lanes>(call.in(0).as<T>() + first + column,
-                                            call.out().as<T>() + first + column, split.length, step,
-                                            exclusive);
-          }
-        };
-        take.template operator()<kStrip>();
-        take.template operator()<8>();
-        take.template operator()<1>();
+        const int64_t column = task % strips * kStrip;
+        const int64_t first = task / strips * split.length * split.inner + start + column;
+        run_down<Combine, Start>(call.in(0).as<T>() + first, call.out().as<T>() + first,
+                                 std::min(kStrip, split.inner - column), split.length, step,
+                                 exclusive, on_floats);
       }
     });
   });
@@ -87,8 +96,8 @@ Op cumulative(std::string_view name, void (*kernel)(Call&)) {
 }
 
 const Operators registered{
-    cumulative("CumSum", running<plus, 0>),
-    cumulative("CumProd", running<times, 1>),
+    cumulative("CumSum", portably<cum_sum>),
+    cumulative("CumProd", portably<cum_prod>),
     {.name = "LogCumSumExp",
      .types = Floats,
      .flags = Widens,
@@ -97,4 +106,13 @@ const Operators registered{
 };
 
 }  // namespace
+
+void cum_sum(Call& call, const VectorRoutines& routines) {
+  running<plus, 0>(call, routines.running_sums);
+}
+
+void cum_prod(Call& call, const VectorRoutines& routines) {
+  running<times, 1>(call, routines.running_products);
+}
+
 }  // namespace graphkiln

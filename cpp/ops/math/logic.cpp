@@ -165,18 +165,24 @@ void infer_shift(Inference& rule) {
 }
 
 // A negative count, like one that is too large, shifts everything out.
-constexpr auto shift_left = []<class T>(T x, T by) { return uint64_t(by) < 64 ? x << by : 0; };
+template <class T>
+constexpr uint64_t kBits = 8 * sizeof(T);
+constexpr auto shift_left = []<class T>(T x, T by) {
+  return T(uint64_t(by) < kBits<T> ? x << by : 0);
+};
 constexpr auto shift_right = []<class T>(T x, T by) {
-  return uint64_t(by) < 64 ? x >> by : x >> 63 >> 1;
+  return T(uint64_t(by) < kBits<T> ? x >> by : x >> (kBits<T> - 1) >> 1);
 };
 
 void shift(Call& call) {
-  dispatch<int64_t, uint64_t>(widened(call.in(0).dtype), [&]<class T>() {
-    const auto by = [&](auto function) {
-      map_elements<T, T>(call.out(), function, call.in(0), call.in(1));
-    };
-    shifts_left(call.attributes) ? by(shift_left) : by(shift_right);
-  });
+  const DType dtype = call.in(0).dtype;
+  dispatch<uint8_t, int64_t, uint64_t>(
+      dtype == DType::UInt8 ? dtype : widened(dtype), [&]<class T>() {
+        const auto by = [&](auto function) {
+          map_elements<T, T>(call.out(), function, call.in(0), call.in(1));
+        };
+        shifts_left(call.attributes) ? by(shift_left) : by(shift_right);
+      });
 }
 
 const Operators registered{

@@ -37,15 +37,16 @@ constexpr int64_t kRows = 256, kColumns = 32;
 // `b` and `c` have rows of `pitch` elements, of which this takes the first `columns`.
 template <class T>
 void multiply_block(const T* a, const T* b, T* c, int64_t rows, int64_t depth, int64_t columns,
-                    int64_t pitch) {
+                    int64_t pitch, typename SmallProduct<T>::Routine routine) {
   Panel<T> panel(depth, columns);
   cancellable_for(depth, [&](int64_t k) { std::copy_n(b + k * pitch, columns, panel.row(k)); });
   for (int64_t i = 0; i < rows; ++i) std::fill_n(c + i * pitch, columns, 0);
-  panel.multiply_add({a, depth, 1}, rows, c, pitch);
+  panel.multiply_add({a, depth, 1}, rows, c, pitch, routine);
 }
 
 template <class T>
-void multiply_as(const Tensor& a, const Tensor& b, const Tensor& c) {
+void multiply_as(const Tensor& a, const Tensor& b, const Tensor& c,
+                 typename SmallProduct<T>::Routine routine) {
   const int64_t m = a.rank() > 1 ? a.shape[a.rank() - 2] : 1;
   const int64_t n = b.rank() > 1 ? b.shape.back() : 1;
   const int64_t depth = a.shape.back();
@@ -62,16 +63,14 @@ void multiply_as(const Tensor& a, const Tensor& b, const Tensor& c) {
     const int64_t right = offset_of(rights, item, batch.size()) * depth * n + column;
     multiply_block(static_cast<const T*>(a.data) + left, static_cast<const T*>(b.data) + right,
                    static_cast<T*>(c.data) + (item * m + row) * n + column,
-                   std::min(kRows, m - row), depth, std::min(kColumns, n - column), n);
+                   std::min(kRows, m - row), depth, std::min(kColumns, n - column), n, routine);
   });
 }
 
-void multiply(const Tensor& a, const Tensor& b, const Tensor& c) {
-  if (is(a.dtype, Integers)) return multiply_as<uint64_t>(a, b, c);
-  dispatch_floats(a.dtype, [&]<class T>() { multiply_as<T>(a, b, c); });
+void multiply(const Tensor& a, const Tensor& b, const Tensor& c, const VectorRoutines& routines) {
+  if (is(a.dtype, Integers)) return multiply_as<uint64_t>(a, b, c, add_terms<uint64_t>);
+  dispatch_floats(a.dtype, [&]<class T>() { multiply_as<T>(a, b, c, routines.multiply<T>()); });
 }
-
-void matmul(Call& call) { multiply(call.in(0), call.in(1), call.out()); }
 
 void infer_grouped_matmul(Inference& rule) {
   rule.expect_same_types(0, 1);
@@ -126,7 +125,7 @@ void grouped_matmul(Call& call) {
     Tensor weights = item_of(call.in(1), group);
     if (call.attributes.flag("transB"))
       weights = weights.gathered(weights.layout().transposed({1, 0}));
-    multiply(rows, weights, products);
+    multiply(rows, weights, products, kPortableRoutines);
     if (call.has(3)) {
       dispatch_floats(dtype, [&]<class T>() {
         map_elements<T, T>(products, plus, products, item_of(call.in(3), group));
@@ -219,7 +218,7 @@ const Operators registered{
      .types = Numbers,
      .flags = Widens,
      .infer = infer_matmul,
-     .kernel = matmul},
+     .kernel = portably<matmul>},
     {.name = "Gemm",
      .inputs = {2, 3},
      .types = Numbers,
@@ -235,6 +234,10 @@ const Operators registered{
 };
 
 }  // namespace
+
+void matmul(Call& call, const VectorRoutines& routines) {
+  multiply(call.in(0), call.in(1), call.out(), routines);
+}
 
 void infer_product_shape(Inference& rule) {
   const Dims& a = rule.shape(0);

@@ -1,11 +1,11 @@
 // Random draws. A node with a seed draws the same numbers on every run, with any number of threads.
 
+#include <array>
 #include <bit>
-#include <numbers>
 #include <numeric>
 #include <random>
 
-#include "base/function_ref.h"
+#include "base/simd_for.h"
 #include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
 #include "ops/core/builder.h"
@@ -16,27 +16,75 @@
 namespace graphkiln {
 namespace {
 
-// The distributions of <random> differ between standard libraries; only its engines do not. For a
-// whole seed, the uniform numbers are those of NumPy's RandomState and so of onnx's own evaluator.
+// Draws what std::mt19937 does, several times as fast, since it works on vectors of 32-bit words.
+class Twister {
+ public:
+  explicit Twister(uint32_t seed) {
+    for (uint32_t i = 0; i < kWords; seed = 1812433253 * (seed ^ seed >> 30) + ++i)
+      state_[i] = seed;
+  }
+  explicit Twister(std::seed_seq&& seeds) { seeds.generate(state_.begin(), state_.end()); }
+
+  uint32_t operator()() {
+    if (used_ == kWords) refill();
+    return draws_[used_++];
+  }
+
+ private:
+  static constexpr int64_t kWords = 624, kReach = 397;
+
+  [[gnu::noinline]] void refill() {
+    // Each word depends on the next, so the new ones go behind the old.
+    std::array<uint32_t, 2 * kWords> words;
+    std::ranges::copy(state_, words.begin());
+    constexpr int64_t kIndependent = kWords / 3;
+    for (uint32_t* x = words.data(); x < words.data() + kWords; x += kIndependent) {
+      simd_for(kIndependent, [x](int64_t i) {
+        const uint32_t joined = (x[i] & 0x80000000) | (x[i + 1] & 0x7fffffff);
+        x[i + kWords] = x[i + kReach] ^ joined >> 1 ^ (-(joined & 1) & 0x9908b0df);
+      });
+    }
+    simd_for(kWords, [&](int64_t i) {
+      uint32_t x = state_[i] = words[kWords + i];
+      x ^= x >> 11;
+      x ^= x << 7 & 0x9d2c5680;
+      x ^= x << 15 & 0xefc60000;
+      draws_[i] = x ^ x >> 18;
+    });
+    used_ = 0;
+  }
+
+  std::array<uint32_t, kWords> state_, draws_;
+  int64_t used_ = kWords;
+};
+
+// The distributions of <random> differ between standard libraries. For a whole seed, these numbers
+// are those of NumPy's RandomState and so of onnx's own evaluator.
 class Generator {
  public:
   explicit Generator(const Attributes& attributes) : engine_(seed_of(attributes)) {
-    if (const uint64_t key = run_context().iteration) {
-      std::seed_seq seeds{uint64_t{engine_()}, key >> 32, key};
-      engine_.seed(seeds);
-    }
+    if (const uint64_t key = run_context().iteration)
+      engine_ = Twister(std::seed_seq{uint64_t{engine_()}, key >> 32, key});
   }
 
   // From 0 up to, but without, 1.
   double uniform() {
-    const uint64_t high = engine_() >> 5;
+    const int64_t high = engine_() >> 5;
     return static_cast<double>(high << 26 | engine_() >> 6) * 0x1p-53;
   }
 
-  // By the method of Box and Muller.
+  // By Marsaglia's polar method, which gives two at a time.
   double normal() {
-    const double radius = std::sqrt(-2 * std::log1p(-uniform()));
-    return radius * std::cos(2 * std::numbers::pi * uniform());
+    if (std::exchange(has_spare_, !has_spare_)) return spare_;
+    while (true) {
+      const double x = 2 * uniform() - 1;
+      const double y = 2 * uniform() - 1;
+      const double square = x * x + y * y;
+      if (square >= 1 || square == 0) continue;
+      const double factor = std::sqrt(-2 * std::log(square) / square);
+      spare_ = factor * x;
+      return factor * y;
+    }
   }
 
  private:
@@ -49,16 +97,22 @@ class Generator {
     return whole ? static_cast<uint32_t>(seed) : std::bit_cast<uint32_t>(seed);
   }
 
-  std::mt19937 engine_;
+  Twister engine_;
+  double spare_ = 0;
+  bool has_spare_ = false;
 };
 
 // Stores `draw(generator, index)` for each element of the first output.
-void fill(Call& call, FunctionRef<double(Generator&, int64_t)> draw) {
+void fill(Call& call, auto draw) {
   Generator generator(call.attributes);
-  const Tensor draws = Tensor::empty(DType::Float64, call.out().shape);
-  auto* numbers = draws.as<double>();
-  cancellable_for(draws.count(), [&](int64_t i) { numbers[i] = draw(generator, i); });
-  convert(draws, call.out());
+  const Tensor& y = call.out();
+  std::array<double, 512> numbers;
+  for (int64_t first = 0, total = y.count(); first < total; first += std::ssize(numbers)) {
+    check_cancelled();
+    const int64_t count = std::min(std::ssize(numbers), total - first);
+    for (int64_t i = 0; i < count; ++i) numbers[i] = draw(generator, first + i);
+    convert(DType::Float64, numbers.data(), y.dtype, y.at(first), count);
+  }
 }
 
 void set_drawn_type(Inference& rule, DType fallback, int types) {

@@ -1,7 +1,9 @@
 // Operators that reduce some axes to one number each.
 
 #include <numeric>
+#include <optional>
 
+#include "base/simd_for.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
@@ -51,14 +53,77 @@ void infer_product(Inference& rule) {
 template <class T>
 using Row = WidenedRow<T>;
 
+template <class T, class Result>
+Result fold(Row<T> row, Result result, const auto& combine) {
+  row.for_each([&](T x) { result = combine(result, x); });
+  return result;
+}
+
+// A reduction that takes each element once, into a total that `finish` turns into the result.
+template <class Step, class Finish>
+struct Folding {
+  Step step;
+  Finish finish;
+  int start = 0;
+
+  template <class T>
+  auto operator()(Row<T> row) const {
+    return finish(fold(row, static_cast<Total<T>>(start), step), row.length, T{});
+  }
+
+  // The same for each column, in the same order, and without transposing them into rows.
+  template <class T>
+  void down_columns(const T* x, AxisSplit split, T* y) const {
+    constexpr int64_t kStrip = 512;
+    const int64_t strips = ceil_div(split.inner, kStrip);
+    const int64_t width = ceil_div(split.inner, strips);
+    parallel_ranges(split.outer * strips, split.length * width, [&](int64_t begin, int64_t end) {
+      std::array<Total<T>, kStrip> totals;
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t column = task % strips * width;
+        const int64_t count = std::min(width, split.inner - column);
+        std::fill_n(totals.begin(), count, start);
+        cancellable_for(split.length,
+                        [&, plane = x + task / strips * split.length * split.inner](int64_t i) {
+                          simd_for(count, [&, row = plane + i * split.inner + column](int64_t j) {
+                            totals[j] = step(totals[j], row[j]);
+                          });
+                        });
+        for (int64_t j = 0; j < count; ++j)
+          y[task / strips * split.inner + column + j] =
+              static_cast<T>(finish(totals[j], split.length, T{}));
+      }
+    });
+  }
+};
+template <class Step, class Finish>
+Folding(Step, Finish, int = 0) -> Folding<Step, Finish>;
+
+// The shape as three axes, if those reduced are neighbours and leave long rows.
+std::optional<AxisSplit> as_columns(const Shape& shape, AxisSet axes) {
+  Shape split{1, 1, 1};
+  size_t part = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (axes[axis] != (part == 1) && ++part == split.size()) return std::nullopt;
+    split[part] *= shape[axis];
+  }
+  return split[2] >= 16 ? std::optional(AxisSplit(split, 1)) : std::nullopt;
+}
+
 // Reduces in the type `computed`, which is one of `Ts`.
 template <auto Reduce, class... Ts>
 void reduce_as(Call& call, DType computed) {
   const Ints axes = call.has(1) ? call.in(1).to_ints() : Ints{};
   const Tensor& input = call.in(0);
-  const Rows rows = Rows::reading(input, reduced_axes(axes, input.rank(), call.attributes));
+  const AxisSet reduced = reduced_axes(axes, input.rank(), call.attributes);
   dispatch<Ts...>(computed, [&]<class T>() {
-    rows.reduce<T, T>(call.out(), [](Row<T> row) { return static_cast<T>(Reduce(row)); });
+    if constexpr (requires { Reduce.step; }) {
+      if (const auto split = as_columns(input.shape, reduced); split && input.dtype == computed)
+        return Reduce.down_columns(input.as<T>(), *split, call.out().as<T>());
+    }
+    Rows::reading(input, reduced).reduce<T, T>(call.out(), [](Row<T> row) {
+      return static_cast<T>(Reduce(row));
+    });
   });
 }
 
@@ -74,43 +139,35 @@ void reduce_reals(Call& call) {
   reduce_as<Reduce, float, double>(call, is(dtype, Floats) ? widened(dtype) : DType::Float64);
 }
 
-template <class T, class Result>
-Result fold(Row<T> row, Result result, const auto& combine) {
-  row.for_each([&](T x) { result = combine(result, x); });
-  return result;
-}
+constexpr auto add = [](auto total, auto x) { return total + x; };
+constexpr auto add_square = []<class Sum>(Sum total, auto x) { return total + Sum(x) * Sum(x); };
+constexpr auto as_is = [](auto total, auto...) { return total; };
 
-template <class T>
-Total<T> sum_of(Row<T> row, const auto& term) {
-  return fold(row, Total<T>{0}, [&](Total<T> total, T x) { return total + term(x); });
-}
-
-constexpr auto sum = []<class T>(Row<T> row) { return sum_of(row, std::identity{}); };
-constexpr auto sum_of_magnitudes = []<class T>(Row<T> row) { return sum_of(row, magnitude); };
-constexpr auto sum_of_squares = []<class T>(Row<T> row) {
-  return sum_of(row, [](Total<T> x) { return x * x; });
-};
-constexpr auto euclidean_norm = [](auto row) { return std::sqrt(sum_of_squares(row)); };
-constexpr auto log_sum = [](auto row) { return std::log(sum(row)); };
-
-constexpr auto mean = []<class T>(Row<T> row) {
+constexpr auto average = []<class T>(Total<T> total, int64_t count, T) {
   if constexpr (std::is_integral_v<T>) {
-    return row.length == 0 ? 0 : static_cast<T>(sum(row)) / static_cast<T>(row.length);
+    return count == 0 ? 0 : static_cast<T>(total) / static_cast<T>(count);
   } else {
-    return sum(row) / static_cast<double>(row.length);
+    return total / static_cast<double>(count);
   }
 };
 
-constexpr auto multiplied = []<class T>(Row<T> row) {
-  return fold(row, Total<T>{1}, std::multiplies<Total<T>>());
-};
+constexpr Folding sum{add, as_is};
+constexpr Folding mean{add, average};
+constexpr Folding log_sum{add, [](double total, auto...) { return std::log(total); }};
+constexpr Folding sum_of_magnitudes{[](auto total, auto x) { return total + magnitude(x); }, as_is};
+constexpr Folding sum_of_squares{add_square, as_is};
+constexpr Folding euclidean_norm{add_square,
+                                 [](double total, auto...) { return std::sqrt(total); }};
+constexpr Folding multiplied{[](auto total, auto x) { return total * x; }, as_is, 1};
+
 constexpr auto largest = []<class T>(Row<T> row) { return fold(row, kLowest<T>, larger); };
 constexpr auto smallest = []<class T>(Row<T> row) { return fold(row, kHighest<T>, smaller); };
 
 constexpr auto log_sum_exp = []<class T>(Row<T> row) -> double {
   const T top = largest(row);
   if (!std::isfinite(top)) return top;
-  return top + std::log(sum_of(row, [=](T x) { return std::exp(x - top); }));
+  return top +
+         std::log(fold(row, 0.0, [=](double total, T x) { return total + std::exp(x - top); }));
 };
 
 // An empty set's extreme is an end of the result's own range, which widening would lose.

@@ -112,6 +112,15 @@ constexpr auto arctangent = []<class T>(T x) {
   }
 };
 
+// As `magnitude`, but SSE2 cannot compare 64-bit lanes.
+constexpr auto absolute = []<class T>(T x) {
+  if constexpr (std::is_same_v<T, int64_t>) {
+    return minus(x ^ x >> 63, x >> 63);
+  } else {
+    return magnitude(x);
+  }
+};
+
 constexpr auto sign = []<class T>(T x) { return x == 0 || is_nan(x) ? x : T(x > 0 ? 1 : -1); };
 constexpr auto relu = []<class T>(T x) { return larger(x, T{0}); };
 
@@ -139,7 +148,7 @@ void expand_gated(Builder& b) {
 }
 
 const Operators registered{
-    unary<magnitude, Numbers>("Abs"),
+    unary<absolute, Numbers>("Abs"),
     unary<negated, Numbers>("Neg", infer_neg),
     unary<sign, Numbers>("Sign"),
     unary<[](auto x) { return std::ceil(x); }>("Ceil"),

@@ -96,15 +96,15 @@ void infer_one_hot(Inference& rule) {
 void one_hot(Call& call) {
   const auto categories = prepared<Categories>(call.node);
   const bool allows_unknown = call.attributes.flag("zeros", true);
-  zero_elements(DType::Float32, call.out().data, call.out().count());
-  auto* row = call.out().as<float>();
   const Ints positions = categories->find(call.in(0));
-  cancellable_for(std::ssize(positions), [&](int64_t i) {
-    const int64_t position = positions[i];
-    require(position < categories->size() || allows_unknown,
-            "a value is in none of its categories");
-    if (position < categories->size()) row[position] = 1;
-    row += categories->size();
+  const int64_t width = categories->size();
+  parallel_ranges(std::ssize(positions), width, [&](int64_t begin, int64_t end) {
+    float* row = call.out().as<float>() + begin * width;
+    zero_elements(DType::Float32, row, (end - begin) * width);
+    for (int64_t i = begin; i < end; ++i, row += width) {
+      require(positions[i] < width || allows_unknown, "a value is in none of its categories");
+      if (positions[i] < width) row[positions[i]] = 1;
+    }
   });
 }
 
@@ -130,8 +130,10 @@ void zip_map(Call& call) {
   std::vector<Tensor> maps;
   maps.reserve(rows);
   cancellable_for(rows, [&](int64_t i) {
-    const Tensor row{values.dtype, keys.shape, values.at(i * keys.count()), values.owner};
-    maps.push_back(Tensor::container(DType::Map, {keys, row}));
+    std::vector<Tensor> entries(2);
+    entries[0] = keys;
+    entries[1] = {values.dtype, keys.shape, values.at(i * keys.count()), values.owner};
+    maps.push_back(Tensor::container(DType::Map, std::move(entries)));
   });
   call.set(0, Tensor::container(DType::Sequence, std::move(maps)));
 }
@@ -158,9 +160,11 @@ Tensor recast(const Tensor& list, DType dtype) {
 void scatter(const Tensor& values, const Ints& places, const Tensor& row) {
   zero_elements(row.dtype, row.data, row.count());
   const Tensor typed = recast(values, row.dtype);
-  for (int64_t i = 0; i < std::ssize(places); ++i) {
-    if (places[i] < row.count()) copy_elements(row.dtype, typed.at(i), row.at(places[i]), 1);
-  }
+  dispatch_storage(row.dtype, [&, width = row.count()]<class T>() {
+    for (int64_t i = 0; i < std::ssize(places); ++i) {
+      if (places[i] < width) elements_of<T>(row)[places[i]] = elements_of<T>(typed)[i];
+    }
+  });
 }
 
 const std::vector<Tensor>& map_in(const Call& call) { return call.in(0).items(); }

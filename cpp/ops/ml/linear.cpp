@@ -4,29 +4,38 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/simd_for.h"
 #include "base/system/cancellation.h"
 #include "ops/ml/predictor.h"
+#include "ops/support/panel.h"
 
 namespace graphkiln::ml {
 namespace {
 
 using Reals = std::vector<double>;
 
-// Sums `term(a[i], b[i])` in several lanes, so that the compiler may use vectors.
-double sum_of(const double* a, const double* b, int64_t count, auto term) {
+// Sums in several lanes, so that the compiler may use vectors.
+double dot(const double* a, const double* b, int64_t count) {
   constexpr int lanes = 8;
   std::array<double, lanes> sums{};
   int64_t i = 0;
   for (; i + lanes <= count; i += lanes) {
 #pragma GCC unroll lanes
-    for (int lane = 0; lane < lanes; ++lane) sums[lane] += term(a[i + lane], b[i + lane]);
+    for (int lane = 0; lane < lanes; ++lane) sums[lane] += a[i + lane] * b[i + lane];
   }
-  for (; i < count; ++i) sums[0] += term(a[i], b[i]);
+  for (; i < count; ++i) sums[0] += a[i] * b[i];
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-double dot(const double* a, const double* b, int64_t count) {
-  return sum_of(a, b, count, std::multiplies());
+// By multiplying, where the exponent allows.
+void raise_to(double exponent, std::span<double> values) {
+  if (exponent < 1 || exponent > 8 || exponent != std::floor(exponent)) {
+    for (double& value : values) value = std::pow(value, exponent);
+    return;
+  }
+  const Reals bases(values.begin(), values.end());
+  for (int power = 1; power < exponent; ++power)
+    simd_for(std::ssize(values), [&](int64_t i) { values[i] *= bases[i]; });
 }
 
 // The length of each of `rows` rows of an attribute.
@@ -36,46 +45,95 @@ int64_t row_length(const Reals& values, int64_t rows, std::string_view name) {
   return std::ssize(values) / rows;
 }
 
-// A predictor that takes its rows one by one.
-class RowPredictor : public Predictor {
+// A predictor that compares each row with some vectors, and decides from the results.
+class VectorPredictor : public Predictor {
  protected:
-  RowPredictor(const Attributes& attributes, bool classifies)
+  enum class Kernel : uint8_t { Linear, Polynomial, Radial, Sigmoid };
+
+  VectorPredictor(const Attributes& attributes, bool classifies)
       : Predictor(attributes, classifies), coefficients(numbers(attributes, {"coefficients"})) {}
 
-  // Returns the class.
-  virtual int64_t predict_row(const double* row, std::span<double> scores) const = 0;
-
-  Reals coefficients;
-
- private:
-  void predict(const Tensor& rows, double* scores, int64_t* classes) const final {
-    for (int64_t i = 0; i < rows.shape[0]; ++i) {
-      check_cancelled_before(work);
-      const int64_t chosen =
-          predict_row(rows.as<double>() + i * features, std::span(scores + i * width, width));
-      if (labels) classes[i] = chosen;
+  // Sets the `count` vectors, and with them the number of features.
+  void set_vectors(const Reals& values, int64_t count, std::string_view name) {
+    features = row_length(values, count, name);
+    count_ = count;
+    work += std::ssize(values) + 4 * count;
+    for (int64_t first = 0; first < count; first += kPanelWidth) {
+      const int64_t columns = std::min(kPanelWidth, count - first);
+      Panel<double>& panel = panels_.emplace_back(features, columns);
+      for (int64_t i = 0; i < columns * features; ++i)
+        panel.row(i % features)[i / features] = values[first * features + i];
     }
   }
+
+  // Takes the kernel's value for a row and each vector. Returns the class.
+  virtual int64_t decide(const double* similar, std::span<double> scores) const = 0;
+
+  Reals coefficients;
+  Kernel kernel = Kernel::Linear;
+  double gamma = 0, shift = 0, degree = 0;
+
+ private:
+  static constexpr int64_t kPanelWidth = 64;
+
+  void predict(const Tensor& rows, double* scores, int64_t* classes,
+               const VectorRoutines& routines) const final {
+    // As many rows at once as keep their values in cache.
+    const int64_t pitch = round_up(count_, 8);
+    const int64_t most = std::max<int64_t>(4096 / pitch / 8 * 8, 8);
+    Reals values;
+    for (int64_t first = 0; first < rows.shape[0]; first += most) {
+      const int64_t count = std::min(most, rows.shape[0] - first);
+      values.assign(count * pitch, 0);
+      double* sums = values.data();
+      for (size_t i = 0; i < panels_.size(); ++i) {
+        panels_[i].multiply_add(
+            {rows.as<double>() + first * features, features, 1}, count, sums + i * kPanelWidth,
+            pitch,
+            kernel == Kernel::Radial ? routines.add_squared_gaps : routines.multiply_doubles);
+      }
+      apply_kernel(values, routines);
+      for (int64_t i = 0; i < count; ++i) {
+        check_cancelled_before(work / 16);
+        const int64_t chosen =
+            decide(sums + i * pitch, std::span(scores + (first + i) * width, width));
+        if (labels) classes[first + i] = chosen;
+      }
+    }
+  }
+
+  // Takes products, or for a radial kernel squared distances.
+  void apply_kernel(std::span<double> values, const VectorRoutines& routines) const {
+    if (kernel == Kernel::Linear) return;
+    const bool radial = kernel == Kernel::Radial;
+    simd_for(std::ssize(values),
+             [values, slope = radial ? -gamma : gamma, start = radial ? 0 : shift](int64_t i) {
+               values[i] = slope * values[i] + start;
+             });
+    if (kernel == Kernel::Polynomial) return raise_to(degree, values);
+    (radial ? routines.exp : routines.tanh)(values.data(), values.data(), std::ssize(values));
+  }
+
+  int64_t count_ = 0;
+  std::vector<Panel<double>> panels_;
 };
 
 template <bool classifies>
-class Linear : public RowPredictor {
+class Linear : public VectorPredictor {
  public:
   explicit Linear(const Attributes& attributes)
-      : RowPredictor(attributes, classifies), intercepts_(numbers(attributes, {"intercepts"})) {
+      : VectorPredictor(attributes, classifies), intercepts_(numbers(attributes, {"intercepts"})) {
     width = classifies ? labels.count() : attributes.integer("targets", 1);
     // One score may stand for two classes.
     const int64_t scores = classifies && width == 2 && intercepts_.size() == 1 ? 1 : width;
-    features = row_length(coefficients, scores, "coefficients");
+    set_vectors(coefficients, scores, "coefficients");
     if (intercepts_.empty()) intercepts_.resize(scores);
     require(std::ssize(intercepts_) == scores, "it needs ", scores, " intercepts");
-    work = std::ssize(coefficients);
   }
 
  private:
-  int64_t predict_row(const double* row, std::span<double> scores) const override {
-    for (size_t i = 0; i < intercepts_.size(); ++i)
-      scores[i] = dot(row, &coefficients[i * features], features) + intercepts_[i];
+  int64_t decide(const double* similar, std::span<double> scores) const override {
+    for (size_t i = 0; i < intercepts_.size(); ++i) scores[i] = similar[i] + intercepts_[i];
     if (intercepts_.size() < scores.size()) scores[1] = std::exchange(scores[0], -scores[0]);
     return best(scores);
   }
@@ -83,47 +141,32 @@ class Linear : public RowPredictor {
   Reals intercepts_;
 };
 
-class Machine : public RowPredictor {
+class Machine : public VectorPredictor {
  protected:
   Machine(const Attributes& attributes, bool classifies)
-      : RowPredictor(attributes, classifies),
+      : VectorPredictor(attributes, classifies),
         rho(numbers(attributes, {"rho"})),
-        kernel_(static_cast<Kernel>(
-            choice(attributes, "kernel_type", {"LINEAR", "POLY", "RBF", "SIGMOID"}))),
-        vectors_(numbers(attributes, {"support_vectors"})),
-        parameters_(numbers(attributes, {"kernel_params"})) {
+        stated_(static_cast<Kernel>(
+            choice(attributes, "kernel_type", {"LINEAR", "POLY", "RBF", "SIGMOID"}))) {
     require(!rho.empty(), "attribute \"rho\" is missing");
-    parameters_.resize(3);
-    work = std::ssize(vectors_) + 10 * std::ssize(coefficients);
+    work = std::ssize(coefficients);
   }
 
-  void expect_vectors(int64_t count) { features = row_length(vectors_, count, "support_vectors"); }
-
-  // The kernel's value for a row and each support vector.
-  Reals similarities(const double* row) const {
-    const double gamma = parameters_[0];
-    const auto squared_gap = [](double a, double b) { return (a - b) * (a - b); };
-    Reals values(vectors_.size() / features);
-    const double* vector = vectors_.data();
-    for (double& value : values) {
-      value = kernel_ == Kernel::Radial
-                  ? std::exp(-gamma * sum_of(row, vector, features, squared_gap))
-                  : dot(row, vector, features);
-      if (kernel_ == Kernel::Polynomial)
-        value = std::pow(gamma * value + parameters_[1], parameters_[2]);
-      if (kernel_ == Kernel::Sigmoid) value = std::tanh(gamma * value + parameters_[1]);
-      vector += features;
-    }
-    return values;
+  // Without support vectors a machine is linear, whatever kernel it states.
+  void set_support_vectors(const Attributes& attributes, int64_t count) {
+    set_vectors(numbers(attributes, {"support_vectors"}), count, "support_vectors");
+    Reals parameters = numbers(attributes, {"kernel_params"});
+    parameters.resize(3);
+    kernel = stated_;
+    gamma = parameters[0];
+    shift = parameters[1];
+    degree = parameters[2];
   }
 
   Reals rho;
 
  private:
-  enum class Kernel : uint8_t { Linear, Polynomial, Radial, Sigmoid };
-
-  Kernel kernel_;
-  Reals vectors_, parameters_;
+  Kernel stated_;
 };
 
 class SvmRegressor : public Machine {
@@ -132,16 +175,18 @@ class SvmRegressor : public Machine {
       : Machine(attributes, false),
         supports_(attributes.integer("n_supports", 0)),
         one_class_(attributes.flag("one_class")) {
-    features = row_length(coefficients, 1, "coefficients");
-    if (supports_ == 0) return;
+    if (supports_ == 0) {
+      set_vectors(coefficients, 1, "coefficients");
+      return;
+    }
     require(std::ssize(coefficients) == supports_, "it needs ", supports_, " coefficients");
-    expect_vectors(supports_);
+    set_support_vectors(attributes, supports_);
   }
 
  private:
-  int64_t predict_row(const double* row, std::span<double> scores) const override {
-    const double score = rho[0] + dot(supports_ > 0 ? similarities(row).data() : row,
-                                      coefficients.data(), std::ssize(coefficients));
+  int64_t decide(const double* similar, std::span<double> scores) const override {
+    const double score =
+        rho[0] + (supports_ > 0 ? dot(similar, coefficients.data(), supports_) : *similar);
     scores[0] = !one_class_ ? score : score > 0 ? 1 : -1;
     return 0;
   }
@@ -198,10 +243,10 @@ class SvmClassifier : public Machine {
     }
     width = classes_;
     if (starts_.back() == 0) {
-      features = row_length(coefficients, classes_, "coefficients");
+      set_vectors(coefficients, classes_, "coefficients");
       return;
     }
-    expect_vectors(starts_.back());
+    set_support_vectors(attributes, starts_.back());
     const int64_t pairs = classes_ * (classes_ - 1) / 2;
     require(std::ssize(starts_) == classes_ + 1 && std::ssize(rho) == pairs &&
                 row_length(coefficients, classes_ - 1, "coefficients") == starts_.back(),
@@ -213,19 +258,18 @@ class SvmClassifier : public Machine {
   }
 
  private:
-  int64_t predict_row(const double* row, std::span<double> scores) const override {
-    if (starts_.back() > 0) return hold_duels(similarities(row), scores);
-    for (int64_t i = 0; i < classes_; ++i)
-      scores[i] = dot(row, &coefficients[i * features], features) + rho[0];
+  int64_t decide(const double* similar, std::span<double> scores) const override {
+    if (starts_.back() > 0) return hold_duels(similar, scores);
+    for (int64_t i = 0; i < classes_; ++i) scores[i] = similar[i] + rho[0];
     return best(scores);
   }
 
   // Each pair of classes has its own decision, and the class that wins most is chosen.
-  int64_t hold_duels(const Reals& similar, std::span<double> scores) const {
+  int64_t hold_duels(const double* similar, std::span<double> scores) const {
     constexpr double least_odds = 1e-7;
     const auto share = [&](int64_t of, int64_t coefficient_row) {
       return dot(coefficients.data() + coefficient_row * starts_.back() + starts_[of],
-                 similar.data() + starts_[of], starts_[of + 1] - starts_[of]);
+                 similar + starts_[of], starts_[of + 1] - starts_[of]);
     };
     Reals wins(classes_);
     Reals odds(slopes_.empty() ? 0 : classes_ * classes_);
@@ -264,3 +308,11 @@ const Operators registered{
 
 }  // namespace
 }  // namespace graphkiln::ml
+
+void graphkiln::predict_linear(Call& call, const VectorRoutines& routines) {
+  const auto run = [&]<class T>() { prepared<T>(call.node)->run(call, routines); };
+  const bool classifies = call.node.type.ends_with("Classifier");
+  if (call.node.type.starts_with("ai.onnx.ml.SVM"))
+    return classifies ? run.operator()<ml::SvmClassifier>() : run.operator()<ml::SvmRegressor>();
+  classifies ? run.operator()<ml::Linear<true>>() : run.operator()<ml::Linear<false>>();
+}

@@ -8,7 +8,7 @@
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
 #include "base/tensor/convert.h"
-#include "base/tensor/copy.h"
+#include "ops/support/indexing.h"
 #include "ops/support/lookup.h"
 
 namespace graphkiln::ml {
@@ -29,23 +29,40 @@ double probit(double p) {
   return x;
 }
 
-void softmax(std::span<double> scores, bool keeps_zeros) {
-  constexpr double zero = 1e-7;
-  const double highest = std::ranges::max(scores);
-  for (double& score : scores)
-    score = keeps_zeros && std::abs(score) <= zero ? 0 : std::exp(score - highest);
-  const double sum = std::accumulate(scores.begin(), scores.end(), 0.0);
-  for (double& score : scores)
-    score = sum == 0 ? 1.0 / static_cast<double>(scores.size()) : score / sum;
+// A score that SOFTMAX_ZERO keeps at zero.
+bool is_zero(double score) { return std::abs(score) <= 1e-7; }
+
+void softmax(std::span<double> scores, int64_t width, bool keeps_zeros,
+             const VectorRoutines& routines) {
+  const double* const end = scores.data() + scores.size();
+  for (double* row = scores.data(); row < end; row += width) {
+    const double highest = *std::max_element(row, row + width);
+    for (double& score : std::span(row, width))
+      score = keeps_zeros && is_zero(score) ? -INFINITY : score - highest;
+  }
+  routines.exp(scores.data(), scores.data(), std::ssize(scores));
+  for (double* row = scores.data(); row < end; row += width) {
+    const double sum = std::accumulate(row, row + width, 0.0);
+    for (double& score : std::span(row, width))
+      score = sum == 0 ? 1.0 / static_cast<double>(width) : score / sum;
+  }
 }
 
-void apply(Transform transform, std::span<double> scores) {
+// Takes rows of `width` scores.
+void apply(Transform transform, std::span<double> scores, int64_t width,
+           const VectorRoutines& routines) {
   switch (transform) {
     case Transform::None: break;
-    case Transform::Softmax: softmax(scores, false); break;
-    case Transform::SoftmaxZero: softmax(scores, true); break;
-    case Transform::Logistic: std::ranges::transform(scores, scores.begin(), logistic); break;
-    case Transform::Probit: std::ranges::transform(scores, scores.begin(), probit); break;
+    case Transform::Softmax: softmax(scores, width, false, routines); break;
+    case Transform::SoftmaxZero: softmax(scores, width, true, routines); break;
+    case Transform::Logistic:
+      for (double& score : scores) score = -score;
+      routines.exp(scores.data(), scores.data(), std::ssize(scores));
+      for (double& score : scores) score = 1 / (1 + score);
+      break;
+    case Transform::Probit:
+      cancellable_for(std::ssize(scores), [&](int64_t i) { scores[i] = probit(scores[i]); });
+      break;
   }
 }
 
@@ -101,7 +118,7 @@ void Predictor::infer(Inference& rule) const {
   rule.set_shape(scores, {rows, width});
 }
 
-void Predictor::run(Call& call) const {
+void Predictor::run(Call& call, const VectorRoutines& routines) const {
   const Tensor& input = call.in(0);
   const Tensor& output = call.out(labels ? 1 : 0);
   const int64_t rows = output.shape[0];
@@ -112,12 +129,11 @@ void Predictor::run(Call& call) const {
     std::vector<double> scores(count * width);
     Ints classes(labels ? count : 0);
     const Tensor part{input.dtype, {count, columns}, input.at(first * columns), nullptr};
-    predict(converted(part, DType::Float64), scores.data(), classes.data());
-    for (int64_t row = 0; row < count; ++row) {
-      apply(transform, std::span(scores).subspan(row * width, width));
-      if (labels)
-        copy_elements(labels.dtype, labels.at(classes[row]), call.out().at(first + row), 1);
-    }
+    predict(converted(part, DType::Float64), scores.data(), classes.data(), routines);
+    apply(transform, scores, width, routines);
+    if (labels)
+      take(labels, {Shape{labels.count()}, 0}, classes,
+           {labels.dtype, {count}, call.out().at(first)});
     convert({DType::Float64, {count, width}, scores.data(), nullptr},
             {output.dtype, {count, width}, output.at(first * width), nullptr});
   });

@@ -5,6 +5,7 @@
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/core/prepared.h"
+#include "ops/support/vector_routines.h"
 
 // What the classifiers and regressors of ai.onnx.ml share.
 namespace graphkiln::ml {
@@ -29,12 +30,13 @@ class Predictor {
   virtual ~Predictor() = default;
 
   void infer(Inference& rule) const;
-  void run(Call& call) const;
+  void run(Call& call, const VectorRoutines& routines = kPortableRoutines) const;
 
  protected:
   // Takes float64 rows. Fills `width` scores, at first zero, for each row, and one class for each
   // if there are labels.
-  virtual void predict(const Tensor& rows, double* scores, int64_t* classes) const = 0;
+  virtual void predict(const Tensor& rows, double* scores, int64_t* classes,
+                       const VectorRoutines& routines) const = 0;
 
   // The first of the highest.
   static int64_t best(std::span<const double> scores);

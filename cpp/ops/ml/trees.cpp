@@ -146,7 +146,7 @@ class Ensemble : public Predictor {
     work = forest.size() * std::max(work_per_tree, forest.longest_walk());
   }
 
-  void predict(const Tensor& rows, double* scores, int64_t*) const override {
+  void predict(const Tensor& rows, double* scores, int64_t*, const VectorRoutines&) const override {
     forest.predict(rows, scores);
     for (int64_t i = 0; !base.empty() && i < rows.shape[0] * width; ++i)
       scores[i] += base[i % base.size()];
@@ -181,8 +181,9 @@ class Classifier : public Ensemble {
   }
 
  private:
-  void predict(const Tensor& rows, double* scores, int64_t* classes) const override {
-    Ensemble::predict(rows, scores, classes);
+  void predict(const Tensor& rows, double* scores, int64_t* classes,
+               const VectorRoutines& routines) const override {
+    Ensemble::predict(rows, scores, classes, routines);
     for (int64_t i = 0; i < rows.shape[0]; ++i, scores += width) {
       // Weights such as a tenth are rounded, and their sums must still tie.
       for (double& score : std::span(scores, width)) score = static_cast<float>(score);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/simd_for.h"
 #include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
@@ -56,8 +57,9 @@ std::vector<Sliding<Dim>> infer_forward(Inference& rule, size_t bias) {
 // `unfold(panel, image, tile)` fills one row per channel and tap, for one group of one batch item.
 // It reads `reads` inputs for each element.
 template <class T>
-void convolve(Call& call, size_t bias_input, const ConvGeometry& conv, const Sweep& sweep,
-              int64_t reads, FunctionRef<void(Panel<T>&, int64_t, const Sweep::Tile&)> unfold) {
+void convolve(Call& call, const VectorRoutines& routines, size_t bias_input,
+              const ConvGeometry& conv, const Sweep& sweep, int64_t reads,
+              FunctionRef<void(Panel<T>&, int64_t, const Sweep::Tile&)> unfold) {
   const T* weights = call.in(1).as<T>();
   const T* bias = call.has(bias_input) ? call.in(bias_input).as<T>() : nullptr;
   T* y = call.out().as<T>();
@@ -75,27 +77,11 @@ void convolve(Call& call, size_t bias_input, const ConvGeometry& conv, const Swe
     for (int64_t r = 0; r < rows; ++r) {
       std::fill_n(sums + r * sweep.outputs, width, bias != nullptr ? bias[filter + r] : T{});
     }
-    panel.multiply_add({weights + filter * depth, depth, 1}, rows, sums, sweep.outputs);
+    panel.multiply_add({weights + filter * depth, depth, 1}, rows, sums, sweep.outputs,
+                       routines.multiply<T>());
   };
   sweep.for_each_tile(conv.batch * conv.groups * blocks, kTileWidth,
                       work_of({conv.channels, reads}), ceil_div(conv.filters, blocks), body);
-}
-
-void conv(Call& call) {
-  const ConvGeometry conv = conv_geometry(call.attributes, call.in(0).shape, call.in(1).shape);
-  const Sweep sweep(conv.axes);
-  dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    const auto unfold = [&](Panel<T>& panel, int64_t image, const Sweep::Tile& tile) {
-      const T* plane = call.in(0).as<T>() + image * conv.channels * sweep.inputs;
-      for (int64_t c = 0; c < conv.channels; ++c, plane += sweep.inputs) {
-        for (const auto& [tap, output, input, count] : tile.runs) {
-          T* row = panel.row(c * sweep.taps + tap) + (output - tile.begin);
-          for (int64_t i = 0; i < count; ++i) row[i] = plane[input + i * sweep.step];
-        }
-      }
-    };
-    convolve<T>(call, 2, conv, sweep, 1, unfold);
-  });
 }
 
 void infer_deform_conv(Inference& rule) {
@@ -136,46 +122,18 @@ Sampler<T> deformed_points(Call& call, const Sweep& sweep, int64_t group, const 
   return sampler;
 }
 
-void deform_conv(Call& call) {
-  const ConvGeometry conv = conv_geometry(call.attributes, call.in(0).shape, call.in(1).shape);
-  const Sweep sweep(conv.axes);
-  const int64_t sharing = call.in(0).shape[1] / call.attributes.integer("offset_group", 1);
-  const int64_t reads = taps_per_point(std::span(call.in(0).shape).subspan(2));
-  expect_scratch({sweep.taps, reads, 8, 16});  // of the narrowest tile
-  dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    const auto unfold = [&](Panel<T>& panel, int64_t image, const Sweep::Tile& tile) {
-      const int64_t width = tile.end - tile.begin;
-      std::optional<Sampler<T>> points;
-      for (int64_t c = 0; c < conv.channels;) {
-        const int64_t plane = image * conv.channels + c;
-        if (c == 0 || plane % sharing == 0)
-          points = deformed_points<T>(call, sweep, plane / sharing, tile);
-        const T* x = call.in(0).as<T>() + plane * sweep.inputs;
-        const bool four = std::min(conv.channels - c, sharing - plane % sharing) >= 4;
-        for (int64_t tap = 0; tap < sweep.taps; ++tap) {
-          T* row = panel.row(c * sweep.taps + tap);
-          if (four) {
-            points->template read<4>(x, tap * width, width, row, sweep.inputs,
-                                     panel.row(sweep.taps) - panel.row(0));
-          } else {
-            points->read(x, tap * width, width, row);
-          }
-        }
-        c += four ? 4 : 1;
-      }
-    };
-    convolve<T>(call, 3, conv, sweep, reads, unfold);
-  });
-}
-
 // Undoes an unfolding: adds a tile's columns, one row per tap, to the places they would come from.
 template <class T>
 void fold(const Sweep& sweep, const Sweep::Tile& tile, const T* columns, int64_t pitch, T* plane) {
   for (const auto& [tap, output, input, count] : tile.runs) {
     const T* row = columns + tap * pitch + (output - tile.begin);
-    for (int64_t i = 0; i < count; ++i) {
-      T& sum = plane[input + i * sweep.step];
-      sum = plus(sum, row[i]);
+    const auto add = [row, sums = plane + input](int64_t i, int64_t at) {
+      sums[at] = plus(sums[at], row[i]);
+    };
+    if (sweep.step == 1) {
+      simd_for(count, [=](int64_t i) { add(i, i); });
+    } else {
+      for (int64_t i = 0; i < count; ++i) add(i, i * sweep.step);
     }
   }
 }
@@ -325,13 +283,13 @@ const Operators registered{
      .types = Floats,
      .flags = Widens,
      .infer = [](Inference& rule) { infer_forward(rule, 2); },
-     .kernel = conv},
+     .kernel = portably<conv>},
     {.name = "DeformConv",
      .inputs = {3, 5},
      .types = Floats,
      .flags = Widens,
      .infer = infer_deform_conv,
-     .kernel = deform_conv},
+     .kernel = portably<deform_conv>},
     {.name = "ConvTranspose",
      .inputs = {2, 3},
      .types = Floats,
@@ -354,4 +312,54 @@ const Operators registered{
 };
 
 }  // namespace
+
+void conv(Call& call, const VectorRoutines& routines) {
+  const ConvGeometry conv = conv_geometry(call.attributes, call.in(0).shape, call.in(1).shape);
+  const Sweep sweep(conv.axes);
+  dispatch_floats(call.in(0).dtype, [&]<class T>() {
+    const auto unfold = [&](Panel<T>& panel, int64_t image, const Sweep::Tile& tile) {
+      const T* plane = call.in(0).as<T>() + image * conv.channels * sweep.inputs;
+      for (int64_t c = 0; c < conv.channels; ++c, plane += sweep.inputs) {
+        for (const auto& [tap, output, input, count] : tile.runs) {
+          T* row = panel.row(c * sweep.taps + tap) + (output - tile.begin);
+          for (int64_t i = 0; i < count; ++i) row[i] = plane[input + i * sweep.step];
+        }
+      }
+    };
+    convolve<T>(call, routines, 2, conv, sweep, 1, unfold);
+  });
+}
+
+void deform_conv(Call& call, const VectorRoutines& routines) {
+  const ConvGeometry conv = conv_geometry(call.attributes, call.in(0).shape, call.in(1).shape);
+  const Sweep sweep(conv.axes);
+  const int64_t sharing = call.in(0).shape[1] / call.attributes.integer("offset_group", 1);
+  const int64_t reads = taps_per_point(std::span(call.in(0).shape).subspan(2));
+  expect_scratch({sweep.taps, reads, 8, 16});  // of the narrowest tile
+  dispatch_floats(call.in(0).dtype, [&]<class T>() {
+    const auto unfold = [&](Panel<T>& panel, int64_t image, const Sweep::Tile& tile) {
+      const int64_t width = tile.end - tile.begin;
+      std::optional<Sampler<T>> points;
+      for (int64_t c = 0; c < conv.channels;) {
+        const int64_t plane = image * conv.channels + c;
+        if (c == 0 || plane % sharing == 0)
+          points = deformed_points<T>(call, sweep, plane / sharing, tile);
+        const T* x = call.in(0).as<T>() + plane * sweep.inputs;
+        const bool four = std::min(conv.channels - c, sharing - plane % sharing) >= 4;
+        for (int64_t tap = 0; tap < sweep.taps; ++tap) {
+          T* row = panel.row(c * sweep.taps + tap);
+          if (four) {
+            points->template read<4>(x, tap * width, width, row, sweep.inputs,
+                                     panel.row(sweep.taps) - panel.row(0));
+          } else {
+            points->read(x, tap * width, width, row);
+          }
+        }
+        c += four ? 4 : 1;
+      }
+    };
+    convolve<T>(call, routines, 3, conv, sweep, reads, unfold);
+  });
+}
+
 }  // namespace graphkiln

@@ -1,6 +1,7 @@
 // Softmax and its relatives.
 
 #include "base/system/cancellation.h"
+#include "base/tensor/copy.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/support/rows.h"
@@ -38,10 +39,21 @@ constexpr auto log_softmax = []<class T>(std::span<const T> x, std::span<T> y, i
 
 constexpr auto hardmax = []<class T>(std::span<const T> x, std::span<T> y, int64_t) {
   int64_t first = 0;
-  cancellable_for(std::ssize(x), [&](int64_t i) {
-    if (x[i] > x[first]) first = i;
-    y[i] = 0;
+  T top = x[0];
+  // Few blocks hold a new maximum, and the others are ruled out with vector instructions.
+  constexpr int64_t kBlock = 16;
+  cancellable_for(ceil_div(std::ssize(x), kBlock), [&](int64_t block) {
+    const auto part = x.subspan(block * kBlock, std::min(kBlock, std::ssize(x) - block * kBlock));
+    if (std::ssize(part) == kBlock) {
+      int above = 0;
+      for (int64_t i = 0; i < kBlock; ++i) above += part[i] > top;
+      if (above == 0) return;
+    }
+    for (const T& value : part) {
+      if (value > top) top = x[first = &value - x.data()];
+    }
   });
+  zero_elements(dtype_of<T>, y.data(), std::ssize(y));
   y[first] = 1;
 };
 

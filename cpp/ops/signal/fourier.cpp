@@ -26,6 +26,16 @@ Complex root_of_unity(int64_t k, int64_t n) {
   return root;
 }
 
+// Transforms `count` pairs, whose members lie `gap` apart.
+void butterflies(const Complex* x, int64_t gap, int64_t count, Complex root, Complex* y) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Complex a = x[i];
+    const Complex b = x[i + gap];
+    y[i] = a + b;
+    y[i + count] = times(a - b, root);
+  }
+}
+
 }  // namespace
 
 Fourier::Fourier(int64_t length) : length_(length) {
@@ -68,6 +78,8 @@ Fourier::Signal Fourier::by_factors(Signal signal) const {
     cancellable_for(part / stride, [&](int64_t group) {
       const int64_t start = group * stride;
       check_cancelled_before(stride);
+      if (factor == 2)
+        return butterflies(&signal[start], part, stride, roots_[start], &next[2 * start]);
       for (int64_t k = 0; k < factor; ++k) {
         Complex* sums = &next[start * factor + k * stride];
         for (int64_t term = 0, root = k * start; term < factor; ++term) {

@@ -4,6 +4,7 @@
 
 #include "base/system/cancellation.h"
 #include "base/tensor/convert.h"
+#include "base/tensor/copy.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
 #include "ops/signal/fourier.h"
@@ -158,7 +159,8 @@ void cosine_window(Call& call, double a, double b, double c = 0) {
       static_cast<double>(window.count()) - (call.attributes.flag("periodic", true) ? 0 : 1);
   cancellable_for(window.count(), [&, values = window.as<double>()](int64_t i) {
     const double angle = 2 * std::numbers::pi * static_cast<double>(i) / period;
-    values[i] = a - b * std::cos(angle) + c * std::cos(2 * angle);
+    const double cosine = std::cos(angle);
+    values[i] = a - b * cosine + c * (2 * cosine * cosine - 1);
   });
   convert(window, call.out());
 }
@@ -198,18 +200,21 @@ Ints mel_corners(Call& call) {
 void mel_matrix(Call& call) {
   const Ints corners = mel_corners(call);
   const int64_t bands = call.out().shape[1];
-  const Tensor matrix = Tensor::zeros(DType::Float64, call.out().shape);
-  auto* weights = matrix.as<double>();
-  cancellable_for(bands, [&](int64_t band) {
-    const int64_t peak = corners[band + 1];
-    for (int64_t bin = corners[band]; bin <= corners[band + 2]; ++bin) {
-      const int64_t foot = corners[bin < peak ? band : band + 2];
-      weights[bin * bands + band] = bin == peak ? 1
-                                                : static_cast<double>(std::abs(bin - foot)) /
-                                                      static_cast<double>(std::abs(peak - foot));
-    }
+  const Tensor& y = call.out();
+  const Tensor matrix = y.dtype == DType::Float32 ? y : Tensor::empty(DType::Float64, y.shape);
+  zero_elements(matrix.dtype, matrix.data, matrix.count());
+  dispatch_floats(matrix.dtype, [&]<class T>() {
+    cancellable_for(bands, [&, weights = matrix.as<T>()](int64_t band) {
+      const int64_t peak = corners[band + 1];
+      for (int64_t bin = corners[band]; bin <= corners[band + 2]; ++bin) {
+        const int64_t foot = corners[bin < peak ? band : band + 2];
+        weights[bin * bands + band] = bin == peak ? 1
+                                                  : static_cast<T>(std::abs(bin - foot)) /
+                                                        static_cast<T>(std::abs(peak - foot));
+      }
+    });
   });
-  convert(matrix, call.out());
+  if (matrix.dtype != y.dtype) convert(matrix, y);
 }
 
 const Operators registered{

@@ -21,6 +21,9 @@ class RowPicker {
     for (int64_t i = 0; i < length; ++i) doubles_ = doubles_ && indices_[i] == i / 2;
   }
 
+  // Doubling a row again is faster than reading back what was just written.
+  bool doubles() const { return doubles_; }
+
   template <class T>
   void operator()(const T* from, const T& fill, T* to) const {
     if (doubles_) return write_twice(from, std::ssize(indices_) / 2, to);
@@ -42,8 +45,9 @@ class RowPicker {
   // The commonest upsampling. Blocks of a fixed size become shuffles.
   template <class T>
   static void write_twice(const T* __restrict from, int64_t count, T* __restrict to) {
-    for (; count >= 16; count -= 16, from += 16, to += 32) {
-      for (int64_t i = 0; i < 16; ++i) to[2 * i] = to[2 * i + 1] = from[i];
+    constexpr int64_t kBlock = std::max<int64_t>(16 / sizeof(T), 1);
+    for (; count >= kBlock; count -= kBlock, from += kBlock, to += 2 * kBlock) {
+      for (int64_t i = 0; i < kBlock; ++i) to[2 * i] = to[2 * i + 1] = from[i];
     }
     for (int64_t i = 0; i < count; ++i) to[2 * i] = to[2 * i + 1] = from[i];
   }
@@ -117,7 +121,7 @@ void take_per_axis(const Tensor& data, const std::vector<AxisIndices>& picks, co
         T* to = elements_of<T>(result) + row * width;
         if (offset == kOutside) {
           cancellable_fill(to, width, filler);
-        } else if (offset == previous) {
+        } else if (offset == previous && !pick_row.doubles()) {
           cancellable_copy(to - width, width, to);
         } else {
           pick_row(elements_of<T>(data) + offset, filler, to);

@@ -1,5 +1,7 @@
 #include "ops/support/broadcast.h"
 
+#include <algorithm>
+
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
 #include "base/tensor/convert.h"
@@ -35,7 +37,9 @@ void for_each_run(const Widened& result, std::initializer_list<Widened> operands
   layouts.push_back(y.layout());
   coalesce(layouts, 2);
   const int64_t work = 4 * copy_work(operands.begin()->dtype);
-  for_each_tile(layouts[0].shape, kPiece, work, [&](const Tile& tile) {
+  const auto converts = [](const Widened& x) { return x.dtype != x.tensor.dtype; };
+  const bool is_buffered = converts(result) || std::ranges::any_of(operands, converts);
+  for_each_tile(layouts[0].shape, is_buffered ? kPiece : 8 * kPiece, work, [&](const Tile& tile) {
     // An operand's part of a tile is contiguous, since the operand is dense.
     alignas(double)
         std::array<std::array<std::byte, kPiece * sizeof(double)>, Run::kMostOperands + 1>
@@ -48,7 +52,7 @@ void for_each_run(const Widened& result, std::initializer_list<Widened> operands
       row_bytes[i] = row_stride * static_cast<int64_t>(size_of(x.dtype));
       run.steps[i] = layouts[i].strides.back();
       run.operands[i] = x.tensor.at(tile.offset_in(layouts[i]));
-      if (x.dtype == x.tensor.dtype) continue;
+      if (!converts(x)) continue;
       convert(x.tensor.dtype, run.operands[i], x.dtype, pieces[i].data(),
               (tile.rows - 1) * row_stride + (tile.columns - 1) * run.steps[i] + 1);
       run.operands[i] = pieces[i].data();

@@ -1,5 +1,6 @@
 #include "ops/support/lookup.h"
 #include "base/system/cancellation.h"
+#include "base/system/thread_pool.h"
 
 #include <bit>
 #include <cmath>
@@ -61,9 +62,11 @@ Ints Lookup::find(const Tensor& elements) const {
   require((elements.dtype == DType::String) == (keys_.dtype == DType::String), "it cannot look up ",
           elements.dtype, " among keys of type ", keys_.dtype);
   const auto search = [&](const auto& table, const auto& wanted) {
-    cancellable_for(std::ssize(positions), [&](int64_t i) {
-      const auto found = table.find(wanted[i]);
-      if (found != table.end()) positions[i] = found->second;
+    parallel_ranges(std::ssize(positions), 16, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const auto found = table.find(wanted[i]);
+        if (found != table.end()) positions[i] = found->second;
+      }
     });
   };
   if (keys_.dtype == DType::String) {

@@ -2,14 +2,13 @@
 
 #pragma once
 
-#include <cstring>
 #include <tuple>
 
+#include "base/simd_for.h"
 #include "ops/support/broadcast.h"
 
 namespace graphkiln {
 
-// Loops over a block of fixed size become vector instructions.
 inline constexpr int64_t kBlock = 32;
 
 // Compilers vectorize bytes more readily than booleans.
@@ -24,17 +23,7 @@ class BlockReader {
     if (step == 0) repeated_.fill(*data_);
   }
 
-  auto at(int64_t first) const {
-    const T* block = step_ == 0 ? repeated_.data() : data_ + first;
-    if constexpr (sizeof(T) == 1) {
-      // Bytes may alias anything, which would keep the loop scalar. A copy of them cannot.
-      std::array<T, kBlock> copy;
-      std::memcpy(&copy, block, sizeof copy);
-      return copy;
-    } else {
-      return block;
-    }
-  }
+  const T* at(int64_t first) const { return step_ == 0 ? repeated_.data() : data_ + first; }
 
  private:
   const T* data_;
@@ -44,15 +33,12 @@ class BlockReader {
 
 template <class Result, class... Ts, size_t... I>
 void map_run_in_blocks(Run run, const auto& function, std::index_sequence<I...> indices) {
-  auto* to = static_cast<Result*>(run.result);
+  auto* to = static_cast<Lane<Result>*>(run.result);
   const int64_t whole = run.count / kBlock * kBlock;
   const auto map = [to, whole, function](const auto&... readers) {
     for (int64_t first = 0; first < whole; first += kBlock) {
-      // The compiler knows that no operand overlaps these.
-      std::array<Lane<Result>, kBlock> results;
       const auto blocks = std::make_tuple(readers.at(first)...);
-      for (int64_t i = 0; i < kBlock; ++i) results[i] = function(std::get<I>(blocks)[i]...);
-      std::memcpy(to + first, &results, sizeof results);
+      simd_for(kBlock, [=](int64_t i) { to[first + i] = function(std::get<I>(blocks)[i]...); });
     }
   };
   if (whole > 0) map(BlockReader<Lane<Ts>>(run.operands[I], run.steps[I])...);

@@ -66,9 +66,10 @@ void eye_like(Call& call) {
   const int64_t columns = y.shape[1];
   const int64_t k = std::clamp(call.attributes.integer("k", 0), -rows, columns);
   fill(y, values.at(0));
-  for (int64_t row = std::max<int64_t>(-k, 0); row < std::min(rows, columns - k); ++row) {
-    copy_elements(y.dtype, values.at(1), y.at(row * columns + row + k), 1);
-  }
+  dispatch_storage(y.dtype, [&]<class T>() {
+    for (int64_t row = std::max<int64_t>(-k, 0); row < std::min(rows, columns - k); ++row)
+      elements_of<T>(y)[row * columns + row + k] = elements_of<T>(values)[1];
+  });
 }
 
 void infer_trilu(Inference& rule) {
@@ -91,11 +92,13 @@ void trilu(Call& call) {
                 std::clamp<int64_t>(row % split.length + k + (upper ? 0 : 1), 0, columns);
             const T* from = elements_of<T>(x) + row * columns;
             T* to = elements_of<T>(call.out()) + row * columns;
-            if (upper) {
-              cancellable_copy(from + edge, columns - edge, cancellable_fill(to, edge, T{}));
-            } else {
-              cancellable_fill(cancellable_copy(from, edge, to), columns - edge, T{});
-            }
+            const int64_t kept = upper ? edge : 0;
+            const int64_t count = upper ? columns - edge : edge;
+            cancellable_copy(from + kept, count, to + kept);
+            cancellable_ranges(columns - count,
+                               [zeros = upper ? to : to + edge](int64_t first, int64_t last) {
+                                 std::fill(zeros + first, zeros + last, T{});
+                               });
           }
         });
   });

@@ -33,15 +33,15 @@ template <class T>
 void update_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updates, auto apply) {
   const int64_t length = rows.length;
   const int64_t count = target.count() / length;
-  const int64_t work = length < 64 ? 0 : ceil_div(updates.count(), count);
-  parallel_ranges(count, work, [&](int64_t begin, int64_t end) {
+  const auto update = [&](int64_t begin, int64_t end) {
     cancellable_for(std::ssize(rows.numbers), [&](int64_t i) {
       const int64_t number = rows.numbers[i];
       if (number < begin || number >= end) return;
       check_cancelled_before(length);
       apply(elements_of<T>(target) + number * length, elements_of<T>(updates) + i * length);
     });
-  });
+  };
+  length < 64 ? update(0, count) : parallel_ranges(count, ceil_div(updates.count(), count), update);
 }
 
 void put_rows(const Tensor& target, const IndexedRows& rows, const Tensor& updates) {
@@ -150,17 +150,23 @@ void infer_max_unpool(Inference& rule) {
                                 slide_transposed(rule.attributes, input.subspan(2), kernel)));
 }
 
+[[noreturn]] void refuse_place(int64_t index, int64_t count) {
+  fail("index ", index, " is out of range for ", count, " elements");
+}
+
 void max_unpool(Call& call) {
   const Tensor& y = call.out();
-  const IndexedRows rows{call.in(1).to_ints(), 1};
-  const int64_t count = y.count();
-  cancellable_for(std::ssize(rows.numbers), [&](int64_t i) {
-    const int64_t index = rows.numbers[i];
-    require(index >= 0 && index < count, "index ", index, " is out of range for ", count,
-            " elements");
+  const Tensor indices = converted(call.in(1), DType::Int64);
+  zero_elements(y.dtype, y.data, y.count());
+  dispatch_storage(y.dtype, [&]<class T>() {
+    cancellable_for(indices.count(),
+                    [places = indices.as<int64_t>(), from = elements_of<T>(call.in(0)),
+                     to = elements_of<T>(y), count = y.count()](int64_t i) {
+                      const int64_t index = places[i];
+                      if (index < 0 || index >= count) refuse_place(index, count);
+                      to[index] = from[i];
+                    });
   });
-  zero_elements(y.dtype, y.data, count);
-  put_rows(y, rows, call.in(0));
 }
 
 const Operators registered{

@@ -11,7 +11,8 @@
 namespace graphkiln {
 namespace {
 
-// The pool of n-grams as a trie. A token is its position in `tokens`.
+// The pool of n-grams as a trie. A token is its position in `tokens`, and so is the state after
+// a first token.
 class Ngrams {
  public:
   explicit Ngrams(const Attributes& attributes)
@@ -35,9 +36,13 @@ class Ngrams {
         if (start % 256 == 255) check_cancelled();
         int64_t state = 0;
         for (int64_t n = 1, at = start; n <= longest_ && at < length; ++n, at += skips + 1) {
-          const auto found = next_.find(edge(state, text[at]));
-          if (found == next_.end()) break;
-          state = found->second;
+          if (n == 1) {
+            state = text[at];
+          } else if (const auto found = next_.find(edge(state, text[at])); found != next_.end()) {
+            state = found->second;
+          } else {
+            break;
+          }
           const auto [column, weight] = endings_[state];
           if (n >= shortest && column >= 0) counts[column] = weight + (adds_ ? counts[column] : 0);
         }
@@ -55,7 +60,8 @@ class Ngrams {
       : tokens(pool),
         shortest_(attributes.get<int64_t>("min_gram_length")),
         longest_(attributes.get<int64_t>("max_gram_length")),
-        most_skips_(attributes.get<int64_t>("max_skip_count")) {
+        most_skips_(attributes.get<int64_t>("max_skip_count")),
+        endings_(tokens.size() + 1) {
     const auto& mode = attributes.get<std::string>("mode");
     require(mode == "TF" || mode == "IDF" || mode == "TFIDF", "mode cannot be ", quote(mode));
     adds_ = mode != "IDF";
@@ -83,8 +89,8 @@ class Ngrams {
       require((starts[n] - starts[n - 1]) % n == 0, "ngram_counts does not fit its pool");
       for (int64_t at = starts[n - 1]; at < starts[n]; ++ngram) {
         require(ngram < columns.size(), "ngram_indexes is shorter than its pool");
-        int64_t state = 0;
-        for (int64_t i = 0; i < n; ++i) {
+        int64_t state = pool[at++];
+        for (int64_t i = 1; i < n; ++i) {
           state = next_.emplace(edge(state, pool[at++]), endings_.size()).first->second;
           if (state == std::ssize(endings_)) endings_.emplace_back();
         }
@@ -101,7 +107,7 @@ class Ngrams {
   int64_t shortest_, longest_, most_skips_;
   bool adds_;  // whether repeats count
   std::unordered_map<int64_t, int64_t> next_;
-  std::vector<Ending> endings_{1};  // per state
+  std::vector<Ending> endings_;  // per state
 };
 
 void infer_tfidf(Inference& rule) {

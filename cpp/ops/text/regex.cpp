@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <optional>
 
 #include "base/error.h"
@@ -315,7 +316,30 @@ class Regex::Compiler {
 };
 
 Regex::Regex(std::string_view pattern)
-    : program_(Compiler(pattern, sets_).compile()), endings_(possible_endings()) {}
+    : program_(Compiler(pattern, sets_).compile()),
+      endings_(possible_endings()),
+      bits_(as_bits()) {}
+
+std::optional<Regex::Bits> Regex::as_bits() const {
+  const int last = static_cast<int>(program_.size());
+  const auto asserts = [](const Instruction& step) { return step.kind > Kind::Fork; };
+  if (last >= 64 || std::ranges::any_of(program_, asserts)) return std::nullopt;
+  Bits bits;
+  for (int at = 0; at <= last; ++at) bits.reach[at] = uint64_t{1} << at;
+  for (int round = 0; round < last; ++round) {
+    for (int at = 0; at < last; ++at) {
+      const auto [kind, operand] = program_[at];
+      if (kind != Kind::Character) bits.reach[at] |= bits.reach[at + operand];
+      if (kind == Kind::Fork) bits.reach[at] |= bits.reach[at + 1];
+    }
+  }
+  for (int at = 0; at < last; ++at) {
+    if (program_[at].kind != Kind::Character) continue;
+    for (size_t c = 0; c < bits.readers.size(); ++c)
+      bits.readers[c] |= static_cast<uint64_t>(sets_[program_[at].operand].ascii[c]) << at;
+  }
+  return bits;
+}
 
 Regex::Ascii Regex::possible_endings() const {
   Ascii endings;
@@ -359,7 +383,15 @@ bool Regex::admits(Kind kind, std::u32string_view text, size_t position) {
 }
 
 bool Regex::Search::matches_whole(const Regex& regex, std::string_view text) {
-  return longest_matches(regex, decode_utf8(text), true)[0] >= 0;
+  const auto is_ascii = [](char byte) { return (byte & 0x80) == 0; };
+  if (!regex.bits_ || !std::ranges::all_of(text, is_ascii))
+    return longest_matches(regex, decode_utf8(text), true)[0] >= 0;
+  uint64_t paths = regex.bits_->reach[0];
+  cancellable_for(std::ssize(text), [&, &bits = *regex.bits_](int64_t i) {
+    uint64_t readers = std::exchange(paths, 0) & bits.readers[text[text.size() - 1 - i]];
+    for (; readers != 0; readers &= readers - 1) paths |= bits.reach[std::countr_zero(readers) + 1];
+  });
+  return (paths >> regex.program_.size() & 1) != 0;
 }
 
 // Paths stay in the order of their ends, so the first to reach an instruction has the longest

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <bitset>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -53,9 +55,18 @@ class Regex {
   static bool admits(Kind kind, std::u32string_view text, size_t position);
   Ascii possible_endings() const;
 
+  // A short program without assertions holds its paths as the bits of one word, one for each
+  // instruction and one for the end.
+  struct Bits {
+    std::array<uint64_t, 64> reach{};     // from an instruction, without reading
+    std::array<uint64_t, 128> readers{};  // of an ASCII character
+  };
+  std::optional<Bits> as_bits() const;
+
   std::vector<CharacterSet> sets_;
   std::vector<Instruction> program_;  // running off its end is a match
   Ascii endings_;                     // no match ends after another ASCII character
+  std::optional<Bits> bits_;
 };
 
 // Keeps its memory from one text to the next.

@@ -108,42 +108,44 @@ void infer_split(Inference& rule) {
   rule.set_shape(std::move(shape));
 }
 
+bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+
 // Without a delimiter, each run of whitespace is one, and both ends are trimmed.
-std::vector<std::string_view> pieces_of(std::string_view text, std::string_view delimiter,
-                                        int64_t most_splits) {
-  constexpr std::string_view whitespace = " \t\n\v\f\r";
-  constexpr size_t none = std::string_view::npos;
-  std::vector<std::string_view> pieces;
-  if (delimiter.empty()) text = text.substr(0, text.find_last_not_of(whitespace) + 1);
-  while (!delimiter.empty() || !text.empty()) {
+void add_pieces(std::string_view text, std::string_view delimiter, int64_t most_splits,
+                std::vector<std::string_view>& pieces) {
+  while (delimiter.empty() && !text.empty() && is_space(text.back())) text.remove_suffix(1);
+  for (int64_t splits = 0; !delimiter.empty() || !text.empty(); ++splits) {
     check_cancelled_before(std::ssize(text));
-    if (delimiter.empty()) text.remove_prefix(text.find_first_not_of(whitespace));
-    const size_t end = std::ssize(pieces) == most_splits ? none
-                       : delimiter.empty()               ? text.find_first_of(whitespace)
-                                                         : text.find(delimiter);
+    while (delimiter.empty() && is_space(text.front())) text.remove_prefix(1);
+    const size_t end = splits == most_splits ? text.size()
+                       : delimiter.empty()   ? std::ranges::find_if(text, is_space) - text.begin()
+                                             : text.find(delimiter);
     pieces.push_back(text.substr(0, end));
-    if (end == none) break;
+    if (end >= text.size()) break;
     text.remove_prefix(end + delimiter.size());
   }
-  return pieces;
 }
 
 void split(Call& call) {
   const std::string_view delimiter = call.attributes.text("delimiter", "");
   const int64_t most_splits = call.attributes.integer("maxsplit", -1);
-  std::vector<std::vector<std::string_view>> rows;
+  const int64_t rows = call.in(0).count();
+  std::vector<std::string_view> pieces;
+  Ints starts{0};
   int64_t width = 0;
-  cancellable_for(call.in(0).count(), [&, texts = call.in(0).as<std::string>()](int64_t i) {
-    rows.push_back(pieces_of(texts[i], delimiter, most_splits));
-    width = std::max(width, std::ssize(rows[i]));
+  cancellable_for(rows, [&, texts = call.in(0).as<std::string>()](int64_t i) {
+    add_pieces(texts[i], delimiter, most_splits, pieces);
+    starts.push_back(std::ssize(pieces));
+    width = std::max(width, starts[i + 1] - starts[i]);
   });
   Shape shape = call.in(0).shape;
   shape.push_back(width);
-  auto* pieces = call.allocate(0, shape).as<std::string>();
-  cancellable_for(std::ssize(rows), [&](int64_t i) {
+  auto* y = call.allocate(0, shape).as<std::string>();
+  cancellable_for(rows, [&](int64_t i) {
     check_cancelled_before(width);
-    cancellable_for(std::ssize(rows[i]), [&](int64_t k) { pieces[i * width + k] = rows[i][k]; });
-    if (call.output_count() > 1) call.out(1).as<int64_t>()[i] = std::ssize(rows[i]);
+    const int64_t count = starts[i + 1] - starts[i];
+    cancellable_for(count, [&](int64_t k) { y[i * width + k] = pieces[starts[i] + k]; });
+    if (call.output_count() > 1) call.out(1).as<int64_t>()[i] = count;
   });
 }
 

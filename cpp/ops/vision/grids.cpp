@@ -1,5 +1,6 @@
 // Sampling at a grid of points, whose coordinates run from -1 to 1 and name the last axis first.
 
+#include "base/simd_for.h"
 #include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
 #include "base/system/work.h"
@@ -47,30 +48,45 @@ void infer_grid_sample(Inference& rule) {
   rule.set_shape(std::move(shape));
 }
 
+// The offset in a plane of the element that is nearest to a point, or `kOutside`.
+template <class T>
+int64_t nearest(const Sampling& how, std::span<const int64_t> plane, const T* point) {
+  int64_t pick = 0;
+  for (size_t axis = 0; axis < plane.size(); ++axis) {
+    const T at =
+        std::nearbyint(bounded(how.in_elements(point[plane.size() - 1 - axis], plane[axis])));
+    const int64_t index = resolved(static_cast<int64_t>(at), plane[axis], how.beyond);
+    if (index == kOutside) return kOutside;
+    pick = pick * plane[axis] + index;
+  }
+  return pick;
+}
+
 // Only copies, so it serves every type.
 template <class T>
 void sample_nearest(const Sampling& how, const Tensor& x, const T* grid, const Tensor& y) {
+  constexpr int64_t kPoints = 1024;
   const auto plane = std::span(x.shape).subspan(2);
   const AxisSplit from(x.shape, 1);
-  const AxisSplit to(y.shape, 1);
-  for (int64_t item = 0; item < from.outer; ++item) {
-    check_cancelled();
-    std::vector<AxisIndices> picks{AxisIndices::all(from.length), {}};
-    cancellable_for(to.inner, [&](int64_t) {
-      int64_t pick = 0;
-      grid += plane.size();
-      for (int64_t axis = 0; axis < std::ssize(plane) && pick != kOutside; ++axis) {
-        const T at = std::nearbyint(bounded(how.in_elements(grid[-1 - axis], plane[axis])));
-        const int64_t index = resolved(static_cast<int64_t>(at), plane[axis], how.beyond);
-        pick = index == kOutside ? kOutside : pick * plane[axis] + index;
-      }
-      picks[1].append(pick);
+  const int64_t points = AxisSplit(y.shape, 1).inner;
+  const int64_t blocks = ceil_div(points, kPoints);
+  parallel_for(from.outer * blocks, work_of({y.count(), 4}), [&](int64_t task, int) {
+    const int64_t item = task / blocks;
+    const int64_t first = task % blocks * kPoints;
+    const int64_t count = std::min(kPoints, points - first);
+    std::array<int64_t, kPoints> picks;
+    for (int64_t i = 0; i < count; ++i)
+      picks[i] = nearest(how, plane, grid + (item * points + first + i) * std::ssize(plane));
+    dispatch_storage(x.dtype, [&]<class Element>() {
+      const Element zero{};
+      cancellable_for(from.length, [&](int64_t channel) {
+        const int64_t c = item * from.length + channel;
+        const Element* source = elements_of<Element>(x) + c * from.inner;
+        Element* to = elements_of<Element>(y) + c * points + first;
+        for (int64_t i = 0; i < count; ++i) to[i] = picks[i] == kOutside ? zero : source[picks[i]];
+      });
     });
-    const auto image = [item](const Tensor& t, AxisSplit split) {
-      return Tensor{t.dtype, {split.length, split.inner}, t.at(item * split.length * split.inner)};
-    };
-    take_per_axis(image(x, from), picks, Tensor::zeros(x.dtype, {}), image(y, to));
-  }
+  });
 }
 
 // A point with a coordinate of NaN has no nearest element.
@@ -163,18 +179,31 @@ void affine_grid(Call& call) {
       centres[axis].push_back((corners ? 2 * i / std::max(size - 1, 1.0) : (2 * i + 1) / size) - 1);
     });
   }
+  const int64_t width = plane.back();
+  const auto leading = std::span(shape).first(rank);  // the batch, and all axes but the last
   dispatch_floats(call.in(0).dtype, [&]<class T>() {
-    T* y = call.out().as<T>();
-    const T* theta = call.in(0).as<T>();
-    Ints position(rank);
-    cancellable_for(call.out().count() / rank, [&](int64_t) {
-      for (const T* row = theta; row < theta + rank * (rank + 1); row += rank + 1) {
-        double sum = row[rank];
-        for (int64_t axis = 0; axis < rank; ++axis)
-          sum += row[rank - 1 - axis] * centres[axis][position[axis]];
-        *y++ = static_cast<T>(sum);
+    parallel_ranges(count_of(leading), width * rank, [&](int64_t begin, int64_t end) {
+      Ints position = position_of(begin, leading);
+      for (int64_t line = begin; line < end; ++line, advance(position, leading)) {
+        // Along a line, each coordinate is a start plus a slope times the last axis's centre.
+        std::array<double, 3> starts{};
+        std::array<double, 3> slopes{};
+        for (int64_t c = 0; c < rank; ++c) {
+          const T* row = call.in(0).as<T>() + (position[0] * rank + c) * (rank + 1);
+          slopes[c] = row[0];
+          starts[c] = row[rank];
+          for (int64_t axis = 0; axis + 1 < rank; ++axis)
+            starts[c] += row[rank - 1 - axis] * centres[axis][position[axis + 1]];
+        }
+        T* y = call.out().as<T>() + line * width * rank;
+        const auto write = [=,
+                            along = centres.back().data()]<size_t... C>(std::index_sequence<C...>) {
+          simd_for(width, [=](int64_t i) {
+            ((y[i * sizeof...(C) + C] = static_cast<T>(starts[C] + slopes[C] * along[i])), ...);
+          });
+        };
+        rank == 2 ? write(std::make_index_sequence<2>()) : write(std::make_index_sequence<3>());
       }
-      if (!advance(position, plane)) theta += rank * (rank + 1);
     });
   });
 }

@@ -166,7 +166,8 @@ std::vector<Axis> axes_of(const Call& call, const Method& method) {
   const Shape& shape = call.in(0).shape;
   std::vector<Axis> axes;
   for (size_t i = 0; i < shape.size(); ++i) axes.push_back({shape[i], call.out().shape[i]});
-  const Ints listed = listed_axes(call.attributes, shape.size());
+  Ints listed = listed_axes(call.attributes, shape.size());
+  for (int64_t& axis : listed) axis = static_cast<int64_t>(call.place_of(axis));
   const std::vector<double> scales = numbers(kScales);
   const std::vector<double> roi =
       method.mapping == Mapping::Crop ? numbers(kRoi) : std::vector<double>{};
@@ -291,6 +292,12 @@ class Pass {
   }
 
   void along_row(const T* x, T* y) const {
+    if (width_ == 2) {
+      return cancellable_for(outputs_, [x, y, taps = taps_.data()](int64_t i) {
+        const auto [a, b] = std::pair(taps[2 * i], taps[2 * i + 1]);
+        y[i] = T{} + (a.weight * x[a.offset] + b.weight * x[b.offset]);  // the sum of `blend`
+      });
+    }
     cancellable_for(outputs_, [&](int64_t i) { blend<1>(x, &taps_[i * width_], y + i); });
   }
 

@@ -1,4 +1,4 @@
-// Conversions between float32 and 16-bit floats, or bytes with one scale.
+// Conversions between float32 and 16-bit floats, or bytes with one scale for many.
 
 #include <algorithm>
 #include <array>
@@ -9,12 +9,13 @@
 #include "backends/cpu/weight_cache.h"
 #include "base/system/memory.h"
 #include "base/system/thread_pool.h"
+#include "ops/support/axes.h"
 #include "ops/support/scalar_math.h"
 
 namespace graphkiln::cpu {
 namespace {
 
-constexpr int64_t kLeastPart = 4096, kMostParts = 64;
+constexpr int64_t kLeastPart = 4096, kMostParts = 64, kLeastSlice = 64;
 
 const ConversionRoutines& all() { return routines<ConversionRoutines>(); }
 
@@ -37,14 +38,23 @@ void run(Conversion routine, const void* from, void* to, int64_t total, ByteScal
   for_parts(total, [&](int64_t, int64_t i, int64_t count) { routine(from, to, i, count, scale); });
 }
 
-// Inputs after the first are a scale and a zero point.
-void emit(Binder& binder, std::string_view name, Conversion routine, int flip = 0) {
+// Inputs after the first are scales and zero points: one, or one for each slice along `axis`.
+void emit(Binder& binder, std::string_view name, Conversion routine, int flip = 0,
+          size_t axis = 0) {
   Launch launch = binder.elementwise(name);
-  for (const size_t i : {1, 2}) launch.reads.push_back(binder.has(i) ? binder.input(i) : View{});
-  launch.run = [=, total = launch.reads[0].count()](const Frame& frame) {
-    const int zero = frame.at(2) != nullptr ? *frame.at<uint8_t>(2) : 0;
-    run(routine, frame.at(0), frame.at(3), total,
-        {frame.at(1) != nullptr ? *frame.at(1) : 1, zero ^ flip, flip});
+  for (const size_t i : {1, 2})
+    launch.reads.push_back(binder.has(i) ? binder.dense_input(i) : View{});
+  const int64_t total = launch.reads[0].count();
+  const int64_t scales = binder.has(1) ? launch.reads[1].count() : 1;
+  const int64_t slice = scales > 1 ? launch.writes[0].strides[axis] : total;
+  launch.run = [=](const Frame& frame) {
+    for_parts(total, [&](int64_t, int64_t first, int64_t count) {
+      for (int64_t i = first, n = first / slice; i < first + count; i = ++n * slice) {
+        const int zero = frame.at(2) != nullptr ? frame.at<uint8_t>(2)[n % scales] : 0;
+        routine(frame.at(0), frame.at(3), i, std::min((n + 1) * slice, first + count) - i,
+                {frame.at(1) != nullptr ? frame.at(1)[n % scales] : 1, zero ^ flip, flip});
+      }
+    });
   };
   binder.emit(std::move(launch));
 }
@@ -64,12 +74,20 @@ bool bind_linear(Binder& binder) {
   const DType real = quantizes ? binder.in(0).dtype : binder.out().dtype;
   const DType narrow = quantizes ? binder.out().dtype : binder.in(0).dtype;
   if (real != DType::Float32 || (narrow != DType::UInt8 && narrow != DType::Int8) ||
-      binder.in(1).dtype != real || binder.input(1).count() != 1 ||
+      binder.in(1).dtype != real ||
       binder.attributes().integer("precision", 0) > static_cast<int64_t>(real)) {
     return false;
   }
+  size_t axis = 0;
+  if (binder.input(1).count() != 1) {
+    const View x = binder.input(0);
+    axis = normalize_axis(binder.attributes().integer("axis", 1), x.rank());
+    const bool has_long_slices = x.strides[axis] >= kLeastSlice && x.is_dense(x.order());
+    if (!has_long_slices || binder.attributes().flag("block_size")) return false;
+  }
   emit(binder, quantizes ? "quantize" : "dequantize",
-       quantizes ? all().bytes.narrow : all().bytes.widen, narrow == DType::Int8 ? kSignBit : 0);
+       quantizes ? all().bytes.narrow : all().bytes.widen, narrow == DType::Int8 ? kSignBit : 0,
+       axis);
   return true;
 }
 

@@ -120,7 +120,7 @@ std::vector<Rule> rules() {
   for (const char* op : {"Add", "Sub", "Mul", "Div", "Min", "Max", "Pow"})
     all.push_back(rule_for(op, "(a, b)", lower_directly));
   for (const char* op : {"Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1",
-                         "Log", "Log1p", "Sin", "Cos", "Erf", "Tanh", "Sigmoid"})
+                         "Log", "Log1p", "Sin", "Cos", "Asin", "Acos", "Erf", "Tanh", "Sigmoid"})
     all.push_back(rule_for(op, "(x)", lower_directly));
   for (const Activation& activation : activations())
     all.push_back(rule_for(activation.op.name, "(x)", lower_activation));

@@ -91,6 +91,8 @@ constexpr ElementRoutines::Routine kRoutines[] = {
     routine("Equal", [](Vec a, Vec b) { return from_bits(a == b); }),
     routine("Where", [](Vec mask, Vec a, Vec b) { return bits(mask) != 0 ? a : b; }),
     routine("RoughGelu", [](Vec x) { return rough_gelu(x); }),
+    routine("Asin", [](Vec x) { return asin(x); }),
+    routine("Acos", [](Vec x) { return acos(x); }),
 };
 
 }  // namespace

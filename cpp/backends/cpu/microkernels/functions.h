@@ -176,4 +176,28 @@ GRAPHKILN_INLINE Vec sqrt(Vec x) {
 #endif
 }
 
+// The arcsine of |x| up to a half. Beyond that it is half the arccosine, where the series is short.
+GRAPHKILN_INLINE Vec small_arc(Vec x) {
+  const IntVec steep = abs(x) > 0.5F;
+  // Squares of tiny numbers would be subnormal, and slow.
+  const Vec large = abs(x) > 0x1p-20F ? x : Vec{};
+  const Vec square = steep ? 0.5F - 0.5F * abs(x) : large * large;
+  const Vec sine = steep ? sqrt(square) : abs(x);
+  return sine + sine * square *
+                    polynomial(square, 0.166667536F, 0.0749529302F, 0.045469813F, 0.0241853092F,
+                               0.0421534404F);
+}
+
+constexpr float kRightAngle = 1.57079633F;
+
+GRAPHKILN_INLINE Vec asin(Vec x) {
+  const Vec arc = small_arc(x);
+  return with_sign_of(abs(x) > 0.5F ? kRightAngle - 2 * arc : arc, x);
+}
+
+GRAPHKILN_INLINE Vec acos(Vec x) {
+  const Vec arc = with_sign_of(small_arc(x), x);
+  return abs(x) > 0.5F ? (x < 0 ? 2 * kRightAngle + 2 * arc : 2 * arc) : kRightAngle - arc;
+}
+
 }  // namespace graphkiln::cpu::GRAPHKILN_ISA

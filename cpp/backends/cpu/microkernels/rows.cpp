@@ -38,6 +38,22 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
   });
 }
 
+[[gnu::flatten]] void log_softmax(const float* x, float* y, int64_t count) {
+  const auto element = [&](int64_t i, int64_t lanes) { return load(x + i, lanes); };
+  const float top = fold_row(count, -INFINITY, element, at_least);
+  // The 1 of the largest element is left out of the sum, where it would swamp a small rest.
+  const float tops = sum_row(
+      count, [&](int64_t i, int64_t lanes) { return element(i, lanes) == top ? splat(1) : Vec{}; });
+  const float rest = sum_row(count, [&](int64_t i, int64_t lanes) {
+    const Vec gap = element(i, lanes) - top;
+    return gap == 0 ? Vec{} : exp(gap);
+  });
+  const float shift = __builtin_log1pf(tops - 1 + rest);
+  for_vectors(count, [&](int64_t i, int64_t lanes) {
+    store(y + i, element(i, lanes) - top - shift, lanes);
+  });
+}
+
 [[gnu::flatten]] void scale(const float* x, float factor, float* y, int64_t count) {
   for_vectors(count,
               [&](int64_t i, int64_t lanes) { store(y + i, load(x + i, lanes) * factor, lanes); });
@@ -112,7 +128,7 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
 
 template <>
 RowRoutines built_for<RowRoutines, kIsa>() {
-  return {exponentiate, scale, normalize, fold, rotate};
+  return {exponentiate, log_softmax, scale, normalize, fold, rotate};
 }
 
 }  // namespace graphkiln::cpu

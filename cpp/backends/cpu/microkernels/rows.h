@@ -16,6 +16,7 @@ struct RotaryPairs {
 struct RowRoutines {
   // y = e^(x - max x). Returns the sum of y.
   float (*exponentiate)(const float* x, float* y, int64_t count);
+  void (*log_softmax)(const float* x, float* y, int64_t count);
   void (*scale)(const float* x, float factor, float* y, int64_t count);
   // Layer normalization, or without `centre` RMS normalization. The bias may be null.
   void (*normalize)(const float* x, const float* scale, const float* bias, float epsilon,

@@ -42,6 +42,10 @@ bool bind_softmax(Binder& binder) {
   });
 }
 
+bool bind_log_softmax(Binder& binder) {
+  return bind_rows(binder, "log-softmax", routines<RowRoutines>().log_softmax);
+}
+
 // In float64 the squares neither overflow nor vanish.
 void to_unit_length(const float* x, float* y, int64_t length) {
   const double squares =
@@ -112,6 +116,7 @@ const Registration registered({
                       {"InstanceNormalization(x, $scale, $bias)"},
                       lower_instance_norm}},
     .kernels = {{"Softmax", bind_softmax},
+                {"LogSoftmax", bind_log_softmax},
                 {"LpNormalization", bind_lp_norm},
                 {"LayerNormalization", bind_norm<true>},
                 {"RMSNormalization", bind_norm<false>}},
