@@ -4,7 +4,7 @@ import harness
 import numpy as np
 import pytest
 from harness import assert_close, codes, normal, parse, reference, single
-from steps import check, steps_of
+from steps import SMALL_GROUPS, check, steps_of
 
 import graphkiln
 
@@ -125,7 +125,7 @@ CONVOLUTIONS = [
 
 
 def step_for(w):
-    return {1: "integer-depthwise@1", 2: "conv:f32@1"}.get(w[1], "integer-conv:int8@1")
+    return {1: "integer-depthwise@1", 2: SMALL_GROUPS}.get(w[1], "integer-conv:int8@1")
 
 
 def test_depthwise_sums_beyond_float32_are_exact():

@@ -3,6 +3,10 @@
 import harness
 
 import graphkiln
+from graphkiln import _core
+
+# The step of a convolution in groups of 2, 4 or 8.
+SMALL_GROUPS = "conv:f32@1" if _core.instruction_set() == "baseline" else "small-groups@1"
 
 
 def steps_of(model, feeds):

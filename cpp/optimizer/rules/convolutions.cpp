@@ -95,7 +95,8 @@ Value* absorb_zero_padding(Builder& b, const Match& m) {
   const Value* fill = m["fill"];
   if (fill != nullptr && (!fill->constant() || fill->constant().to_double() != 0)) return nullptr;
   if (m.node("pad").attributes.text("mode", "constant") != "constant") return nullptr;
-  if (b.attributes.text("auto_pad", "NOTSET") != "NOTSET") return nullptr;
+  const auto automatic = b.attributes.text("auto_pad", "NOTSET");
+  if (automatic != "NOTSET" && (automatic != "VALID" || b.attributes.has("pads"))) return nullptr;
   const Ints added = m["pads"]->constant().to_ints();
   const size_t rank = m["w"]->fact.shape.value_or(Dims{}).size();
   if (rank < 3) return nullptr;
@@ -109,6 +110,7 @@ Value* absorb_zero_padding(Builder& b, const Match& m) {
     pad = checked_add(pad, added[i]);
   }
   Attributes attributes = b.attributes;
+  attributes.erase("auto_pad");
   attributes.set("pads", pads);
   return rebuilt(b, b.node, {m["x"], m["w"], m["bias"]}, attributes);
 }

@@ -42,7 +42,9 @@ struct Conv {
     const ImageWindow window(binder.attributes(), binder.input(0).shape,
                              std::span(plain).subspan(2));
     const View bias = binder.has(2) ? binder.dense_input(2) : View{};
-    if (is_depthwise(plain, groups)) return emit_depthwise(binder, window, {.bias = bias});
+    if (is_depthwise(plain, groups) ||
+        (!is_packed && binder.in(1).constant && has_small_groups(plain, groups)))
+      return emit_depthwise(binder, window, {.bias = bias});
     const Shape shape = window.output_shape(plain[0]);
     if (plain[1] == 0) {
       const View start = bias ? bias : binder.constant(Tensor::zeros(DType::Float32, {plain[0]}));
@@ -82,7 +84,7 @@ Value* lower(Builder& b, const Match& m) {
     return nullptr;
   const int64_t groups = b.attributes.integer("group", 1);
   const Tensor& weights = w->constant();
-  if (!weights || is_depthwise(weights.shape, groups))
+  if (!weights || is_depthwise(weights.shape, groups) || has_small_groups(weights.shape, groups))
     return build_anchor(b, Conv{}, {m["x"], w, m["bias"]});
   // With an input of unknown rank, the shape rule has not checked this yet.
   if (groups < 1 || weights.shape[0] % groups != 0) return nullptr;

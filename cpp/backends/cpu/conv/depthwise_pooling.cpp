@@ -61,8 +61,8 @@ BudgetedVector<Run> runs_of_line(const ImageWindow& window, bool slides) {
 
 class Sweep {
  public:
-  Sweep(const ImageWindow& window, bool counts_padding, bool slides = false)
-      : window_(window), counts_padding_(counts_padding), slides_(slides) {
+  Sweep(const ImageWindow& window, bool counts_padding, bool slides = false, int64_t group_size = 1)
+      : window_(window), counts_padding_(counts_padding), slides_(slides), group_size_(group_size) {
     if (window.axes[2].output <= kWidestKept) runs_ = runs_of_line(window, slides);
   }
 
@@ -72,7 +72,8 @@ class Sweep {
     return round_up(static_cast<int64_t>(bytes), kAlignment);
   }
   int64_t operations() const {
-    return work_of({window_.batch, window_.output_pixels(), window_.channels, window_.taps()});
+    return work_of(
+        {window_.batch, window_.output_pixels(), window_.channels, window_.taps(), group_size_});
   }
 
   // Calls `apply(windows, first output pixel, thread)` with all but the weights and the output
@@ -125,6 +126,7 @@ class Sweep {
  private:
   ImageWindow window_;
   bool counts_padding_, slides_;
+  int64_t group_size_;
   BudgetedVector<Run> runs_;
 };
 
@@ -157,7 +159,30 @@ const Registration registered({
                 {"AveragePool", bind_pool<DType::Float32, &WindowRoutines::average>}},
 });
 
+// Constant filters as `Windows` wants them: by set, tap and channel.
+Tensor by_set_and_tap(const Tensor& filters) {
+  const int64_t channels = filters.shape[0];
+  const int64_t size = filters.shape[1];
+  const int64_t taps = filters.count() / (channels * size);
+  Tensor result = Tensor::empty(DType::Float32, {size, taps, channels});
+  float* to = result.as<float>();
+  for (int64_t set = 0; set < size; ++set) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t c = 0; c < channels; ++c)
+        *to++ = filters.as<float>()[(c * size + ((c ^ set) & (size - 1))) * taps + tap];
+    }
+  }
+  return result;
+}
+
 }  // namespace
+
+bool has_small_groups(const Shape& weights, int64_t groups) {
+  const int64_t size = weights[1];
+  // Narrower vectors have no quick permutation.
+  return padded(1) >= 8 && groups > 1 && (size == 2 || size == 4 || size == 8) &&
+         weights[0] % size == 0 && weights[0] / size == groups;
+}
 
 void emit_depthwise(Binder& binder, const ImageWindow& window, Epilogue::Result result) {
   const Ints order = channels_last(window.rank);
@@ -166,19 +191,23 @@ void emit_depthwise(Binder& binder, const ImageWindow& window, Epilogue::Result 
   std::swap(weight_order.front(), weight_order.back());
   const Tensor& constant = binder.in(1).constant;
   const View weights =
-      constant ? binder.constant(constant.gathered(constant.layout().transposed(weight_order)))
-               : binder.dense_input(1, weight_order);
+      constant ? binder.constant(by_set_and_tap(constant)) : binder.dense_input(1, weight_order);
   const auto& all = routines<WindowRoutines>();
   const View x = binder.dense_input(0, order);
   const bool of_bytes = x.dtype == DType::UInt8;
-  const WindowRoutines::Convolution& kernels = of_bytes ? all.bytes : all.floats;
+  const int64_t group_size = constant ? constant.shape[1] : 1;
+  const WindowRoutines::Convolution& kernels = of_bytes         ? all.bytes
+                                               : group_size > 1 ? all.groups
+                                                                : all.floats;
   const WindowAxis& width = window.axes[2];
   const auto slide =
       width.dilation == 1 && width.input > 0 ? kernels.slide(width.kernel, width.stride) : nullptr;
-  const Sweep sweep(window, false, slide != nullptr);
+  const Sweep sweep(window, false, slide != nullptr, group_size);
   const int64_t sums =
       of_bytes ? longest_run(window, slide != nullptr) * window.channels + padded(1) : 0;
-  Launch launch{.kernel = of_bytes ? "integer-depthwise" : "depthwise",
+  Launch launch{.kernel = of_bytes         ? "integer-depthwise"
+                          : group_size > 1 ? "small-groups"
+                                           : "depthwise",
                 .reads = {x, weights},
                 .workspace = sweep.workspace() + sums * sizeof(float),
                 .flops = 2 * sweep.operations()};
@@ -186,10 +215,12 @@ void emit_depthwise(Binder& binder, const ImageWindow& window, Epilogue::Result 
   result.order = order;
   result.columns = window.channels;
   const Epilogue epilogue(binder, launch, result);
-  launch.run = [sweep, epilogue,
+  launch.run = [sweep, epilogue, group_size, per_set = weights.count() / group_size,
                 convolve = slide != nullptr ? slide : kernels.any](const Frame& frame) {
     sweep.run(frame, [&](Windows& windows, int64_t pixel, int thread) {
       windows.weights = frame.at(1);
+      windows.group_size = group_size;
+      windows.weights_per_set = per_set;
       windows.y = epilogue.result(frame, pixel);
       windows.sums = frame.scratch(thread) + sweep.workspace() / sizeof(float);
       windows.post_ops = epilogue.post_ops(frame, pixel, 0);

@@ -12,16 +12,21 @@ constexpr int64_t kPiece = 1024;  // elements in a register
 
 auto table() { return routines<ElementRoutines>().all; }
 
-// Turns a sum with a product that nothing else uses into one operation.
+// Turns a sum with a product, or a product with a sigmoid, into one operation, if nothing else uses
+// the inner one.
 void contract(Instructions& program, size_t first) {
   for (Instruction& instruction : std::span(program).subspan(first)) {
-    for (size_t side = 0; side < 2 && instruction.op == "Add"; ++side) {
+    for (size_t side = 0; side < 2; ++side) {
       const int64_t source = instruction.sources.at(side);
-      if (source > Instruction::result_of(first) || count_uses(program, source) != 1) continue;
-      const Instruction& product = program[Instruction::index_of(source)];
-      if (product.op != "Mul") continue;
-      instruction = {"MulAdd",
-                     {product.sources[0], product.sources[1], instruction.sources.at(1 - side)}};
+      const int64_t other = instruction.sources.at(1 - side);
+      const bool adds = instruction.op == "Add";
+      if ((!adds && instruction.op != "Mul") || source > Instruction::result_of(first) ||
+          count_uses(program, source) != 1)
+        continue;
+      const auto& [op, sources] = program[Instruction::index_of(source)];
+      if (adds && op == "Mul") instruction = {"MulAdd", {sources[0], sources[1], other}};
+      if (!adds && op == "Sigmoid")
+        instruction = {"MulSigmoid", {other, sources[0], Instruction::kNone}};
     }
   }
 }

@@ -60,6 +60,7 @@ constexpr ElementRoutines::Routine kRoutines[] = {
     routine("Max", [](Vec a, Vec b) { return larger(a, b); }),
     routine("PRelu", [](Vec x, Vec slope) { return x < 0 ? x * slope : x; }),
     routine("MulAdd", [](Vec a, Vec b, Vec c) { return rounded(a * b) + c; }),
+    routine("MulSigmoid", [](Vec a, Vec b) { return a * sigmoid(b); }),
     routine("Clip", [](Vec x, Vec low, Vec high) { return at_most(at_least(x, low), high); }),
     routine("Neg", [](Vec x) { return -x; }),
     routine("Abs", [](Vec x) { return abs(x); }),

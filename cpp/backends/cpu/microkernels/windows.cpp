@@ -1,5 +1,7 @@
 #include "backends/cpu/microkernels/windows.h"
 
+#include <type_traits>
+
 #include "backends/cpu/microkernels/bytes.h"
 
 namespace graphkiln::cpu {
@@ -7,16 +9,44 @@ namespace {
 
 using namespace GRAPHKILN_ISA;
 
+GRAPHKILN_INLINE IntVec lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return IntVec{I...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+GRAPHKILN_INLINE Vec permuted(Vec x, IntVec lanes) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(lanes), x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, __m256i(lanes));
+#else
+  return Vec{x[lanes[0]], x[lanes[1]], x[lanes[2]], x[lanes[3]]};
+#endif
+}
+
 enum class Kind : uint8_t { Convolve, Average, Maximum };
+
+// Stands for floats whose channels are mixed within small groups.
+struct Grouped {
+  float value;
+};
 
 // Bytes less their zero point are exact in float32, and so are short sums of their products.
 template <class T>
-GRAPHKILN_INLINE Vec input(const Windows& s, int64_t at, int64_t lanes) {
-  const T* const x = static_cast<const T*>(s.x) + at;
-  if constexpr (sizeof(T) == 1) {
-    return to_floats(load_bytes(x, lanes) - s.post_ops.a_zero);
-  } else {
-    return load(x, lanes);
+GRAPHKILN_INLINE Vec input(const Windows& s, int64_t at, int64_t lanes, IntVec partners) {
+  if constexpr (sizeof(T) == 1)
+    return to_floats(load_bytes(static_cast<const uint8_t*>(s.x) + at, lanes) - s.post_ops.a_zero);
+  const Vec x = load(static_cast<const float*>(s.x) + at, lanes);
+  return std::is_same_v<T, Grouped> ? permuted(x, partners) : x;
+}
+
+// Calls `body(offset in the input, offset in the weights, the lane that each lane reads)`.
+template <class T>
+GRAPHKILN_INLINE void for_each_tap(const Windows& s, auto body) {
+  for (int set = 0; set < (std::is_same_v<T, Grouped> ? s.group_size : 1); ++set) {
+    for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap)
+      body(tap->input, set * s.weights_per_set + tap->weight, lane_numbers() ^ set);
   }
 }
 
@@ -42,17 +72,17 @@ GRAPHKILN_INLINE void apply_to_pixels(const Windows& s, int64_t pixel) {
     Vec results[Pixels];
     GRAPHKILN_UNROLL
     for (Vec& result : results) result = splat(kind == Kind::Maximum ? -INFINITY : 0);
-    for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
-      const int64_t at = pixel * s.x_step + tap->input + c;
-      const Vec weight =
-          kind == Kind::Convolve ? load(s.weights + tap->weight + c, lanes) : splat(1);
+    for_each_tap<T>(s, [&](int64_t start, int64_t filter,
+                           IntVec partners) __attribute__((always_inline)) {
+      const int64_t at = pixel * s.x_step + start + c;
+      const Vec weight = kind == Kind::Convolve ? load(s.weights + filter + c, lanes) : splat(1);
       GRAPHKILN_UNROLL
       for (int p = 0; p < Pixels; ++p) {
-        const Vec value = input<T>(s, at + p * s.x_step, lanes);
+        const Vec value = input<T>(s, at + p * s.x_step, lanes, partners);
         results[p] =
             kind == Kind::Maximum ? larger(results[p], value) : results[p] + value * weight;
       }
-    }
+    });
     GRAPHKILN_UNROLL
     for (int p = 0; p < Pixels; ++p) {
       const Vec result = kind == Kind::Average ? results[p] / s.divisor : results[p];
@@ -84,22 +114,23 @@ template <class T, int Width, int Stride>
     const auto channels = [&](bool is_inside) __attribute__((always_inline)) {
       for_vectors(s.channels, [&](int64_t c, int64_t lanes) {
         Vec sums[kPixels] = {};
-        for (const Windows::Tap* tap = s.taps; tap != s.taps + s.tap_count; ++tap) {
-          Vec weights[Width];
-          GRAPHKILN_UNROLL
-          for (int w = 0; w < Width; ++w)
-            weights[w] = load(s.weights + tap->weight + w * s.channels + c, lanes);
-          int64_t at = pixel * s.x_step + tap->input + c;
-          _Pragma("GCC unroll 20") for (int i = 0; i < kInputs; ++i, at += s.channels) {
-            asm("" : "+r"(at));  // or each input's address gets a register, and they spill
-            if (!is_inside && (i < first || i >= last)) continue;
-            const Vec x = input<T>(s, at, lanes);
-            GRAPHKILN_UNROLL
-            for (int p = 0; p < kPixels; ++p) {
-              if (const int w = i - p * Stride; w >= 0 && w < Width) sums[p] += x * weights[w];
-            }
-          }
-        }
+        for_each_tap<T>(
+            s, [&](int64_t start, int64_t filter, IntVec partners) __attribute__((always_inline)) {
+              Vec weights[Width];
+              GRAPHKILN_UNROLL
+              for (int w = 0; w < Width; ++w)
+                weights[w] = load(s.weights + filter + w * s.channels + c, lanes);
+              int64_t at = pixel * s.x_step + start + c;
+              _Pragma("GCC unroll 20") for (int i = 0; i < kInputs; ++i, at += s.channels) {
+                asm("" : "+r"(at));  // or each input's address gets a register, and they spill
+                if (!is_inside && (i < first || i >= last)) continue;
+                const Vec x = input<T>(s, at, lanes, partners);
+                GRAPHKILN_UNROLL
+                for (int p = 0; p < kPixels; ++p) {
+                  if (const int w = i - p * Stride; w >= 0 && w < Width) sums[p] += x * weights[w];
+                }
+              }
+            });
         if (requantizes) {
           const auto offset = WordVec(load_if(s.post_ops.offsets, c, kLanes));
           const Vec scale = load_if(s.post_ops.scales, c, kLanes);
@@ -171,7 +202,12 @@ WindowRoutines built_for<WindowRoutines, kIsa>() {
               maximum_of_bytes<sizeof(Vec)>(s, pixel, 0);
           },
           {apply<Kind::Convolve>, slide_for<float>},
-          {apply<Kind::Convolve, uint8_t>, slide_for<uint8_t>}};
+          {apply<Kind::Convolve, uint8_t>, slide_for<uint8_t>},
+          {apply<Kind::Convolve, Grouped>, [](int64_t width, int64_t stride) {
+             return width != 3 || stride > 2 ? nullptr
+                    : stride == 1            ? slide<Grouped, 3, 1>
+                                             : slide<Grouped, 3, 2>;
+           }}};
 }
 
 }  // namespace graphkiln::cpu

@@ -16,7 +16,10 @@ struct Windows {
   const Tap* taps;
   int64_t tap_count;
   const float* weights;  // one per tap and channel, for a convolution
-  float divisor;         // for `average`
+  // For small groups, whose size is a power of two: channel c also reads channels c ^ 1, c ^ 2 and
+  // so on, each time with the next set of weights.
+  int64_t group_size, weights_per_set;
+  float divisor;  // for `average`
   void* y;
   float* sums;  // for a convolution of bytes: room for `y` in floats, and a vector more
   int64_t pixels, channels;
@@ -34,7 +37,7 @@ struct WindowRoutines {
     // The same with each input read once for all the windows of a row. Null for unusual sizes.
     Apply (*slide)(int64_t width, int64_t stride);
   };
-  Convolution floats, bytes;
+  Convolution floats, bytes, groups;
 };
 
 }  // namespace graphkiln::cpu

@@ -310,12 +310,19 @@ template <class Weight, int Rows, int Vectors, int Count = 1>
   return true;
 }
 
+GRAPHKILN_INLINE bool is_plain(const Tiles& tiles, int64_t row) {
+  return __builtin_isnan(tiles.packed[row * kPackedRowFloats + kScale]);
+}
+
 // Takes the whole tiles from `top` on, and returns where they end. The last may have one row too
 // many, which it does not store.
 template <class Weight, int Rows, int Vectors>
 GRAPHKILN_INLINE int64_t multiply_bands(const Tiles& tiles, int64_t top) {
   const int64_t depth = tiles.taps * tiles.depth;
   for (; top + Rows - (Rows > 1 ? 1 : 0) <= tiles.rows; top += Rows) {
+    int64_t plain = top;
+    while (plain < least(top + Rows, tiles.rows) && is_plain(tiles, plain)) ++plain;
+    if (plain == least(top + Rows, tiles.rows)) continue;
     Prefetch::Stream ahead = take_stream(*tiles.prefetch, depth);
     for (int64_t left = 0; left < tiles.columns; left += int64_t{Vectors} * kLanes) {
       if (Vectors == kTileVectors || tiles.columns - left > kLanes) {
@@ -331,23 +338,32 @@ GRAPHKILN_INLINE int64_t multiply_bands(const Tiles& tiles, int64_t top) {
 
 // The weights are finite here, so zeros can be skipped. A one-hot row is nearly all zeros.
 template <class Weight>
-void multiply_plainly(const Tiles& tiles, int64_t row) {
-  for_vectors(tiles.columns, [&](int64_t c, int64_t lanes) {
-    const auto* b = reinterpret_cast<const Weight*>(tiles.b) + c;
-    const Vec scale = load(tiles.balance + c);
-    Vec sum{};
-    for (int64_t tap = 0; tap < tiles.taps; ++tap, b += tiles.depth * tiles.b_stride) {
-      const float* x = static_cast<const float*>(tiles.a[tap * tiles.rows + row]) + tiles.a_offset;
-      for_vectors(tiles.depth, [&](int64_t first, int64_t count) {
-        for (unsigned used = _mm512_cmpneq_ps_mask(load(x + first, count), Vec{}); used != 0;
-             used &= used - 1) {
-          const int64_t k = first + __builtin_ctz(used);
-          sum += x[k] * (load(b + k * tiles.b_stride) * scale);
-        }
-      });
-    }
+[[gnu::flatten]] void multiply_plainly(const Tiles& tiles, int64_t row) {
+  const auto for_each_vector = [&, columns = tiles.columns](auto body)
+                                   __attribute__((always_inline)) {
+                                     GRAPHKILN_UNROLL
+                                     for (int v = 0; v < kTileVectors; ++v) {
+                                       if (v * kLanes < columns) body(v, v * kLanes);
+                                     }
+                                   };
+  const auto* b = reinterpret_cast<const Weight*>(tiles.b);
+  Vec sums[kTileVectors] = {};
+  for (int64_t tap = 0; tap < tiles.taps; ++tap, b += tiles.depth * tiles.b_stride) {
+    const float* x = static_cast<const float*>(tiles.a[tap * tiles.rows + row]) + tiles.a_offset;
+    for_vectors(tiles.depth, [&](int64_t first, int64_t count) {
+      unsigned used = _mm512_cmpneq_ps_mask(load(x + first, count), Vec{});
+      for (; used != 0; used &= used - 1) {
+        const int64_t k = first + __builtin_ctz(used);
+        for_each_vector([&](int v, int c) {
+          sums[v] += x[k] * (load(b + k * tiles.b_stride + c) * load(tiles.balance + c));
+        });
+      }
+    });
+  }
+  for_each_vector([&](int v, int c) {
+    const int64_t lanes = least(kLanes, tiles.columns - c);
     store(static_cast<float*>(tiles.c) + row * tiles.c_stride + tiles.column + c,
-          with_post_ops(sum, tiles.post_ops, row, tiles.column + c, lanes), lanes);
+          with_post_ops(sums[v], tiles.post_ops, row, tiles.column + c, lanes), lanes);
   });
 }
 
@@ -365,8 +381,7 @@ void multiply_paired(const Tiles& tiles) {
     multiply_bands<Weight, 2, 2>(tiles, top);
   }
   for (int64_t row = 0; row < tiles.rows; ++row) {
-    if (__builtin_isnan(tiles.packed[row * kPackedRowFloats + kScale]))
-      multiply_plainly<Weight>(tiles, row);
+    if (is_plain(tiles, row)) multiply_plainly<Weight>(tiles, row);
   }
 }
 
@@ -376,7 +391,7 @@ void multiply_paired_row(const Tiles& tiles, Streams streams) {
     if (streams.count < Count) return multiply_paired_row<Weight, Count - 1>(tiles, streams);
   }
   const int64_t gap = streams.apart * tiles.panels->slices * kBalanceFloats;
-  if (!__builtin_isnan(tiles.packed[kScale]) &&
+  if (!is_plain(tiles, 0) &&
       multiply_pairs<Weight, 1, kTileVectors, Count>(tiles, 0, 0, {}, streams.apart)) {
     return;
   }
