@@ -6,14 +6,14 @@ from harness import normal, parse
 from steps import check, steps_of
 
 
-def network(widths, filters, attributes="", also=""):
+def network(widths, filters, attributes="", also="", bias=", bias"):
     a, b, c = widths
     return parse(
         f"""g (float[n, 8, h, w] x, float[n, {c}, h, w] z) => (y{", j" * bool(also)}) {{
             t = Conv(x, first)
             p, q = Split<axis = 1>(t, sizes)
             j = Concat<axis = 1>(q, z, p)
-            s = Conv{attributes}(j, second, bias)
+            s = Conv{attributes}(j, second{bias})
             y = Relu(s)
         }}""",
         first=normal(a + b, 8, 1, 1),
@@ -28,9 +28,9 @@ def feeds_for(widths, batch=2):
 
 
 @pytest.mark.parametrize("widths", [(16, 16, 16), (34, 17, 51), (256, 128, 256), (600, 600, 600)])
-@pytest.mark.parametrize("filters", [5, 130])
-def test_parts_are_not_joined(widths, filters):
-    model, feeds = network(widths, filters), feeds_for(widths)
+@pytest.mark.parametrize(("filters", "bias"), [(5, ", bias"), (130, ", bias"), (20, "")])
+def test_parts_are_not_joined(widths, filters, bias):
+    model, feeds = network(widths, filters, bias=bias), feeds_for(widths)
     assert "Concat" not in check(model, feeds, runs="conv:f32 conv:f32")
     assert not any(step.startswith("concat") for step in steps_of(model, feeds))
 

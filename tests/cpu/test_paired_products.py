@@ -1,4 +1,4 @@
-"""Winograd's inner-product algorithm is as exact as a plain sum, or else it is not used.
+"""Winograd's inner-product algorithm is used only where it is nearly as exact as a plain sum.
 
 All but the check of the kernel's name hold for any processor.
 """
@@ -44,6 +44,19 @@ def test_a_decoder_keeps_plain_sums():
     }"""
     feeds = {"x": normal(1, 128), "past": normal(5, 128)}
     assert kernels(parse(text, w=normal(128, 128)), feeds) == {"f32"}
+
+
+def test_so_does_its_branch_without_a_cache():
+    text = """g (float[n, 128] x, float[p, 128] past, bool cached) => (y) {
+        y = If(cached) <
+            then_branch = a () => (u) { k = MatMul(x, w)  u = Concat<axis = 0>(past, k) },
+            else_branch = b () => (v) { v = MatMul(x, w) }
+        >
+    }"""
+    model = parse(text, w=normal(128, 128))
+    feeds = {"x": normal(9, 128), "past": normal(5, 128), "cached": np.array(False)}
+    plain = graphkiln.load(model, disable=["paired-products"])
+    np.testing.assert_array_equal(graphkiln.load(model).run(feeds)["y"], plain.run(feeds)["y"])
 
 
 def test_a_tied_table_gives_its_rows_back():
@@ -112,6 +125,27 @@ def test_one_hot_rows_look_weights_up(dtype):
     w = F(normal(700, 130).astype(dtype))
     for rows in ([699], np.arange(0, 700, 13)):
         np.testing.assert_array_equal(product(np.eye(700)[rows], w), w[rows])
+
+
+def test_sparse_rows_keep_their_ties():
+    x, w = np.zeros((9, 400)), normal(400, 128)
+    x[:, [3, 150]], w[[3, 150], 100] = normal(9, 2), w[[3, 150], 7]
+    y = product(x, w)
+    np.testing.assert_array_equal(y[:, 7], y[:, 100])
+
+
+@pytest.mark.parametrize("size", [30, 100, 1000])
+def test_two_large_neighbours(size):
+    x, w = normal(9, 512), normal(512, 128)
+    x[:, :2] += size
+    w[:2] /= 20
+    assert_as_exact_as_a_plain_sum(x, w)
+
+
+def test_kernels_and_waves_keep_plain_sums():
+    rows, columns = np.arange(401)[:, None], np.arange(128)
+    for w in (np.exp(-(((rows - 3 * columns) / 200) ** 2)), np.cos(rows * (columns + 0.3) / 64)):
+        assert kernels(*single("MatMul", normal(9, 401), F(w), constant=[1])) == {"f32"}
 
 
 def test_whole_numbers_stay_exact():

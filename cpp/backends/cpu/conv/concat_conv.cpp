@@ -43,6 +43,7 @@ struct ConcatConv {
     Dims joined = rule.shape(0, shape.size());
     joined[1] = 0;
     for (int64_t part = 0; part < parts; ++part) {
+      require(rule.has(input_of(part)), "it lacks a part");
       const Dims& own = rule.shape(input_of(part), shape.size());
       for (size_t axis = 0; axis < own.size(); ++axis) {
         require(axis == 1 ? !own[1].is_constant() || own[1].value() % piece == 0
@@ -126,16 +127,18 @@ Value* lower(Builder& b, const Match& m) {
   ConcatConv node{{weights.shape}, std::ssize(concat->inputs), piece};
   // The pieces are packed as a filter's taps are.
   const Tensor by_tap = weights.gathered({{filters, piece, pieces}, {channels, 1, piece}});
-  const Tensor panels =
-      pack_floats(by_tap, {{channels, filters}, {1, channels}}, precision_of(b.node),
-                  node.weights.operands, pieces, may_pair_in(b.graph));
+  const Tensor panels = pack_floats(by_tap, {{channels, filters}, {1, channels}},
+                                    precision_of(b.node), node.weights.operands, pieces, true);
   Values inputs = concat->inputs;
   inputs.insert(inputs.begin() + 1, {b.constant(panels), m["bias"]});
-  return build_node(b, node, inputs, as_anchor({}, inputs.size()))[0];
+  Attributes attributes;
+  if (b.attributes.has("block_rows"))
+    attributes.set("block_rows", b.attributes.get<int64_t>("block_rows"));
+  return build_node(b, node, inputs, as_anchor(std::move(attributes), inputs.size()))[0];
 }
 
 const Registration registered({
-    .nodes = {lowered<ConcatConv>({4, kMany})},
+    .nodes = {lowered<ConcatConv>({2, kMany})},
     .node_rules = {{"concat-conv", {"Conv(x, $w, bias?)"}, lower, 1}},
 });
 

@@ -91,7 +91,7 @@ Value* lower(Builder& b, const Match& m) {
   if (Value* result = lower_to_winograd(b)) return result;
   Conv node{{weights.shape}};
   w = b.constant(pack_floats(weights, as_matrices(weights.shape, groups), precision_of(b.node),
-                             node.weights.operands, taps_of(weights.shape), may_pair_in(b.graph)));
+                             node.weights.operands, taps_of(weights.shape), true));
   return build_anchor(b, node, {m["x"], w, m["bias"]});
 }
 

@@ -21,7 +21,7 @@ constexpr int64_t kStreamAhead = 2048;
 
 // The depth of a slice, at which a cache line of each of its rows fills the first level.
 int64_t slice_depth(const Panels& b) {
-  return b.slices > 0 ? kPairedDepth : std::clamp<int64_t>(caches().l1 / 512, 32, 96) * 8;
+  return b.is_paired() ? kPairedDepth : std::clamp<int64_t>(caches().l1 / 512, 32, 96) * 8;
 }
 
 // A tile may read one row beyond the last.
@@ -60,13 +60,13 @@ struct Blocking {
 
   Blocking(const Panels& b, int64_t products, int64_t all_rows, int64_t tuned_rows) {
     const MicroKernel& kernel = *b.kernel;
-    const int64_t tile = all_rows > kernel.most_direct_rows && b.slices == 0
+    const int64_t tile = all_rows > kernel.most_direct_rows && !b.is_paired()
                              ? micro_kernel(Operands::F32xF32).rows
                              : kernel.rows;
     // One row needs long tasks, since memory takes a while to get up to speed on each.
     const int64_t threads = run_context().threads;
     const int64_t wanted =
-        all_rows > 1 ? threads * kTasksPerThread * (b.slices > 0 ? 2 : 1)
+        all_rows > 1 ? threads * kTasksPerThread * (b.is_paired() ? 2 : 1)
                      : threads * std::clamp<int64_t>(products * b.bytes / threads / kRowTaskBytes,
                                                      1, kTasksPerThread);
     const int64_t panels = ceil_div(b.columns, kernel.columns);
@@ -78,7 +78,7 @@ struct Blocking {
     // Sums of rounded rows are so quick that a block must be wide, to store whole runs of lines.
     const bool is_quick = kernel.round_rows != nullptr;
     const int64_t most = is_quick ? kSmallBlockRows * (element == 1 ? 1 : 2)
-                         : b.slices > 0
+                         : b.is_paired()
                              ? std::clamp(caches().l2 / (6 * b.slices * kPackedRowFloats),
                                           kLeastPairedRows, 2 * kSmallBlockRows)
                              : std::clamp(caches().l2 / (4 * slice_depth(b)), kSmallBlockRows,
@@ -91,15 +91,15 @@ struct Blocking {
     // that, since neighbouring panels' results share cache lines.
     const int64_t shared = element == 1 && resident ? 1 : panels;
     rows = std::clamp(round_up(products * shared * all_rows / wanted, tile),
-                      b.slices > 0 && !resident ? kLeastPairedRows : kSmallBlockRows / 2, rows);
+                      b.is_paired() && !resident ? kLeastPairedRows : kSmallBlockRows / 2, rows);
     if (tuned_rows > 0) rows = std::clamp(tuned_rows, tile, kMostBlockRows - tile);
     rows = std::min(round_up(even_part(all_rows, rows), tile), all_rows);
     down = ceil_div(all_rows, rows);
-    keeps_rows = b.slices > 0 && b.slices <= Block::kMostKept &&
+    keeps_rows = b.is_paired() && b.slices <= Block::kMostKept &&
                  4 * packed_floats(rows) * b.slices <= caches().l2;
-    const int64_t most_panels = resident || all_rows <= kSmallBlockRows / 8 ? panels
-                                : is_quick || (b.slices > 0 && !keeps_rows) ? kMostQuickPanels
-                                                                            : kMostBlockPanels;
+    const int64_t most_panels = resident || all_rows <= kSmallBlockRows / 8  ? panels
+                                : is_quick || (b.is_paired() && !keeps_rows) ? kMostQuickPanels
+                                                                             : kMostBlockPanels;
     const int64_t share =
         all_rows > 1 ? products * down * panels / wanted : ceil_div(products * panels, wanted);
     columns = kernel.columns * even_part(panels, std::clamp<int64_t>(share, 1, most_panels));
@@ -120,7 +120,7 @@ void multiply(const Block& block) {
   const MicroKernel& tiler =
       block.widened == nullptr
           ? kernel
-          : micro_kernel(b.slices > 0 ? Operands::PairedF32 : Operands::F32xF32);
+          : micro_kernel(b.is_paired() ? Operands::PairedF32 : Operands::F32xF32);
   const int64_t most_depth = tiler.accumulates ? slice_depth(b) : b.steps;
   const Slicing slicing(b, most_depth);
   const int64_t tile_count = ceil_div(block.rows, tiler.rows);
@@ -152,7 +152,7 @@ void multiply(const Block& block) {
   bool is_packed = false;
   // Gives a paired kernel what else it needs. A slice that is summed plainly needs no packed rows.
   const auto pair_with = [&](int64_t panel) {
-    if (b.slices == 0) return;
+    if (!b.is_paired()) return;
     tiles.balance = balance_of(b, panel, slice_index);
     if (is_packed || (block.rows > 1 && std::isnan(tiles.balance[0]))) return;
     float* to = block.packed;
@@ -277,7 +277,7 @@ void Gemm::emit(Binder& binder) && {
   Blocking blocks(panels, products, rows, binder.attributes().integer("block_rows", 0));
   blocks.fetches_rows &= groups == 1;
   const int64_t widened = blocks.widens ? widened_floats(panels) : 0;
-  const int64_t packed = panels.slices > 0 ? packed_floats(blocks.rows) : 0;
+  const int64_t packed = panels.is_paired() ? packed_floats(blocks.rows) : 0;
   const int64_t slice_bytes = 4 * (widened + packed * (blocks.keeps_rows ? panels.slices : 1));
   Launch launch{.kernel = name,
                 .micro_kernel = panels.kernel->name,

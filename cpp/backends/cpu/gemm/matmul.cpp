@@ -70,8 +70,8 @@ struct MatMul {
 
 Value* with_weights(Builder& b, Value* a, const Tensor& weights, const Layout& layout) {
   MatMul node{{layout.shape}};
-  Value* panels = b.constant(pack_floats(weights, layout, precision_of(b.node),
-                                         node.weights.operands, 1, may_pair_in(b.graph)));
+  Value* panels = b.constant(
+      pack_floats(weights, layout, precision_of(b.node), node.weights.operands, 1, true));
   return build_anchor(b, node, {left_operand(b, a, node.weights), panels});
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "backends/cpu/gemm/rounding.h"
 #include "backends/cpu/microkernels/conversions.h"
@@ -31,6 +32,33 @@ DType storage_of(Operands operands) {
          : operands == F32xF16 || operands == PairedF16 ? DType::Float16
          : operands == F32xF32 || operands == PairedF32 ? DType::Float32
                                                         : DType::Int32;
+}
+
+thread_local bool may_pair = false;
+
+bool extends_cache(const Graph& graph) {
+  const auto is_cache = [](const Value* output) {
+    const Node* node = output->producer;
+    return node != nullptr && (node->type == "Concat" || node->type == caches::kUpdate) &&
+           node->inputs[0]->producer == nullptr && !node->inputs[0]->constant();
+  };
+  return std::ranges::any_of(graph.outputs(), is_cache) ||
+         std::ranges::any_of(graph.nodes, [](const Node& node) {
+           return std::ranges::any_of(node.bodies(),
+                                      [](const Graph* body) { return extends_cache(*body); });
+         });
+}
+
+Operands paired(Operands plain) {
+  using enum Operands;
+  return plain == F32xF32 ? PairedF32 : plain == F32xBF16 ? PairedBF16 : PairedF16;
+}
+
+bool is_mostly_plain(const Panels& p) {
+  const int64_t count = ceil_div(p.columns, p.kernel->columns) * p.slices;
+  int64_t plain = 0;
+  for (int64_t i = 0; i < count; ++i) plain += std::isnan(*balance_of(p, 0, i)) ? 1 : 0;
+  return 2 * plain > count;
 }
 
 bool pays_to_pair(const Panels& matrix) {
@@ -117,7 +145,7 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
   source.column_stride = layout.strides.back();
   // Rows of floats can be packed apart, which lets a very deep panel be shared out and stopped.
   const bool is_plain =
-      panels.kernel->accumulates && !is_rounded(panels.kernel->operands) && panels.slices == 0;
+      panels.kernel->accumulates && !is_rounded(panels.kernel->operands) && !panels.is_paired();
   const int64_t part_depth =
       is_plain && source.taps == 1 ? 1 << 16 : std::max<int64_t>(panels.depth, 1);
   const int64_t parts = ceil_div(panels.depth, part_depth);
@@ -139,13 +167,13 @@ void pack(const Panels& panels, PanelSource source, const Layout& layout, size_t
                         static_cast<char*>(to) + matrix * panels.bytes +
                             column / width * panels.panel_bytes +
                             first * padded(columns) * panels.kernel->weight_bits / 8);
-    if (panels.slices > 0) balance(panels.nth(to, matrix), column / width);
+    if (panels.is_paired()) balance(panels.nth(to, matrix), column / width);
   });
 }
 
 void unpack_column(const Panels& panels, int64_t column, float* to) {
   panels.kernel->unpack_column(panels, column, to);
-  if (panels.slices == 0) return;
+  if (!panels.is_paired()) return;
   const int64_t width = panels.kernel->columns;
   for_each_slice(panels, column / width, [&](int64_t first, int64_t steps, const float* notes) {
     if (std::isnan(notes[0])) return;
@@ -188,44 +216,48 @@ bool is_exact_in(DType narrow_type, const Tensor& weights) {
   return survived;
 }
 
-bool may_pair_in(const Graph& graph) {
-  const auto is_cache = [](const Value* output) {
-    const Node* node = output->producer;
-    if (node == nullptr || (node->type != "Concat" && node->type != caches::kUpdate)) return false;
-    return node->inputs[0]->producer == nullptr && !node->inputs[0]->constant();
-  };
-  return has_micro_kernel(Operands::PairedF32) && is_enabled(pairing.name) &&
-         std::ranges::none_of(graph.outputs(), is_cache);
-}
+PairingScope::PairingScope(const Graph& graph)
+    : outer_(std::exchange(may_pair, has_micro_kernel(Operands::PairedF32) &&
+                                         is_enabled(pairing.name) && !extends_cache(graph))) {}
+
+PairingScope::~PairingScope() { may_pair = outer_; }
 
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
-                   Operands& operands, int64_t taps, bool may_pair) {
+                   Operands& operands, int64_t taps, bool for_gemm) {
   using enum Operands;
   const Panels matrix{layout.shape[layout.rank() - 2], layout.shape.back(), taps};
   const std::optional<Operands> rounded = rounding_for(matrix, precision);
   // Without a faster kernel, narrow weights still save memory and the time to read it.
   const bool may_halve = precision >= Precision::Bits16 && !has_micro_kernel(Rounded16);
-  const auto [f32, bf16, f16] = may_pair && pays_to_pair(matrix)
-                                    ? std::array{PairedF32, PairedBF16, PairedF16}
-                                    : std::array{F32xF32, F32xBF16, F32xF16};
-  const std::string form =
-      cat("floats", layout.shape, layout.strides, layout.offset, " ", taps, " ",
-          static_cast<int>(rounded.value_or(may_halve ? f16 : f32)), " ", static_cast<int>(f32));
+  const bool pairs = for_gemm && may_pair && pays_to_pair(matrix);
+  const std::string form = cat(
+      "floats", layout.shape, layout.strides, layout.offset, " ", taps, " ",
+      static_cast<int>(rounded.value_or(may_halve ? F32xF16 : F32xF32)), pairs ? " paired" : "");
   const auto choose = [&] {
     if (rounded && is_finite(weights)) return *rounded;
-    if (weights.count() < kPiece) return f32;
-    if (is_exact_in(DType::BFloat16, weights)) return bf16;
+    if (weights.count() < kPiece) return F32xF32;
+    if (is_exact_in(DType::BFloat16, weights)) return F32xBF16;
     const int64_t line = layout.strides.end()[-2] == 1 ? matrix.depth : matrix.columns;
     const bool halves =
         may_halve ? fits_float16(weights, line) : is_exact_in(DType::Float16, weights);
-    return halves ? f16 : f32;
+    return halves ? F32xF16 : F32xF32;
+  };
+  const auto pack_as = [&](Operands kind) {
+    return packed(panels_for(kind, matrix), {.data = weights.as<float>(), .taps = taps}, layout,
+                  sizeof(float));
   };
   Tensor result = WeightCache::once({weights}, form, [&] {
-    return packed(panels_for(choose(), matrix), {.data = weights.as<float>(), .taps = taps}, layout,
-                  sizeof(float));
+    const Operands kind = choose();
+    if (pairs && !is_rounded(kind)) {
+      Tensor balanced = pack_as(paired(kind));
+      if (!is_mostly_plain(panels_for(paired(kind), matrix).nth(balanced.data))) return balanced;
+    }
+    return pack_as(kind);
   });
-  for (const Operands kind : {rounded.value_or(f32), f32, bf16, f16})
+  for (const Operands kind : {rounded.value_or(F32xF32), F32xF32, F32xBF16, F32xF16})
     operands = storage_of(kind) == result.dtype ? kind : operands;
+  if (result.shape != packed_shape(panels_for(operands, matrix), matrices_in(layout)))
+    operands = paired(operands);
   return result;
 }
 

@@ -89,14 +89,24 @@ struct Packing {
   void check_for_gemm() const { is_paired(operands) ? check({operands}) : check(); }
 };
 
-// Whether the graph's products should be paired where they can be. That costs a single row a tenth
+// While one lives, this thread's `pack_floats` may pair products. That costs a single row a tenth
 // of its speed, so it is not for a graph that extends a cache, and so mostly decodes.
-bool may_pair_in(const Graph& graph);
+class PairingScope {
+ public:
+  explicit PairingScope(const Graph& graph);
+  PairingScope(const PairingScope&) = delete;
+  PairingScope& operator=(const PairingScope&) = delete;
+  ~PairingScope();
+
+ private:
+  bool outer_;
+};
 
 // Packs float32 weights for the fastest kernel that `precision` allows, and says which in
-// `operands`. They are stored in 16 bits anyway if that changes none of them.
+// `operands`. They are stored in 16 bits anyway if that changes none of them. Only a `Gemm` can
+// run paired ones.
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
-                   Operands& operands, int64_t taps = 1, bool may_pair = false);
+                   Operands& operands, int64_t taps = 1, bool for_gemm = false);
 
 // Whether storing these floats as float16 or bfloat16 changes none of them.
 bool is_exact_in(DType narrow_type, const Tensor& weights);

@@ -78,8 +78,7 @@ Value* lower(Builder& b, const Match& m) {
   const Value* transposed = users[users[0] == &b.node ? 1 : 0]->output();
   const Precision precision =
       precision_of(transposed->users.empty() ? b.node : *transposed->users[0]);
-  Value* panels = b.constant(
-      pack_floats(table, turned, precision, node.table.operands, 1, may_pair_in(b.graph)));
+  Value* panels = b.constant(pack_floats(table, turned, precision, node.table.operands, 1, true));
   return build_node(b, node, {m["indices"], panels})[0];
 }
 

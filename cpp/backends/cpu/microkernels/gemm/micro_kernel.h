@@ -48,6 +48,7 @@ struct Panels {
   int64_t slices = 0;  // of each panel, if they are balanced: their notes follow the last panel
   const char* data = nullptr;
 
+  [[gnu::always_inline]] bool is_paired() const { return slices > 0; }
   // The `index`-th of several that were packed together at `start`.
   Panels nth(const void* start, int64_t index = 0) const;
 };

@@ -7,9 +7,9 @@
 // plain and the others go in pairs, which keeps both kinds of unit full and takes the time of four.
 // The second pair is (w1 - x0)(w0 - x1), so that those terms cancel where the operands have a mean.
 //
-// The error is that of a plain sum only if the operands are of one size. So in each slice, every
-// row and every column is *balanced*: scaled to about the same norm, by a power of two. Where that
-// is not enough, the row or the panel is summed plainly.
+// The error follows the product of the operands' norms, and not the sizes of their terms. So in
+// each slice, every row and every column is *balanced*: scaled to about the same norm, by a power
+// of two. A row or a panel for which that would still be much worse is summed plainly.
 
 #ifdef __AVX512F__
 
@@ -27,6 +27,11 @@ static_assert(kBalanceFloats == 2 * kTileColumns && kPackedRowFloats > kTerm);
 // Norms go to between this and twice this, where float16 weights still fit.
 constexpr int kNormExponent = 14;
 constexpr float kLeastSquare = 0x1p-110F;
+// A row must spread over this share of its elements, and three at the least. Otherwise the weights
+// of its zeros, or its few large elements, would drown the rest.
+constexpr float kLeastSpread = 1.0F / 32;
+// Its own term may be this many times a typical sum.
+constexpr float kMostTerm = 4;
 
 struct Scaling {
   Vec factor, inverse;
@@ -57,23 +62,22 @@ constexpr float kPairSigns[kGroup + kLanes] = {1, 0, 0, 0, -1, 0,  1, 0, 0, 0, -
   for (int64_t top = 0; top < tiles.rows; top += kLanes, to += kLanes * kPackedRowFloats) {
     const int64_t rows = least(kLanes, tiles.rows - top);
     Vec squares[kLanes] = {};
-    Vec peaks[kLanes] = {};
+    Vec sizes[kLanes] = {};
     for (int64_t r = 0; r < rows; ++r) {
       Vec sum{};
-      Vec peak{};
+      Vec size{};
       for_each_vector(top + r, [&](Vec x, uint32_t) {
         sum += x * x;
-        peak = at_least(peak, abs(x));
+        size += abs(x);
       });
       squares[r] = sum;
-      peaks[r] = peak;
+      sizes[r] = size;
     }
     const Vec square = sum_each(squares);
-    const Vec peak = fold_each(peaks, at_least);
-    // One element far above the rest may have a weight of zero, and must then leave no trace.
-    const IntVec usual =
-        ((peak == 0) & (square == 0)) |
-        ((square > kLeastSquare) & (square < 0x1p100F) & (peak * peak * (1 + 0x1p-12F) < square));
+    const Vec size = sum_each(sizes);
+    const Vec spread = at_least(splat(kLeastSpread * static_cast<float>(depth)), splat(3));
+    IntVec usual = (size == 0) | ((square > kLeastSquare) & (square < 0x1p100F) &
+                                  (size * size > spread * square));
     const Scaling scaling(usual ? square : Vec{});
     for (int64_t r = 0; r < rows; ++r) {
       Vec sum{};
@@ -85,6 +89,8 @@ constexpr float kPairSigns[kGroup + kLanes] = {1, 0, 0, 0, -1, 0,  1, 0, 0, 0, -
       squares[r] = sum;
     }
     const Vec terms = sum_each(squares);
+    usual &= abs(terms) * __builtin_sqrtf(static_cast<float>(depth)) <=
+             square * scaling.factor * scaling.factor * kMostTerm;
     for (int64_t r = 0; r < rows; ++r) {
       float* const row = to + r * kPackedRowFloats;
       const float* const rest = row + depth / kGroup * kGroup;  // which has no pairs
@@ -94,30 +100,40 @@ constexpr float kPairSigns[kGroup + kLanes] = {1, 0, 0, 0, -1, 0,  1, 0, 0, 0, -
   }
 }
 
-// Whether every input matters to the results about as much as its size says. Masks, filter banks
-// and weights that undo their inputs' units fail this. Whole numbers do too: their sums are exact.
+// Whether the weights look like learned ones, to which every input matters about as much as its
+// size says. Structured ones often have results far below the operands' norms, or exact ties.
 template <class Weight>
 bool suits_pairs(const Weight* slice, int64_t depth, int64_t width, const Vec* factors) {
   constexpr float kNorm = 1 << kNormExponent;
-  const float typical = kNorm / __builtin_sqrtf(static_cast<float>(depth));
-  IntVec negligible[kTileVectors] = {};
-  IntVec small[kTileVectors] = {};
+  const auto count = static_cast<float>(depth);
+  const float typical = kNorm / __builtin_sqrtf(count);
+  uint16_t matters[kPairedDepth] = {};
   IntVec has_fraction{};
-  for (int64_t k = 0; k < depth; ++k) {
-    IntVec matters{};
-    for (int v = 0; v < width / kLanes; ++v) {
-      const Vec size = abs(load(slice + k * width + v * kLanes)) * factors[v];
-      negligible[v] -= size < typical * 0x1p-20F;
-      small[v] -= size < typical / 16;
-      matters |= size > typical / 32;
-      has_fraction |= (size + 0x1p23F) - 0x1p23F != size;
-    }
-    if (_mm512_test_epi32_mask(__m512i(matters), __m512i(matters)) == 0) return false;
-  }
   for (int v = 0; v < width / kLanes; ++v) {
-    if (any((factors[v] > 0) &
-            ((negligible[v] > 1) | (2 * small[v] > static_cast<int32_t>(depth)))))
-      return false;
+    IntVec zeros{};
+    IntVec small{};
+    Vec lowest{};
+    Vec highest{};
+    Vec square{};
+    for (int64_t k = 0; k < depth; ++k) {
+      const Vec w = load(slice + k * width + v * kLanes) * factors[v];
+      zeros -= abs(w) < typical * 0x1p-20F;
+      small -= abs(w) < typical / 16;
+      lowest = at_most(lowest, w);
+      highest = at_least(highest, w);
+      square += w * w;
+      has_fraction |= (w + kRounder) - kRounder != w;
+      matters[k] |= _mm512_cmplt_ps_mask(splat(typical / 12), abs(w));
+    }
+    const Vec peak = at_least(highest, -lowest);
+    const IntVec is_masked = (zeros > 1) | (2 * small > static_cast<int32_t>(depth));
+    const IntVec has_one_sign = (lowest == 0) | (highest == 0);  // as kernels and log-odds have
+    const IntVec is_wave = peak * peak * count < 2.2F * square;  // a sinusoid has 2 there
+    if (any((factors[v] > 0) & (is_masked | has_one_sign | is_wave))) return false;
+  }
+  // Weights may undo their inputs' units, and sums of whole numbers are exact.
+  for (int64_t k = 0; k < depth; ++k) {
+    if (matters[k] == 0) return false;
   }
   return any(has_fraction);
 }
@@ -185,7 +201,7 @@ GRAPHKILN_INLINE Vec add_triple(Vec sum, bool is_second, const float& x, Vec w, 
 }
 
 // `Rows` rows times `Vectors` of a panel from column `left` on, or of each of `Count` panels that
-// are `apart` panels from one another. Stores nothing, and says so, if one of them is plain.
+// are `apart` panels from one another. One row stores nothing, and says so, if a panel is plain.
 template <class Weight, int Rows, int Vectors, int Count = 1>
 [[gnu::noinline]] bool multiply_pairs(const Tiles& tiles, int64_t top, int64_t left,
                                       Prefetch::Stream ahead, int64_t apart = 0) {
@@ -336,40 +352,56 @@ GRAPHKILN_INLINE int64_t multiply_bands(const Tiles& tiles, int64_t top) {
   return top;
 }
 
-// The weights are finite here, so zeros can be skipped. A one-hot row is nearly all zeros.
-template <class Weight>
-[[gnu::flatten]] void multiply_plainly(const Tiles& tiles, int64_t row) {
-  const auto for_each_vector = [&, columns = tiles.columns](auto body)
-                                   __attribute__((always_inline)) {
-                                     GRAPHKILN_UNROLL
-                                     for (int v = 0; v < kTileVectors; ++v) {
-                                       if (v * kLanes < columns) body(v, v * kLanes);
-                                     }
-                                   };
+// Up to `Rows` rows, given by number. The weights are finite here, so zeros can be skipped: a
+// one-hot row is nearly all zeros.
+template <class Weight, int Rows>
+[[gnu::flatten, gnu::noinline]] void multiply_plainly(const Tiles& tiles, const int64_t* rows,
+                                                      int64_t count) {
+  // A narrow panel repeats its last vector.
+  const int64_t last = padded(tiles.columns) - kLanes;
   const auto* b = reinterpret_cast<const Weight*>(tiles.b);
-  Vec sums[kTileVectors] = {};
+  Vec sums[Rows][kTileVectors] = {};
   for (int64_t tap = 0; tap < tiles.taps; ++tap, b += tiles.depth * tiles.b_stride) {
-    const float* x = static_cast<const float*>(tiles.a[tap * tiles.rows + row]) + tiles.a_offset;
-    for_vectors(tiles.depth, [&](int64_t first, int64_t count) {
-      unsigned used = _mm512_cmpneq_ps_mask(load(x + first, count), Vec{});
+    const float* x[Rows];
+    GRAPHKILN_UNROLL
+    for (int r = 0; r < Rows; ++r)
+      x[r] = static_cast<const float*>(tiles.a[tap * tiles.rows + rows[least(r, count - 1)]]) +
+             tiles.a_offset;
+    for (int64_t first = 0; first < tiles.depth; first += kLanes) {
+      unsigned used = 0;
+      GRAPHKILN_UNROLL
+      for (int r = 0; r < Rows; ++r)
+        used |=
+            _mm512_cmpneq_ps_mask(load(x[r] + first, least(kLanes, tiles.depth - first)), Vec{});
       for (; used != 0; used &= used - 1) {
         const int64_t k = first + __builtin_ctz(used);
-        for_each_vector([&](int v, int c) {
-          sums[v] += x[k] * (load(b + k * tiles.b_stride + c) * load(tiles.balance + c));
-        });
+        GRAPHKILN_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) {
+          const int64_t c = least(v * kLanes, last);
+          const Vec w = load(b + k * tiles.b_stride + c) * load(tiles.balance + c);
+          GRAPHKILN_UNROLL
+          for (int r = 0; r < Rows; ++r)
+            sums[r][v] = _mm512_fmadd_ps(splat(x[r][k]), w, sums[r][v]);
+        }
       }
-    });
+    }
   }
-  for_each_vector([&](int v, int c) {
-    const int64_t lanes = least(kLanes, tiles.columns - c);
-    store(static_cast<float*>(tiles.c) + row * tiles.c_stride + tiles.column + c,
-          with_post_ops(sums[v], tiles.post_ops, row, tiles.column + c, lanes), lanes);
-  });
+  GRAPHKILN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    GRAPHKILN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      const int64_t lanes = least(kLanes, tiles.columns - v * kLanes);
+      const int64_t column = tiles.column + v * kLanes;
+      if (r >= count || lanes <= 0) break;
+      store(static_cast<float*>(tiles.c) + rows[r] * tiles.c_stride + column,
+            with_post_ops(sums[r][v], tiles.post_ops, rows[r], column, lanes), lanes);
+    }
+  }
 }
 
 template <class Weight>
 void multiply_paired(const Tiles& tiles) {
-  if (__builtin_isnan(tiles.balance[0]))
+  if (__builtin_isnan(tiles.balance[0]) || tiles.taps * tiles.depth < kGroup)
     return multiply_floats<Weight, kTileRows, kTileVectors>(tiles);
   // With few rows the weights come from memory, which likes whole rows of the panel.
   const bool is_whole = tiles.columns > kTileColumns - kLanes;
@@ -380,8 +412,15 @@ void multiply_paired(const Tiles& tiles) {
   } else {
     multiply_bands<Weight, 2, 2>(tiles, top);
   }
+  constexpr int kTogether = 5;
+  int64_t plain[kTogether];
+  int64_t count = 0;
   for (int64_t row = 0; row < tiles.rows; ++row) {
-    if (is_plain(tiles, row)) multiply_plainly<Weight>(tiles, row);
+    if (is_plain(tiles, row)) plain[count++] = row;
+    if (count == 0 || (count < kTogether && row + 1 < tiles.rows)) continue;
+    (count > 2 ? multiply_plainly<Weight, kTogether> : multiply_plainly<Weight, 2>)(tiles, plain,
+                                                                                    count);
+    count = 0;
   }
 }
 
@@ -391,7 +430,7 @@ void multiply_paired_row(const Tiles& tiles, Streams streams) {
     if (streams.count < Count) return multiply_paired_row<Weight, Count - 1>(tiles, streams);
   }
   const int64_t gap = streams.apart * tiles.panels->slices * kBalanceFloats;
-  if (!is_plain(tiles, 0) &&
+  if (!is_plain(tiles, 0) && tiles.depth >= kGroup &&
       multiply_pairs<Weight, 1, kTileVectors, Count>(tiles, 0, 0, {}, streams.apart)) {
     return;
   }
