@@ -39,6 +39,15 @@ def product(x, w):
     return single("MatMul", x, w, constant=[1])
 
 
+def test_a_decoder_keeps_weights_that_have_16_bits_already():
+    text = """g (float[n, 128] x, float[p, 128] past) => (present) {
+        k = MatMul(x, w)  present = Concat<axis = 0>(past, k)
+    }"""
+    model = parse(text, w=F(np.float16(normal(128, 128))))
+    feeds = {"x": normal(1, 128), "past": normal(5, 128)}
+    np.testing.assert_array_equal(run(model, feeds, "16-bit"), run(model, feeds, None))
+
+
 @each_precision
 @pytest.mark.parametrize("rows", [1, 5, 13, 301])
 @pytest.mark.parametrize(("depth", "columns"), [(64, 256), (257, 67), (1300, 330), (5000, 64)])

@@ -31,7 +31,7 @@ class CpuBackend final : public Backend {
   void lower(Graph& graph) const override {
     if (is_enabled(widening.name) && widen_float16(graph)) simplify(graph);
     const WeightCache cache;
-    const PairingScope pairing(graph);
+    const PackingScope packing(graph);
     lower_with_bodies(graph);
   }
 

@@ -34,7 +34,7 @@ DType storage_of(Operands operands) {
                                                         : DType::Int32;
 }
 
-thread_local bool may_pair = false;
+thread_local bool decodes = false;
 
 bool extends_cache(const Graph& graph) {
   const auto is_cache = [](const Value* output) {
@@ -63,7 +63,8 @@ bool is_mostly_plain(const Panels& p) {
 
 bool pays_to_pair(const Panels& matrix) {
   const int64_t piece = matrix.depth / matrix.taps;
-  return matrix.columns >= kLeastPairedColumns && matrix.depth >= kLeastPairedDepth &&
+  return has_micro_kernel(Operands::PairedF32) && is_enabled(pairing.name) &&
+         matrix.columns >= kLeastPairedColumns && matrix.depth >= kLeastPairedDepth &&
          piece >= kLeastPairedPiece && (matrix.taps == 1 || piece % 2 == 0);
 }
 
@@ -216,11 +217,10 @@ bool is_exact_in(DType narrow_type, const Tensor& weights) {
   return survived;
 }
 
-PairingScope::PairingScope(const Graph& graph)
-    : outer_(std::exchange(may_pair, has_micro_kernel(Operands::PairedF32) &&
-                                         is_enabled(pairing.name) && !extends_cache(graph))) {}
+PackingScope::PackingScope(const Graph& graph)
+    : outer_(std::exchange(decodes, extends_cache(graph))) {}
 
-PairingScope::~PairingScope() { may_pair = outer_; }
+PackingScope::~PackingScope() { decodes = outer_; }
 
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
                    Operands& operands, int64_t taps, bool for_gemm) {
@@ -229,12 +229,16 @@ Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precis
   const std::optional<Operands> rounded = rounding_for(matrix, precision);
   // Without a faster kernel, narrow weights still save memory and the time to read it.
   const bool may_halve = precision >= Precision::Bits16 && !has_micro_kernel(Rounded16);
-  const bool pairs = for_gemm && may_pair && pays_to_pair(matrix);
+  const bool pairs = for_gemm && !decodes && pays_to_pair(matrix);
   const std::string form = cat(
       "floats", layout.shape, layout.strides, layout.offset, " ", taps, " ",
       static_cast<int>(rounded.value_or(may_halve ? F32xF16 : F32xF32)), pairs ? " paired" : "");
   const auto choose = [&] {
-    if (rounded && is_finite(weights)) return *rounded;
+    // One row is bound by memory, and rounding would save none of it.
+    const bool is_narrow =
+        decodes && rounded == Rounded16 &&
+        (is_exact_in(DType::BFloat16, weights) || is_exact_in(DType::Float16, weights));
+    if (rounded && !is_narrow && is_finite(weights)) return *rounded;
     if (weights.count() < kPiece) return F32xF32;
     if (is_exact_in(DType::BFloat16, weights)) return F32xBF16;
     const int64_t line = layout.strides.end()[-2] == 1 ? matrix.depth : matrix.columns;

@@ -89,14 +89,14 @@ struct Packing {
   void check_for_gemm() const { is_paired(operands) ? check({operands}) : check(); }
 };
 
-// While one lives, this thread's `pack_floats` may pair products. That costs a single row a tenth
-// of its speed, so it is not for a graph that extends a cache, and so mostly decodes.
-class PairingScope {
+// Tells this thread's `pack_floats` whether the graph extends a cache. It then mostly decodes, and
+// gets no kernel that is slower for a single row.
+class PackingScope {
  public:
-  explicit PairingScope(const Graph& graph);
-  PairingScope(const PairingScope&) = delete;
-  PairingScope& operator=(const PairingScope&) = delete;
-  ~PairingScope();
+  explicit PackingScope(const Graph& graph);
+  PackingScope(const PackingScope&) = delete;
+  PackingScope& operator=(const PackingScope&) = delete;
+  ~PackingScope();
 
  private:
   bool outer_;

@@ -37,23 +37,30 @@ struct FixedTile {
     for_each_sum([&](int r, int v) __attribute__((always_inline)) {
       sums[r][v] = Format::kOffset != 0 ? weights(1, v) : WordVec{};
     });
-    // Whole vectors of words come in fours.
     int64_t word = Format::kHeader;
-    _Pragma("GCC unroll 2") do {
+    const auto add_word = [&]() __attribute__((always_inline)) {
+      WordVec w[kVectors];
       GRAPHKILN_UNROLL
-      for (int i = 0; i < 4; ++i, ++word) {
-        if (Count == 1 && (i % 2 == 0 || Rows < kTileRows))
-          __builtin_prefetch(ahead.at + i * ahead.step, 0, 2);
-        WordVec w[kVectors];
+      for (int v = 0; v < kVectors; ++v) w[v] = weights(word, v);
+      for_each_sum([&](int r, int v) __attribute__((always_inline)) {
+        Format::add(sums[r][v], WordVec{} + load_as<uint32_t>(a[r] + k + word), w[v]);
+      });
+    };
+    if constexpr (Count > 1) {
+      // The processor fetches ahead best for loads that take short strides.
+      for (; word < words; ++word) add_word();
+    } else {
+      // Whole vectors of words come in fours.
+      _Pragma("GCC unroll 2") do {
         GRAPHKILN_UNROLL
-        for (int v = 0; v < kVectors; ++v) w[v] = weights(word, v);
-        for_each_sum([&](int r, int v) __attribute__((always_inline)) {
-          Format::add(sums[r][v], WordVec{} + load_as<uint32_t>(a[r] + k + word), w[v]);
-        });
+        for (int i = 0; i < 4; ++i, ++word) {
+          if (i % 2 == 0 || Rows < kTileRows) __builtin_prefetch(ahead.at + i * ahead.step, 0, 2);
+          add_word();
+        }
+        ahead.at += 4 * ahead.step;
       }
-      ahead.at += 4 * ahead.step;
+      while (word < words);
     }
-    while (word < words);
     ahead.at += Format::kHeader * ahead.step;
     asm volatile("" : : "r"(totals) : "memory");  // the sums need all the registers
     for_each_sum([&](int r, int v) __attribute__((always_inline)) {
