@@ -2,6 +2,7 @@
 
 #include "backends/cpu/elementwise/float16.h"
 #include "backends/cpu/elementwise/fusion.h"
+#include "backends/cpu/elementwise/quantized_program.h"
 #include "backends/cpu/gemm/rounding.h"
 #include "backends/cpu/processor.h"
 #include "backends/cpu/weight_cache.h"
@@ -18,6 +19,7 @@ void lower_with_bodies(Graph& graph) {
   fuse_attention(graph);
   apply_lowering_rules(graph);
   if (is_enabled(fusing.name)) fuse_elementwise(graph);
+  fuse_quantization(graph);
   roughen_epilogues(graph);
   for (const Node& node : graph.nodes) {
     for (Graph* body : node.bodies()) lower_with_bodies(*body);

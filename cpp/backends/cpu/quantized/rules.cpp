@@ -7,6 +7,7 @@
 
 #include "backends/cpu/conv/image_window.h"
 #include "backends/cpu/microkernels/conversions.h"
+#include "backends/cpu/quantized/affine.h"
 #include "backends/cpu/quantized/integer_gemm.h"
 #include "base/tensor/convert.h"
 #include "ops/core/call.h"
@@ -20,14 +21,6 @@ using enum IntegerGemm::Input;
 constexpr int64_t kExactIntegerDepth = 32768, kExactFloatDepth = 256;
 // Narrower groups would leave most of each word and vector empty.
 constexpr int64_t kLeastGroupChannels = 8;
-
-bool is_bytes(const Value* value) {
-  return value->fact.dtype == DType::UInt8 || value->fact.dtype == DType::Int8;
-}
-bool is_single(const Value* value) {
-  return value == nullptr || (value->fact.shape && product(*value->fact.shape) == 1);
-}
-bool is_known(const Value* value) { return value == nullptr || value->constant(); }
 
 Value* flipped(Builder& b, Value* x) {
   if (x->producer != nullptr && x->producer->type == "graphkiln.Flip") return x->producer->input(0);
@@ -44,27 +37,6 @@ Value* unsigned_zero(Builder& b, const Value* x, Value* zero) {
   const int64_t point = (zero != nullptr ? zero->constant().to_int() : 0) +
                         (x->fact.dtype == DType::Int8 ? kSignBit : 0);
   return b.constant(Tensor::scalar(static_cast<uint8_t>(point)));
-}
-
-// The one scale and zero point of a QuantizeLinear or DequantizeLinear between float32 and bytes.
-struct Affine {
-  float scale;
-  int32_t zero;
-};
-
-std::optional<Affine> affine_of(const Node& node) {
-  const bool quantizes = node.type == "QuantizeLinear";
-  const Value* scale = node.inputs[1];
-  const Value* zero = node.input(2);
-  if (!is_float(quantizes ? node.inputs[0] : node.output()) || !is_float(scale) ||
-      !is_bytes(quantizes ? node.output() : node.inputs[0]) || !is_known(scale) ||
-      !is_known(zero) || !is_single(scale) || !is_single(zero) ||
-      node.attributes.integer("precision", 0) > static_cast<int64_t>(DType::Float32)) {
-    return std::nullopt;
-  }
-  const Affine affine{*scale->constant().as<float>(),
-                      zero != nullptr ? static_cast<int32_t>(zero->constant().to_int()) : 0};
-  return std::isnormal(affine.scale) && affine.scale > 0 ? std::optional(affine) : std::nullopt;
 }
 
 Value* quantize_unsigned(Builder& b, const Match& m) {
@@ -87,11 +59,32 @@ Value* pool_unsigned(Builder& b, const Match& m) {
 Value* pool_bytes(Builder& b, const Match& m) {
   const auto before = affine_of(m.node("real"));
   const auto after = affine_of(b.node);
-  if (!before || !after || before->scale != after->scale || before->zero != after->zero ||
-      m["x"]->fact.dtype != b.node.output()->fact.dtype) {
+  if (!before || before != after || m["x"]->fact.dtype != b.node.output()->fact.dtype)
+    return nullptr;
+  return b.op("MaxPool", {m["x"]}, m.node("pool").attributes);
+}
+
+Value* keep_bytes(Builder& b, const Match& m) {
+  const auto before = affine_of(m.node("real"));
+  const bool returns = before && before == affine_of(b.node) && std::isfinite(before->scale * 255);
+  return returns && m["x"]->fact.dtype == b.node.output()->fact.dtype ? m["x"] : nullptr;
+}
+
+// Each part is brought to the result's scale, so that only bytes are joined.
+Value* concatenate_bytes(Builder& b, const Match& m) {
+  const Node* concat = m["x"]->producer;
+  const auto is_dequantized = [](const Value* part) {
+    return part->producer != nullptr && part->producer->type == "DequantizeLinear";
+  };
+  if (concat == nullptr || concat->type != "Concat" || concat->attributes.has(kReserved) ||
+      m["x"]->uses() != 1 || !affine_of(b.node) ||
+      !std::ranges::all_of(concat->inputs, is_dequantized)) {
     return nullptr;
   }
-  return b.op("MaxPool", {m["x"]}, m.node("pool").attributes);
+  Values parts = concat->inputs;
+  for (Value*& part : parts)
+    part = b.op("QuantizeLinear", {part, m["scale"], m["zero"]}, b.attributes);
+  return b.op("Concat", parts, concat->attributes);
 }
 
 // The product at the builder's node, of `x` and `w` less their zero points.
@@ -328,6 +321,11 @@ const Registration registered(
               {"QuantizeLinear(pool:MaxPool(real:DequantizeLinear(x, a, b?)), scale, zero?)"},
               pool_bytes,
               2},
+             {"keep-levels",
+              {"QuantizeLinear(real:DequantizeLinear(x, a, b?), scale, zero?)"},
+              keep_bytes,
+              2},
+             {"concat-levels", {kQuantize}, concatenate_bytes},
              {"integer-product",
               {"MatMulInteger(x, $w, x_zero?, w_zero?)", kIntegerConv},
               lower_integers},
