@@ -134,6 +134,8 @@ MANY = {
     "floats": np.where(normal(70_000) > 2, np.nan, normal(70_000, seed=1).round(3)),
     "wide integers": np.resize(codes(np.int64, 3000), 5000),
     "clusters": codes(np.int8, 5000) + (codes(np.int64, 5000) >> 62 << 62),
+    "whole floats": np.round(normal(5000) * 500) + np.float32(0),
+    "shared low bits": np.int64(codes(np.int16, 5000)) * 1024 + 5,
     "booleans": normal(100) > 0,
     "strings": words(2000),
 }

@@ -101,7 +101,16 @@ void infer_matmul_16(Inference& rule) {
 
 void expand_matmul_16(Builder& b) {
   const DType wide = b.node.outputs[0]->fact.dtype;
-  b.replace(b.op("MatMul", {b.cast(b.in(0), wide), b.cast(b.in(1), wide)}));
+  const auto product_in = [&](DType dtype) {
+    return b.op("MatMul", {b.cast(b.in(0), dtype), b.cast(b.in(1), dtype)});
+  };
+  // Up to this depth, sums are exact in float64, which multiplies faster. They wrap afterwards.
+  constexpr int64_t kExactDepth = int64_t{1} << 21;
+  const auto& shape = b.in(0)->fact.shape;
+  const bool exact = shape && !shape->empty() && shape->back().is_constant() &&
+                     shape->back().value() <= kExactDepth;
+  b.replace(exact ? b.cast(b.cast(product_in(DType::Float64), DType::Int64), wide)
+                  : product_in(wide));
 }
 
 // Pads that only a run knows are cut off the whole result.

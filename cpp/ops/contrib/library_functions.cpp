@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/simd_for.h"
 #include "base/system/budget_allocator.h"
 #include "base/system/cancellation.h"
 #include "base/system/thread_pool.h"
@@ -76,7 +77,7 @@ void invert(double* matrix, int64_t n) {
     for (double* row = matrix; row < matrix + n * n; row += n) {
       if (row == top) continue;
       const double factor = std::exchange(row[k], 0);
-      for (int64_t j = 0; j < n; ++j) row[j] -= factor * top[j];
+      simd_for(n, [=](int64_t j) { row[j] -= factor * top[j]; });
     }
   }
   for (double* row = matrix; row < matrix + n * n; row += n) {

@@ -135,11 +135,12 @@ void expand_ngram_hashes(Builder& b) {
     }
     if (cut_off != nullptr) ids = b.op("Where", {cut_off, absent, ids});
     mix = b.op("BitwiseXor", {mix, term(ids, shift)});
-    mixes.push_back(unsqueeze(b, mix, {2, 3}));
+    mixes.push_back(unsqueeze(b, mix, {1, 2}));
   }
-  Value* sizes = reshape(b, b.in(Vocabularies), {reach, heads});
+  Value* sizes = reshape(b, b.in(Vocabularies), {reach, heads, 1});
   sizes = b.op("Max", {sizes, b.scalar(0, sizes)});  // so that Mod refuses a negative one too
-  Value* hashes = b.op("Mod", {concat(b, mixes, 2), sizes});
+  // With the few heads further out, Mod runs along whole sequences.
+  Value* hashes = transpose(b, b.op("Mod", {concat(b, mixes, 1), sizes}), {0, 3, 1, 2});
   b.replace({plus(b, reshape(b, hashes, {batch, count, reach * heads}), b.in(Offsets)),
              slice(b, history, 1, count, INT64_MAX)});
 }

@@ -22,13 +22,17 @@ void radix_sort(Keyed* items, Keyed* spare, int64_t count, int64_t wanted) {
   }
   uint64_t low = UINT64_MAX;
   uint64_t high = 0;
+  uint64_t differences = 0;
   cancellable_for(count, [&](int64_t i) {
     low = std::min(low, items[i].key);
     high = std::max(high, items[i].key);
+    differences |= items[i].key ^ items[0].key;
   });
   if (low == high) return;
   const auto width = [](uint64_t number) { return static_cast<int>(std::bit_width(number)); };
-  const int shift = std::max(width(high - low) - std::min(width(count), kMostDigitBits), 0);
+  // Whole numbers and narrow floats all end in the same bits, which need no pass.
+  const int shared = std::countr_zero(differences);
+  const int shift = std::max(width(high - low) - std::min(width(count), kMostDigitBits), shared);
   const auto digit = [low, shift](uint64_t key) { return (key - low) >> shift; };
 
   // Each bucket's start moves up to its end as it is filled.
@@ -37,6 +41,10 @@ void radix_sort(Keyed* items, Keyed* spare, int64_t count, int64_t wanted) {
   const int64_t largest = std::ranges::max(ends);
   std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), int64_t{0});
   cancellable_for(count, [&](int64_t i) { spare[ends[digit(items[i].key)]++] = items[i]; });
+  if (shift == shared) {
+    cancellable_copy(spare, count, items);
+    return;
+  }
   if (largest <= kFewToSort) {
     for (int64_t i = 0; i < count; ++i) insert_sorted(items, i, spare[i]);
     return;
@@ -47,7 +55,7 @@ void radix_sort(Keyed* items, Keyed* spare, int64_t count, int64_t wanted) {
                       const int64_t begin = bucket > 0 ? ends[bucket - 1] : 0;
                       const int64_t size = ends[bucket] - begin;
                       cancellable_copy(spare + begin, size, items + begin);
-                      if (begin < wanted && shift > 0 && size > 1)
+                      if (begin < wanted && size > 1)
                         radix_sort(items + begin, spare + begin, size, wanted - begin);
                     }
                   });
