@@ -61,7 +61,7 @@ def quantized():
     """And to each one for integers."""
     random = np.random.default_rng(0)
     return parse(
-        """g (float[N, 32, H, W] x, bool flip) => (y, z, s, u) {
+        """g (float[N, 32, H, W] x, bool flip) => (y, z, s, u, k, j) {
             a = QuantizeLinear(x, scale, zero) b = DequantizeLinear(a, scale, zero)
             v = DequantizeLinear(w, scale) c = Conv <pads = [1, 1, 1, 1]> (b, v, bias)
             d = QuantizeLinear(c, scale, zero) e = DequantizeLinear(d, scale, zero)
@@ -71,6 +71,8 @@ def quantized():
             u = com.microsoft.MatMulNBits
                 <K = 32, N = 5, block_size = 32, accuracy_level = 4> (r, codes, few_scales)
             q = Reshape(a, rows) s = MatMulInteger(q, m)
+            g = GlobalAveragePool(b) h = Mul(b, g) k = QuantizeLinear(h, scale, zero)
+            i = Concat <axis = 1> (x, b) j = Conv(i, pointwise)
         }""",
         scale=np.float32(0.05),
         zero=np.int8(3),
@@ -81,6 +83,7 @@ def quantized():
         scales=normal(10),
         few_scales=normal(5),
         m=random.integers(-9, 9, (32, 7), np.int8),
+        pointwise=normal(4, 64, 1, 1),
     )
 
 
