@@ -221,7 +221,7 @@ def test_a_batch_norm_may_scale_by_infinity(scale, variance):
     check(model, {"x": F([[1], [3]])}, [F([[-np.inf], [np.inf]])])
 
 
-def test_a_value_that_turns_out_a_scalar_has_no_last_axis():
+def test_a_value_that_turns_out_a_scalar_is_its_own_mean():
     model = parse(
         """g (float x, float[2] z) => (y) {
             many = Neg(ones)  top = ReduceMax<keepdims = 0>(many)  c = Less(top, e)
@@ -232,7 +232,7 @@ def test_a_value_that_turns_out_a_scalar_has_no_last_axis():
         last=[-1],
         e=F(1e-5),
     )
-    assert_refused(model, {"x": np.array(F(2)), "z": normal(2)}, "out of range for rank 0")
+    check(model, {"x": np.array(F(-2)), "z": normal(2)}, [np.array(F(-2 / np.sqrt(4.00001)))])
 
 
 def test_a_nan_is_the_maximum_of_its_window():

@@ -164,14 +164,25 @@ template <class T, int Width, int Stride>
   if (sizeof(T) == 1 && !requantizes) store_byte_sums(windows);
 }
 
+#if defined(__x86_64__) && !defined(__AVX2__)
+constexpr bool kIsRare = true;  // a processor that does not repay the time to compile more
+#else
+constexpr bool kIsRare = false;
+#endif
+
 template <class T>
 WindowRoutines::Apply slide_for(int64_t width, int64_t stride) {
-  if (stride == 2) return width == 3 ? slide<T, 3, 2> : width == 5 ? slide<T, 5, 2> : nullptr;
-  if (stride != 1) return nullptr;
-  return width == 3   ? slide<T, 3, 1>
-         : width == 5 ? slide<T, 5, 1>
-         : width == 7 ? slide<T, 7, 1>
-                      : nullptr;
+  constexpr int kWidest = std::is_same_v<T, float> ? 7 : kIsRare ? 0 : sizeof(T) == 1 ? 5 : 3;
+  if constexpr (kWidest >= 3) {
+    if (width == 3 && stride <= 2) return stride == 1 ? slide<T, 3, 1> : slide<T, 3, 2>;
+  }
+  if constexpr (kWidest >= 5) {
+    if (width == 5 && stride <= 2) return stride == 1 ? slide<T, 5, 1> : slide<T, 5, 2>;
+  }
+  if constexpr (kWidest >= 7) {
+    if (width == 7 && stride == 1) return slide<T, 7, 1>;
+  }
+  return nullptr;
 }
 
 // Takes whole vectors of `Size` channels from `first` on, and leaves the rest to narrower ones.
@@ -203,11 +214,7 @@ WindowRoutines built_for<WindowRoutines, kIsa>() {
           },
           {apply<Kind::Convolve>, slide_for<float>},
           {apply<Kind::Convolve, uint8_t>, slide_for<uint8_t>},
-          {apply<Kind::Convolve, Grouped>, [](int64_t width, int64_t stride) {
-             return width != 3 || stride > 2 ? nullptr
-                    : stride == 1            ? slide<Grouped, 3, 1>
-                                             : slide<Grouped, 3, 2>;
-           }}};
+          {apply<Kind::Convolve, Grouped>, slide_for<Grouped>}};
 }
 
 }  // namespace graphkiln::cpu
