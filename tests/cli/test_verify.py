@@ -83,8 +83,10 @@ def test_small_faults_that_add_up_are_not_rounding(compare):
     def slightly_large(graph, x):
         return graph.add("Mul", graph.add("Sin", x), 1.0001)
 
-    nodes = " ".join(f"s{i} = Sin(h{i})  h{i + 1} = Asin(s{i})" for i in range(20))
-    proto = parse(f"g (float[9] h0) => (h20) {{ {nodes} }}")
+    # The products keep the layers from fusing into a few nodes with large errors.
+    layer = "p{0} = MatMul(h{0}, same)  s{0} = Sin(p{0})  h{1} = Asin(s{0})"
+    nodes = " ".join(layer.format(i, i + 1) for i in range(20))
+    proto = parse(f"g (float[9] h0) => (h20) {{ {nodes} }}", same=np.eye(9, dtype=np.float32))
     report = compare(proto, {"h0": normal(9) / 9}, rules=[slightly_large])
     assert (report["cause"], report["rule"], report["first"]) == ("rule", "slightly_large", None)
 
