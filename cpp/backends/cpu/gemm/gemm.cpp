@@ -24,6 +24,15 @@ int64_t slice_depth(const Panels& b) {
   return b.is_paired() ? kPairedDepth : std::clamp<int64_t>(caches().l1 / 512, 32, 96) * 8;
 }
 
+// For weights that come from memory. Zen 4 fetches ahead best for a single stream, though codes
+// need a second to hide their longer sums.
+int64_t row_streams([[maybe_unused]] const MicroKernel& kernel) {
+#ifdef __x86_64__
+  if (kernel.isa == Isa::Avx512 && __builtin_cpu_is("amd")) return kernel.accumulates ? 1 : 2;
+#endif
+  return Streams::kMost;
+}
+
 // A tile may read one row beyond the last.
 int64_t packed_floats(int64_t rows) { return (rows + 1) * kPackedRowFloats; }
 
@@ -214,7 +223,7 @@ void multiply(const Block& block) {
       b.stride == 0) {
     // Each stream reads its own run of panels from end to end.
     const int64_t full = block.last_column / kernel.columns - first_panel;
-    const int64_t apart = ceil_div(full, int64_t{Streams::kMost});
+    const int64_t apart = ceil_div(full, block.streams);
     tiles.columns = kernel.columns;
     for (int64_t i = 0; i < apart; ++i) {
       tiles.column = (first_panel + i) * kernel.columns;
@@ -322,6 +331,7 @@ void Gemm::emit(Binder& binder) && {
                        table + (i + 1) * block.rows);
       const int64_t next = block.last_column < panels.columns ? block.last_column : 0;
       block.next = block.b.data + next / panels.kernel->columns * panels.panel_bytes;
+      block.streams = row_streams(*panels.kernel);
       if (blocks.fetches_rows) block.next_rows = next_rows_of(block);
       multiply(block);
       epilogue.complete(frame, top, left + column, block.rows, block.last_column - column);

@@ -28,6 +28,7 @@ struct Block {
   // slices, and that says which are there from an earlier block of the same rows.
   float* packed = nullptr;
   Slices* kept = nullptr;
+  int64_t streams = Streams::kMost;  // how many panels a single row reads at once
 };
 
 // How many floats `Block::widened` needs.

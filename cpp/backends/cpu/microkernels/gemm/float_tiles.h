@@ -3,6 +3,8 @@
 // Float32 rows times panels of float32, bfloat16 or float16, for a register tile of any shape. A
 // panel is row-major, with rows of whole vectors.
 
+#include <type_traits>
+
 #include "backends/cpu/microkernels/gemm/tiles.h"
 #include "backends/cpu/microkernels/narrow_floats.h"
 
@@ -90,6 +92,29 @@ void multiply_floats(const Tiles& tiles) {
   }
 }
 
+// The `v`-th vector of a panel's row, though its lanes may be mixed with its neighbour's. Loads of
+// whole cache lines keep more of those on their way from memory.
+template <class Weight>
+GRAPHKILN_INLINE Vec load_mixed(const Weight* row, int v) {
+  if constexpr (kIsa == Isa::Avx512 && std::is_same_v<Weight, BFloat16>) {
+    const auto words = load_as<WordVec>(row + v / 2 * 2 * kLanes);
+    return Vec(v % 2 == 0 ? words << 16 : words & 0xffff0000);
+  }
+  return load(row + v * kLanes);
+}
+
+// Puts the lanes of two such neighbours in order.
+template <class Weight>
+GRAPHKILN_INLINE void unmix(Vec& even, Vec& odd) {
+  if constexpr (kIsa == Isa::Avx512 && std::is_same_v<Weight, BFloat16>) {
+    [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+      const Vec first = __builtin_shufflevector(even, odd, (I / 2 + I % 2 * kLanes)...);
+      odd = __builtin_shufflevector(even, odd, ((I + kLanes) / 2 + I % 2 * kLanes)...);
+      even = first;
+    }(std::make_integer_sequence<int, kLanes>());
+  }
+}
+
 template <class Weight, int Vectors, int Count = Streams::kMost>
 void multiply_float_row(const Tiles& tiles, Streams streams) {
   if constexpr (Count > 1) {
@@ -104,8 +129,13 @@ void multiply_float_row(const Tiles& tiles, Streams streams) {
     GRAPHKILN_UNROLL
     for (int s = 0; s < Count; ++s) {
       GRAPHKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[s][v] += *a * load(b + s * gap + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) sums[s][v] += *a * load_mixed(b + s * gap, v);
     }
+  }
+  GRAPHKILN_UNROLL
+  for (int s = 0; s < Count; ++s) {
+    GRAPHKILN_UNROLL
+    for (int v = 0; v + 1 < Vectors; v += 2) unmix<Weight>(sums[s][v], sums[s][v + 1]);
   }
   GRAPHKILN_UNROLL
   for (int s = 0; s < Count; ++s) {
