@@ -1,6 +1,7 @@
 """A short round of what `nox -s fuzz` does at length."""
 
 import os
+import signal
 
 import contrib_cases
 import onnx
@@ -60,12 +61,13 @@ def test_each_mutation_applies(mutation, random_models):
     assert changed > 10
 
 
-def test_each_way_to_fail_is_reported(monkeypatch):
+def test_each_way_to_fail_is_reported():
     def spin():
+        # Its own timer: a short one for every task would also stop those that fail in other ways.
+        assert signal.setitimer(signal.ITIMER_PROF, 0.01)[0] > 0
         while True:
             pass
 
-    monkeypatch.setattr(trials, "CPU_SECONDS", 0.1)
     tasks = [lambda: True, lambda: os._exit(3), spin, lambda: bytes(2**31), lambda: True]
     ran, reports = trials.isolated(lambda number: tasks[number](), range(5))
     assert (ran, list(reports)) == (2, [1, 2, 3])
