@@ -38,10 +38,17 @@ def test_it_is_chosen_and_can_be_switched_off():
     assert kernels(model, feeds, disable=["paired-products"]) == {"f32"}
 
 
-def test_a_decoder_keeps_plain_sums():
-    text = """g (float[n, 128] x, float[p, 128] past) => (present) {
-        k = MatMul(x, w)  present = Concat<axis = 0>(past, k)
-    }"""
+@pytest.mark.parametrize(
+    "update",
+    [
+        "present = Concat<axis = 0>(past, k)",
+        "all = Concat<axis = 0>(past, k)  present = Cast<to = 10>(all)",
+        """start = Constant<value = int64[1] {-4}>()  end = Constant<value = int64[1] {999999}>()
+        window = Slice(past, start, end)  present = Concat<axis = 0>(window, k)""",
+    ],
+)
+def test_a_decoder_keeps_plain_sums(update):
+    text = f"g (float[n, 128] x, float[p, 128] past) => (present) {{ k = MatMul(x, w)  {update} }}"
     feeds = {"x": normal(1, 128), "past": normal(5, 128)}
     assert kernels(parse(text, w=normal(128, 128)), feeds) == {"f32"}
 

@@ -9,6 +9,7 @@
 #include "optimizer/engine/options.h"
 #include "optimizer/fusion/attention.h"
 #include "optimizer/simplify.h"
+#include "runtime/plan/caches.h"
 
 namespace graphkiln::cpu {
 namespace {
@@ -32,8 +33,7 @@ class CpuBackend final : public Backend {
 
   void lower(Graph& graph) const override {
     if (is_enabled(widening.name) && widen_float16(graph)) simplify(graph);
-    const WeightCache cache;
-    const PackingScope packing(graph);
+    const WeightCache cache(extends_cache(graph));
     lower_with_bodies(graph);
   }
 

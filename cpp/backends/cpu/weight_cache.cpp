@@ -18,8 +18,11 @@ Tensor empty_weights(DType dtype, Shape shape) {
   return weights;
 }
 
-WeightCache::WeightCache() : outer_(std::exchange(innermost, this)) {}
+WeightCache::WeightCache(bool decodes)
+    : decodes_(decodes), outer_(std::exchange(innermost, this)) {}
 WeightCache::~WeightCache() { innermost = outer_; }
+
+bool WeightCache::is_for_decoding() { return innermost->decodes_; }
 
 Tensor WeightCache::once(std::initializer_list<Tensor> sources, std::string form,
                          FunctionRef<Tensor()> pack) {

@@ -14,7 +14,7 @@ Tensor empty_weights(DType dtype, Shape shape);
 // While it lives, the calling thread packs each weight once, however many nodes and bodies read it.
 class WeightCache {
  public:
-  WeightCache();
+  explicit WeightCache(bool decodes);
   WeightCache(const WeightCache&) = delete;
   WeightCache& operator=(const WeightCache&) = delete;
   ~WeightCache();
@@ -23,6 +23,8 @@ class WeightCache {
   // on.
   static Tensor once(std::initializer_list<Tensor> sources, std::string form,
                      FunctionRef<Tensor()> pack);
+  // Whether the weights will mostly meet a single row, and so want no kernel that is slower there.
+  static bool is_for_decoding();
 
  private:
   struct Entry {
@@ -31,6 +33,7 @@ class WeightCache {
   };
 
   std::map<std::string, Entry> entries_;
+  bool decodes_;
   WeightCache* outer_;
 };
 

@@ -9,6 +9,8 @@ namespace {
 
 // A convolution's state is copied faster than its moving window would be bound anew.
 constexpr int64_t kLeastWindow = 64;
+// More nodes than any exporter puts between a past and its present.
+constexpr int kLongestUpdate = 8;
 
 // The only axis in an input that lists them.
 std::optional<int64_t> only_axis(const Node& node, size_t input) {
@@ -79,6 +81,22 @@ std::optional<Cache> find_cache(const Value* past, const Value* present) {
     return std::nullopt;
   cache.axis = *axis;
   return cache;
+}
+
+bool extends_cache(const Graph& graph) {
+  const auto is_present = [](const Value* output) {
+    const Value* past = output;
+    for (int i = 0; i < kLongestUpdate && past->producer != nullptr; ++i) {
+      past = past->producer->input(0);
+      if (past == nullptr) return false;
+    }
+    return past->producer == nullptr && !past->constant() && find_cache(past, output);
+  };
+  return std::ranges::any_of(graph.outputs(), is_present) ||
+         std::ranges::any_of(graph.nodes, [](const Node& node) {
+           return std::ranges::any_of(node.bodies(),
+                                      [](const Graph* body) { return extends_cache(*body); });
+         });
 }
 
 bool grows_in_place(const Cache& cache, const Value& past) {

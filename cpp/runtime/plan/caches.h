@@ -28,6 +28,9 @@ constexpr size_t kAxis = 2;
 // Nothing unless `present` is `past` with more positions.
 std::optional<Cache> find_cache(const Value* past, const Value* present);
 
+// Whether any output of the graph or of a body is an input with more positions.
+bool extends_cache(const Graph& graph);
+
 // Whether a run may add to the memory of `past`.
 bool grows_in_place(const Cache& cache, const Value& past);
 

@@ -11,7 +11,6 @@
 #include "backends/cpu/microkernels/conversions.h"
 #include "backends/cpu/weight_cache.h"
 #include "base/system/thread_pool.h"
-#include "ops/attention/cache_update.h"
 #include "ops/quantized/matmul_nbits.h"
 
 namespace graphkiln::cpu {
@@ -32,21 +31,6 @@ DType storage_of(Operands operands) {
          : operands == F32xF16 || operands == PairedF16 ? DType::Float16
          : operands == F32xF32 || operands == PairedF32 ? DType::Float32
                                                         : DType::Int32;
-}
-
-thread_local bool decodes = false;
-
-bool extends_cache(const Graph& graph) {
-  const auto is_cache = [](const Value* output) {
-    const Node* node = output->producer;
-    return node != nullptr && (node->type == "Concat" || node->type == caches::kUpdate) &&
-           node->inputs[0]->producer == nullptr && !node->inputs[0]->constant();
-  };
-  return std::ranges::any_of(graph.outputs(), is_cache) ||
-         std::ranges::any_of(graph.nodes, [](const Node& node) {
-           return std::ranges::any_of(node.bodies(),
-                                      [](const Graph* body) { return extends_cache(*body); });
-         });
 }
 
 Operands paired(Operands plain) {
@@ -217,11 +201,6 @@ bool is_exact_in(DType narrow_type, const Tensor& weights) {
   return survived;
 }
 
-PackingScope::PackingScope(const Graph& graph)
-    : outer_(std::exchange(decodes, extends_cache(graph))) {}
-
-PackingScope::~PackingScope() { decodes = outer_; }
-
 Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precision,
                    Operands& operands, int64_t taps, bool for_gemm) {
   using enum Operands;
@@ -229,6 +208,7 @@ Tensor pack_floats(const Tensor& weights, const Layout& layout, Precision precis
   const std::optional<Operands> rounded = rounding_for(matrix, precision);
   // Without a faster kernel, narrow weights still save memory and the time to read it.
   const bool may_halve = precision >= Precision::Bits16 && !has_micro_kernel(Rounded16);
+  const bool decodes = WeightCache::is_for_decoding();
   const bool pairs = for_gemm && !decodes && pays_to_pair(matrix);
   const std::string form = cat(
       "floats", layout.shape, layout.strides, layout.offset, " ", taps, " ",

@@ -89,19 +89,6 @@ struct Packing {
   void check_for_gemm() const { is_paired(operands) ? check({operands}) : check(); }
 };
 
-// Tells this thread's `pack_floats` whether the graph extends a cache. It then mostly decodes, and
-// gets no kernel that is slower for a single row.
-class PackingScope {
- public:
-  explicit PackingScope(const Graph& graph);
-  PackingScope(const PackingScope&) = delete;
-  PackingScope& operator=(const PackingScope&) = delete;
-  ~PackingScope();
-
- private:
-  bool outer_;
-};
-
 // Packs float32 weights for the fastest kernel that `precision` allows, and says which in
 // `operands`. They are stored in 16 bits anyway if that changes none of them. Only a `Gemm` can
 // run paired ones.
