@@ -225,3 +225,11 @@ def test_zip_map_gives_dicts(keys):
 def test_maps_as_inputs(key, node, given, expected):
     model = parse(f"g (map({key}, float) m) => (y) {{ y = ai.onnx.ml.{node}(m) }}")
     check(model, {"m": given}, [np.array([expected], np.float32)])
+
+
+def test_keys_cannot_be_chosen_to_share_a_bucket():
+    keys = np.arange(170_000) * 172_933  # The buckets of libstdc++'s table at that size.
+    tables = dict.fromkeys(["keys_tensor", "values_tensor"], numpy_helper.from_array(keys))
+    model, feeds = ml("LabelEncoder", keys, **tables)
+    model.opset_import[2].version = 4
+    check(model, feeds, [keys])

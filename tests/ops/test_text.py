@@ -47,6 +47,7 @@ TEXTS = strings(
         *("", "a|b|", "(a|ab)(b|1)*", "(a*)*", "(|a)+b?", "a{2}", "(ab?){1,2}?1{0,}", "a{0}b"),
         *(".", ".+", "(?s).{2}", "(?i)aé?|é", "(?i:a)A", "((?i)a|b)a", "(?i)a(?-i)a", "(?P<n>a)+"),
         *(r"\w+\s\d", r"\W\S|\D", r"[^\d\s]+", r"[\Wa]", "[]a-]+", "(?i)[^a]", "[à-ü日本]+"),
+        *("[本é-ü_-bà-ê日a]+", r"[^\wa-b0-1É]+", "[[:a]+", "[[:]+", "[[:alpha:]][[:a]"),
         *(
             "[[:alpha:][:space:]]+",
             "[[:^alnum:]]",
@@ -78,6 +79,20 @@ def test_matching_neither_backtracks_nor_recurses():
 def test_bad_patterns_are_refused_at_load(pattern):
     with pytest.raises(graphkiln.Error, match="pattern"):
         graphkiln.load(single("RegexFullMatch", strings("a"), pattern=pattern)[0])
+
+
+def test_a_long_class_is_read_and_searched_quickly():
+    """Nothing ends the names that seem to start, and each letter would try every range."""
+    pattern = "[^" + "[:a" * 500_000 + "]*"
+    texts = strings("é" * 500_000, "é[")
+    check(*single("RegexFullMatch", texts, pattern=pattern), [np.array([True, False])])
+
+
+def test_a_long_delimiter_is_not_compared_anew_at_each_place():
+    delimiter = "a" * 2**22 + "b"
+    model = single("StringSplit", strings("a" * 2**22 + delimiter + "c"), delimiter=delimiter)
+    loaded = graphkiln.load(model[0])
+    assert loaded.run(model[1])["y0"].tolist() == [["a" * 2**22, "c"]]
 
 
 NGRAMS = {

@@ -51,6 +51,11 @@ def test_padding_counts_towards_the_memory_limit():
         graphkiln.load(model, memory_limit=2**28).run(feeds)
 
 
+def test_separators_are_limited():
+    with pytest.raises(graphkiln.ModelError, match="over 16384 separators"):
+        graphkiln.load(tokenizer(WORDS, separators=[""] * (2**14 + 1))[0])
+
+
 CORPUS = [
     "This is the first document.",
     "This document is the second document, isn't it?",

@@ -3,6 +3,7 @@
 #include "base/system/thread_pool.h"
 
 #include <bit>
+#include <chrono>
 #include <cmath>
 
 namespace graphkiln {
@@ -34,6 +35,10 @@ Tensor required_list(const Attributes& attributes, std::initializer_list<std::st
     listed += cat(listed.empty() ? "" : " or ", quote(name));
   fail("attribute ", listed, " is missing");
 }
+
+SaltedHash::SaltedHash()
+    : salt(static_cast<size_t>(std::chrono::steady_clock::now().time_since_epoch().count()) *
+           0x9e3779b97f4a7c15U) {}
 
 Lookup::Lookup(const Tensor& keys) : keys_(keys ? keys : Tensor::of(Ints{})) {
   int64_t position = 0;

@@ -12,6 +12,14 @@ Tensor list_among(const Attributes& attributes, std::initializer_list<std::strin
 // The same, where there must be one.
 Tensor required_list(const Attributes& attributes, std::initializer_list<std::string_view> names);
 
+// The standard hash of an integer is the integer, so a model could put all its keys in one bucket.
+struct SaltedHash {
+  SaltedHash();
+  size_t operator()(int64_t key) const noexcept { return static_cast<size_t>(key) ^ salt; }
+  size_t salt;
+};
+using IntegerMap = std::unordered_map<int64_t, int64_t, SaltedHash>;
+
 // Finds strings or numbers in a list of keys. NaN equals NaN, and the last of equal keys counts.
 class Lookup {
  public:
@@ -26,7 +34,7 @@ class Lookup {
 
   Tensor keys_;
   std::unordered_map<std::string_view, int64_t> strings_;
-  std::unordered_map<int64_t, int64_t> numbers_;
+  IntegerMap numbers_;
 };
 
 }  // namespace graphkiln

@@ -36,6 +36,7 @@ class Ngrams {
         if (start % 256 == 255) check_cancelled();
         int64_t state = 0;
         for (int64_t n = 1, at = start; n <= longest_ && at < length; ++n, at += skips + 1) {
+          if (n % 256 == 0) check_cancelled();
           if (n == 1) {
             state = text[at];
           } else if (const auto found = next_.find(edge(state, text[at])); found != next_.end()) {
@@ -106,7 +107,7 @@ class Ngrams {
 
   int64_t shortest_, longest_, most_skips_;
   bool adds_;  // whether repeats count
-  std::unordered_map<int64_t, int64_t> next_;
+  IntegerMap next_;
   std::vector<Ending> endings_;  // per state
 };
 

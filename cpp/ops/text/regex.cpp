@@ -97,6 +97,7 @@ class Regex::Compiler {
 
   void append(Code& code, const Code& more) const {
     expect(code.size() + more.size() <= kLongestProgram, "is too large");
+    check_cancelled_before(length(more));
     code.insert(code.end(), more.begin(), more.end());
   }
 
@@ -172,7 +173,19 @@ class Regex::Compiler {
     return code;
   }
 
+  // Sorts them, and joins those that overlap.
+  static Ranges merged(Ranges ranges) {
+    std::ranges::sort(ranges);
+    Ranges apart;
+    for (const auto& [first, last] : ranges) {
+      if (apart.empty() || first > apart.back().second) apart.emplace_back(first, last);
+      apart.back().second = std::max(apart.back().second, last);
+    }
+    return apart;
+  }
+
   Code one_of(CharacterSet set) {
+    set.ranges = merged(std::move(set.ranges));
     for (char32_t c = 0; c < set.ascii.size(); ++c) set.ascii[c] = set.contains(c);
     sets_.push_back(std::move(set));
     return {{Kind::Character, static_cast<int>(sets_.size() - 1)}};
@@ -243,7 +256,8 @@ class Regex::Compiler {
   }
 
   bool named_class(Ranges& ranges) {
-    if (!rest_.starts_with(U"[:") || rest_.find(U":]", 2) == std::u32string_view::npos)
+    if (!rest_.starts_with(U"[:") || last_name_end_ == std::u32string::npos ||
+        last_name_end_ < characters_.size() - rest_.size() + 2)
       return false;
     rest_.remove_prefix(2);
     const bool negated = accept(U"^");
@@ -311,6 +325,7 @@ class Regex::Compiler {
 
   std::string_view pattern_;
   std::u32string characters_;
+  size_t last_name_end_ = characters_.rfind(U":]");
   std::u32string_view rest_;
   std::vector<CharacterSet>& sets_;
 };
@@ -360,8 +375,8 @@ Regex::Ascii Regex::possible_endings() const {
 
 bool Regex::CharacterSet::contains(char32_t character) const {
   const auto listed = [&](char32_t c) {
-    return std::ranges::any_of(ranges,
-                               [&](const auto& r) { return c >= r.first && c <= r.second; });
+    const auto range = std::ranges::lower_bound(ranges, c, {}, &Ranges::value_type::second);
+    return range != ranges.end() && c >= range->first;
   };
   const bool found = listed(character) ||
                      (categories != 0 && (categories & category_of(character)) != 0) ||

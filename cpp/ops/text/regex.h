@@ -28,7 +28,7 @@ class Regex {
   using Ascii = std::bitset<128>;
 
   struct CharacterSet {
-    Ranges ranges;
+    Ranges ranges;  // in order, once it is compiled
     bool negated = false, any_case = false;
     uint32_t categories = 0;  // as `category_of` gives them
     Ascii ascii;              // what `contains` says of these

@@ -1,5 +1,6 @@
 // Operators on strings.
 
+#include <cstring>
 #include <unordered_set>
 
 #include "base/system/budget.h"
@@ -110,6 +111,13 @@ void infer_split(Inference& rule) {
 
 bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
+// Or the text's length. `string_view::find` may take the product of the two lengths.
+size_t position_of(std::string_view part, std::string_view text) {
+  if (part.size() > text.size()) return text.size();
+  const void* found = memmem(text.data(), text.size(), part.data(), part.size());
+  return found != nullptr ? static_cast<const char*>(found) - text.data() : text.size();
+}
+
 // Without a delimiter, each run of whitespace is one, and both ends are trimmed.
 void add_pieces(std::string_view text, std::string_view delimiter, int64_t most_splits,
                 std::vector<std::string_view>& pieces) {
@@ -119,7 +127,7 @@ void add_pieces(std::string_view text, std::string_view delimiter, int64_t most_
     while (delimiter.empty() && is_space(text.front())) text.remove_prefix(1);
     const size_t end = splits == most_splits ? text.size()
                        : delimiter.empty()   ? std::ranges::find_if(text, is_space) - text.begin()
-                                             : text.find(delimiter);
+                                             : position_of(delimiter, text);
     pieces.push_back(text.substr(0, end));
     if (end >= text.size()) break;
     text.remove_prefix(end + delimiter.size());

@@ -36,6 +36,7 @@ class Tokenizer {
       separates_ = false;
       patterns[0] = "(?s).";
     }
+    require(std::ssize(patterns) <= kMostPatterns, "it has over ", kMostPatterns, " separators");
     int64_t size = 0;
     for (const std::string& pattern : patterns) {
       size += patterns_.emplace_back(pattern).size();
@@ -66,7 +67,7 @@ class Tokenizer {
 
  private:
   using Pieces = std::vector<std::u32string_view>;
-  static constexpr int64_t kLargest = 1 << 20, kScratchPerCharacter = 32;
+  static constexpr int64_t kLargest = 1 << 20, kMostPatterns = 1 << 14, kScratchPerCharacter = 32;
 
   // As in ONNX Runtime, a match that is empty or too short a token takes one character with it.
   void cut(std::u32string_view text, std::span<const int64_t> lengths, Pieces& pieces) const {
