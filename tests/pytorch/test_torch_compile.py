@@ -47,6 +47,10 @@ def small():
     return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4)).eval()
 
 
+def resized(x, **options):
+    return F.interpolate(x[None, None], mode="bilinear", **options)
+
+
 def test_a_cnn_is_compiled_twice_for_any_number_of_shapes(loads):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
     net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)).eval()
@@ -283,6 +287,61 @@ def test_functions(name, loads):
     assert len(loads) == 1
 
 
+EDGES = torch.tensor([-torch.inf, -200, -1, -1e-9, -0.0, 0, 1e-9, 1, 200, torch.inf, torch.nan])
+LARGE = torch.tensor([[-(2**40) - 1, -7, 3], [5, 2**24 + 1, 2**40 + 2]])
+# The exporter's own forms of these fail, or give other results.
+CORRECTED = {
+    "overflow": (
+        EDGES,
+        lambda x: (
+            *(x.expm1(), x.log1p(), F.logsigmoid(x), x.logaddexp(x), x.logaddexp2(2 * x)),
+            x[1:-2].logcumsumexp(0),
+        ),
+    ),
+    "signs": (EDGES, lambda x: (x.sign(), x[:-1].signbit(), torch.atan2(x, x[:, None]))),
+    "division": (
+        LARGE,
+        lambda n: (
+            *(n.div(3, rounding_mode="floor"), n.div(-7, rounding_mode="trunc"), 7 // n),
+            *(n.clamp(-9, 9) // 0.1, n.float() % -6.283, 7.5 % n.float(), n.float() // 0),
+        ),
+    ),
+    "types": (
+        LARGE,
+        lambda n: (
+            *((n > 0) + (n < 4), n.round(), n.floor(), (n % 5).int().cumprod(1)),
+            *((n % 5).mean(1, dtype=torch.float32), *(n % 2).sort(stable=True, descending=True)),
+        ),
+    ),
+    "all axes": (LARGE.float(), lambda x: (x.amax(), x.argmin(keepdim=True), x.abs().mean(None))),
+    "losses": (
+        EDGES[2:8].view(2, 3),
+        lambda x: (
+            F.cross_entropy(x, x.argmax(1), label_smoothing=0.1),
+            F.cross_entropy(x, x.softmax(1)),
+        ),
+    ),
+    "windows": (
+        torch.ones(8),
+        lambda x: (x * torch.hamming_window(8), x + torch.hann_window(8, False)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+def test_corrected_operators(name):
+    x, function = CORRECTED[name]
+    fast = torch.compile(function, backend="graphkiln", fullgraph=True)
+    torch.testing.assert_close(fast(x), function(x), rtol=1e-5, atol=0, equal_nan=True)
+
+
+def test_numbers_keep_the_digits_of_float64():
+    def function(x):
+        return x * 0.1, x.clamp(-0.1, 0.1), torch.full_like(x, 1e-60)
+
+    check(compiled(function), function, torch.randn(9, dtype=torch.float64), rtol=1e-15, atol=0)
+
+
 @pytest.mark.parametrize("function", [lambda x: x.t() + 1, lambda x: x.to(x.dtype)])
 def test_operators_that_return_their_operand(function):
     check(compiled(function), function, torch.randn(3))
@@ -344,6 +403,11 @@ def test_wrong_options_are_named(arguments, message):
         (lambda x: F.avg_pool2d(x[None], 2, divisor_override=1), "divisor_override"),
         (lambda x: F.instance_norm(x[None], x[0] + 1, x[1] + 1), "running statistics"),
         (lambda x: x.scatter_reduce(0, (x > 0).long(), x, "mean"), 'reduce="mean"'),
+        (lambda x: torch.special.erfcx(x), "no accurate form"),
+        (lambda x: torch.multinomial(x[0].exp(), 3).sum(), "without replacement"),
+        (lambda x: resized(x, scale_factor=1.1), "this scale_factor"),
+        (lambda x: resized(x, scale_factor=0.7, antialias=True), "this scale_factor"),
+        (lambda x: resized(x, size=2, antialias=True, align_corners=True), "align_corners"),
     ],
 )
 def test_what_cannot_be_translated_is_named_and_can_be_left_to_pytorch(function, message):

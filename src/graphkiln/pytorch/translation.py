@@ -84,7 +84,8 @@ def translate(module: torch.fx.GraphModule, weights: set[int]) -> Translated:
 
 def _imported(module: torch.fx.GraphModule, inputs: list[Port], outputs: list[Port]) -> Graph:
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=_constants.ONNX_IR_VERSION)
-    _translate_into(model.graph, module, model)
+    with corrections.unrounded_numbers():
+        _translate_into(model.graph, module, model)
     for port, value in zip(inputs, model.graph.inputs, strict=True):
         value.name = port.name  # An operator that returns its operand has renamed it.
     for place, (port, value) in enumerate(zip(outputs, [*model.graph.outputs], strict=True)):
