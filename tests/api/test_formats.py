@@ -74,6 +74,10 @@ def test_faulty_text_is_refused_with_the_place(text, message):
         graphkiln.load(text.encode())
 
 
+def test_a_word_in_a_text_form_is_not_the_mark_of_an_archive():
+    assert_adds(graphkiln.load(f"{'#' * 256}mustard\n{text_of('textproto')}".encode()))
+
+
 def zipped(data, name="model.onnx"):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr(name, data)

@@ -59,6 +59,12 @@ def test_a_sound_model_agrees(command, against):
     assert "Running the reference" in outcome.err
 
 
+def test_onnx_runtime_is_given_a_text_form_as_binary(command):
+    onnx.save(layers(SMOOTH), "m.json", save_as_external_data=True, size_threshold=0)
+    outcome = command("verify", "m.json", "--against", "onnxruntime", "--json")
+    assert (outcome.status, json.loads(outcome.out)["agrees"]) == (0, True)
+
+
 @pytest.mark.parametrize("batch_bytes", [1, 1 << 28])
 def test_a_difference_is_traced_to_its_node_and_rule(compare, monkeypatch, batch_bytes):
     monkeypatch.setattr(differences, "_BATCH_BYTES", batch_bytes)

@@ -217,7 +217,7 @@ def test_install_serves_other_libraries(source):
         ours.install()
         ours.install()
         import onnxruntime
-        from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+        from onnxruntime.capi.onnxruntime_pybind11_state import EngineError, InvalidArgument
         from onnxruntime.transformers.io_binding_helper import TypeHelper
         assert TypeHelper.ort_type_to_numpy_type("tensor(float)").__name__ == "float32"
         assert importlib.util.find_spec("onnxruntime")
@@ -235,6 +235,8 @@ def test_install_serves_other_libraries(source):
         session = onnxruntime.InferenceSession(sys.stdin.buffer.read())
         try:
             session.run(None, {})
+        except EngineError:
+            sys.exit("it stands for other faults")
         except InvalidArgument:
             print(type(session).__module__, session.run(["y"], {"x": [[1, 2, 3]]})[0].shape)
     """

@@ -26,7 +26,7 @@ _SIGNATURES = (
     (rb"\x04\x22\x4d\x18", "compressed with LZ4", _UNPACK),
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
     (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
-    (rb".{257}ustar", "a tar archive", _UNPACK),
+    (rb".{257}ustar(  )?\0", "a tar archive", _UNPACK),
     (
         rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|archive_format)|\x80\x02\x8a\x0al\xfc\x9cF",
         "a PyTorch file",

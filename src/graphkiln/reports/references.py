@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from graphkiln import Model
 from graphkiln._core import Graph, Value
 from graphkiln.errors import UnsupportedError
-from graphkiln.loading import from_graph
+from graphkiln.loading import from_graph, opened_source
+from graphkiln.reports import contents
 
 if TYPE_CHECKING:
     import onnx
@@ -78,8 +79,6 @@ class OnnxRuntime:
     """ONNX Runtime with its optimizer off."""
 
     def __init__(self, path: Path) -> None:
-        import onnx
-
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             import onnxruntime
@@ -91,11 +90,9 @@ class OnnxRuntime:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(path.absolute().parent))
-        try:
-            self._proto = onnx.load_model(path, "protobuf", load_external_data=False)
-        except Exception as failure:  # Protobuf's own.
-            raise UnsupportedError(f"ONNX Runtime cannot read the model: {failure}") from None
-        self._path, nodes = path, self._proto.graph.node
+        with opened_source(path) as source:
+            self._proto = contents.message(source)
+        nodes = self._proto.graph.node
         self._makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
         self.names: Collection[str] = self._makers.keys()
 
@@ -136,10 +133,11 @@ class OnnxRuntime:
         return part.SerializeToString(), given | {aliases[n]: a for n, a in operands.items()}
 
     def compute(self, names: Sequence[str], feeds: Values, operands: Values) -> Values:
-        source: str | bytes = str(self._path)
         try:
             if operands or set(names) != {value.name for value in self._proto.graph.output}:
                 source, feeds = self._cut(names, feeds, operands)
+            else:
+                source = self._proto.SerializeToString()  # The file may be text.
             session = self._session_type(source, self._options, ["CPUExecutionProvider"])
             return dict(zip(names, session.run(list(names), dict(feeds)), strict=True))
         except Exception as failure:  # Its errors share no base class.

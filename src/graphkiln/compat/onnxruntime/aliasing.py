@@ -28,6 +28,13 @@ _ERRORS = {
     "NoSuchFile": errors.ModelError,
     "NotImplemented": errors.UnsupportedError,
     "RuntimeException": errors.Error,
+} | {
+    # Nothing here raises these.
+    name: type(name, (errors.Error,), {})
+    for name in (
+        *("DeviceReset", "EngineError", "ModelLoadCanceled", "ModelLoaded"),
+        *("ModelRequiresCompilation", "NoModel", "NotFound"),
+    )
 }
 _EXTENSION = "onnxruntime_pybind11_state"
 _INNER = ("_pybind_state", _EXTENSION, "onnxruntime_inference_collection")
