@@ -145,7 +145,8 @@ def test_a_rank_that_the_node_cannot_take_fails_in_the_run():
     model, feeds = single("Einsum", normal(2, 2), equation="...ij->...ji")
     loaded = graphkiln.load(without_ranks(model))
     for rank, needed in ((1, 2), (9, 8)):
-        with pytest.raises(graphkiln.InputError, match=f"has {rank} axes, but needs {needed}"):
+        message = f'^Einsum "node": its input has {rank} axes, but needs {needed}'
+        with pytest.raises(graphkiln.InputError, match=message):
             loaded.run({"x0": normal(*[2] * rank)})
     assert_close(loaded.run(feeds)["y0"], feeds["x0"].T)
 

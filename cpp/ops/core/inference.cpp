@@ -226,7 +226,10 @@ std::vector<Fact> facts_on_entry(const Node& node) {
 }
 
 Error blame(const Node& node, const Error& error) {
-  return {error.fault(), cat(node.origin, ": ", error.what())};
+  // The Ifs that choose among a node's ranks all bear its name.
+  const std::string prefix = cat(node.origin, ": ");
+  const std::string_view cause = error.what();
+  return {error.fault(), cause.starts_with(prefix) ? std::string(cause) : cat(prefix, cause)};
 }
 
 }  // namespace graphkiln
