@@ -61,6 +61,10 @@ def test_range_of_integers_is_exact(operands, constant):
     check(*single("Range", *operands, constant=constant), [ints(*range(*operands))])
 
 
+def test_a_range_that_threads_share():
+    check(*single("Range", 5, -900_000, -3), [np.arange(5, -900_000, -3)])
+
+
 @pytest.mark.parametrize("k", [-(2**63), -2, 0, 1, 2**63 - 1])
 def test_diagonals(k):
     x, near = normal(2, 3, 4), max(min(k, 9), -9)

@@ -74,6 +74,21 @@ def test_scatter_reduces_repeated_indices(dtype, reduction):
     check(*single("ScatterElements", x, indices, updates, axis=1, reduction=reduction))
 
 
+@pytest.mark.parametrize("reduction", ["none", "add", "max"])
+@pytest.mark.parametrize("shape", [(301, 5, 40), (301, 4, 90), (300, 5, 40), (301, 5, 0)])
+def test_scatter_along_a_later_axis_of_a_large_tensor(shape, reduction):
+    x, updates = normal(301, 5, 61), normal(*shape)
+    x.flat[::97], updates.flat[::89] = np.nan, np.inf
+    indices = np.random.default_rng(0).integers(-61, 61, shape)
+    expected, places = x.copy(), (*np.indices(shape)[:2], indices)
+    if reduction == "none":
+        expected[places] = updates
+    else:
+        with np.errstate(invalid="ignore"):
+            (np.add if reduction == "add" else np.maximum).at(expected, places, updates)
+    check(*single("ScatterElements", x, indices, updates, axis=2, reduction=reduction), [expected])
+
+
 def test_scatter_mean_of_integers_is_exact_and_rounds_down():
     most = np.iinfo(np.int64).max
     operands = ints(most, -1, 5), ints([0], [1], [0]), ints(most, -2, most - 1)

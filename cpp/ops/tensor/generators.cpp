@@ -43,7 +43,12 @@ void range(Call& call) {
     const T start = *call.in(0).as<T>();
     const T step = *call.in(2).as<T>();
     const std::span<T> y = call.out().span<T>();
-    cancellable_for(std::ssize(y), [&](int64_t i) { y[i] = start + static_cast<T>(i) * step; });
+    parallel_ranges(std::ssize(y), 1, [&](int64_t begin, int64_t end) {
+      // By value, so that no store can alias them.
+      cancellable_for(end - begin, [y, start, step, begin](int64_t i) {
+        y[begin + i] = start + static_cast<T>(begin + i) * step;
+      });
+    });
   });
 }
 

@@ -98,17 +98,19 @@ void reduce_rows(Reduction reduction, const Tensor& target, const IndexedRows& r
   }
 }
 
-void scatter(Call& call, const IndexedRows& rows) {
-  const Reduction reduction = reduction_of(call.attributes);
-  const Tensor& y = call.out();
-  copy(call.in(0), y);
-  if (reduction == Reduction::None) return put_rows(y, rows, call.in(2));
+void scatter(Reduction reduction, const Tensor& x, const IndexedRows& rows, const Tensor& updates,
+             const Tensor& y) {
+  copy(x, y);
+  if (reduction == Reduction::None) return put_rows(y, rows, updates);
   const DType wide = y.dtype == DType::Bool ? DType::Int64 : widened(y.dtype);
   const Tensor totals = converted(y, wide);
-  dispatch_numbers(wide, [&]<class T>() {
-    reduce_rows<T>(reduction, totals, rows, converted(call.in(2), wide));
-  });
+  dispatch_numbers(
+      wide, [&]<class T>() { reduce_rows<T>(reduction, totals, rows, converted(updates, wide)); });
   if (wide != y.dtype) convert(totals, y);
+}
+
+void scatter(Call& call, const IndexedRows& rows) {
+  scatter(reduction_of(call.attributes), call.in(0), rows, call.in(2), call.out());
 }
 
 void infer_scatter(Inference& rule) {
@@ -125,8 +127,33 @@ void infer_scatter_elements(Inference& rule) {
   expect_shape(rule, 2, rule.shape(1));
 }
 
+// The part of a tensor from `begin` to `end` along its first axis.
+Tensor slab_of(Tensor tensor, int64_t begin, int64_t end) {
+  tensor.data = tensor.at(tensor.count() / tensor.shape[0] * begin);
+  tensor.shape[0] = end - begin;
+  return tensor;
+}
+
+// Along a later axis, no update leaves its slab of the first. Threads can then share out slabs,
+// each small enough to stay in cache with its offsets.
 void scatter_elements(Call& call) {
-  scatter(call, element_rows(call.in(0).shape, call.in(1), call.axis(0)));
+  constexpr int64_t kSlabElements = 8192;
+  const Tensor &x = call.in(0), &indices = call.in(1);
+  const size_t axis = call.axis(0);
+  const int64_t count = x.shape[0];
+  if (axis == 0 || count < 2 || indices.shape[0] != count || indices.count() == 0)
+    return scatter(call, element_rows(x.shape, indices, axis));
+  const Reduction reduction = reduction_of(call.attributes);
+  const int64_t elements = std::max(x.count(), indices.count());
+  const int64_t step = ceil_div(kSlabElements, elements / count);
+  parallel_for(ceil_div(count, step), 4 * elements, [&](int64_t task, int) {
+    const auto slab = [&](const Tensor& tensor) {
+      return slab_of(tensor, task * step, std::min(count, (task + 1) * step));
+    };
+    const Tensor part = slab(x);
+    scatter(reduction, part, element_rows(part.shape, slab(indices), axis), slab(call.in(2)),
+            slab(call.out()));
+  });
 }
 
 void expand_scatter(Builder& b) { b.replace(b.op("ScatterElements", b.node.inputs, b.attributes)); }
