@@ -357,6 +357,19 @@ def decoder():
     )
 
 
+def normalized():
+    return parse(
+        """g (float[1, 32, 6, 8] x, bool flip) => (y) {
+            image = GroupNormalization<num_groups = 4>(x, scale, bias)
+            norm = ReduceL2(image, axes)  y = Div(image, norm)
+        }""",
+        opset=21,
+        scale=normal(32),
+        bias=normal(32, seed=1),
+        axes=[1],
+    )
+
+
 def rounded():
     """Has experts, and layers that are large enough to round their operands."""
     return parse(
@@ -399,7 +412,7 @@ def test_forged_attributes_that_would_overrun(tmp_path, source, kind, name, valu
 
 def test_no_forged_plan_crashes(tmp_path):
     covered, choose = {"graphkiln.Fail", "graphkiln.WidenWeights"}, random.Random(0).choice
-    sources = [*map(graphkiln.load, (network(), quantized(), searched(), decoder()))]
+    sources = [*map(graphkiln.load, (network(), quantized(), searched(), decoder(), normalized()))]
     for source in *sources, graphkiln.load(rounded(), precision="8-bit"):
         source.save(tmp_path / "m.kiln")
         data, ran = (tmp_path / "m.kiln").read_bytes(), 0

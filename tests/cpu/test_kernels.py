@@ -189,9 +189,7 @@ def test_rows(length):
         *single("LayerNormalization", x, normal(length), normal(length, seed=1)), runs="layer-norm"
     )
     model, feeds = single("InstanceNormalization", x, normal(5), normal(5, seed=1), constant=[1, 2])
-    # The last two steps are one where their results have one shape.
-    runs = "reduce elementwise reduce elementwise" + " elementwise" * (length > 1)
-    check(fix_shapes(model, feeds), feeds, runs=runs)
+    check(fix_shapes(model, feeds), feeds, runs="group-statistics elementwise")
     check(*single("RMSNormalization", x, normal(5, length), axis=1, opset=23), runs="rms-norm")
 
 

@@ -20,7 +20,8 @@ constexpr float kAbsorbing = -1e30F;
 
 const Pattern kProduct("MatMul(q, k)"), kScaled("Mul(x, #factor)"), kDivided("Div(x, #divisor)"),
     kCapped("Mul(Tanh(x), #cap)"), kBiased("Add(x, mask)"), kKept("Where(mask, x, #fill)"),
-    kReplaced("Where(mask, #fill, x)");
+    kReplaced("Where(mask, #fill, x)"), kWeighted("Mul(x, $factors)"),
+    kReshaped("Reshape(x, shape)");
 const Pattern kExpanded("Reshape(repeated:Expand(x, target), shape)"),
     kTiled("Reshape(repeated:Tile(x, target), shape)");
 const Pattern kTriangle("Where(Equal(lower:Trilu(ones), 0), #hidden, #seen)"),
@@ -31,16 +32,37 @@ struct Scores {
   struct Mask {
     Value *mask, *fill;  // it is added, unless it is the condition of a Where with a fill
     bool hides;          // where the condition holds
+    // If it is added in another shape than that of the scores, the Reshape back to theirs.
+    const Node* back = nullptr;
   };
   Value *q, *k;
   double scale = 1;
+  Value* factors = nullptr;  // constant along the keys, such as one for each head
   float softcap = 0;
   std::vector<Mask> masks;
 
   bool is_plain() const { return softcap == 0 && masks.empty(); }
 };
 
-std::optional<Scores> find_scores(Value* value, int steps = kMostSteps) {
+std::optional<Scores> find_scores(Value* value, int steps = kMostSteps);
+
+// Scores that are reshaped just to have masks added, as for shifted windows. `back` undoes that.
+std::optional<Scores> find_reshaped_scores(Value* value, const Node& back, int steps) {
+  std::optional<Scores> found;
+  if (steps == 0 || value->uses() != 1) return found;
+  const auto start = [&](const Match& m) {
+    if (m["x"]->fact.shape == back.output()->fact.shape) found = find_scores(m["x"], steps - 1);
+    return found.has_value();
+  };
+  const auto mask = [&](const Match& m) {
+    if (m.has_ranks()) found = find_reshaped_scores(m["x"], back, steps - 1);
+    if (found) found->masks.push_back({.mask = m["mask"], .back = &back});
+    return found.has_value();
+  };
+  return kReshaped.match(value, start) || kBiased.match(value, mask) ? found : std::nullopt;
+}
+
+std::optional<Scores> find_scores(Value* value, int steps) {
   std::optional<Scores> found;
   if (steps == 0 || value->uses() != 1) return found;
   const auto after = [&](const Pattern& pattern, auto extend) {
@@ -52,6 +74,20 @@ std::optional<Scores> find_scores(Value* value, int steps = kMostSteps) {
   const auto scale = [](const Match& m, Scores& scores) {
     scores.scale *= m["factor"] != nullptr ? m.number("factor") : 1 / m.number("divisor");
     return scores.is_plain();
+  };
+  const auto weigh = [](const Match& m, Scores& scores) {
+    const Tensor& factors = m["factors"]->constant();
+    // Narrower queries would round, or overflow.
+    return scores.is_plain() && factors.dtype == DType::Float32 && factors.rank() > 0 &&
+           factors.shape.back() == 1 &&
+           std::ranges::all_of(factors.span<float>(), [](float f) { return std::isfinite(f); }) &&
+           std::exchange(scores.factors, m["factors"]) == nullptr;
+  };
+  const auto reshaped = [&](const Match& m) {
+    const auto shape = value->fact.concrete_shape();
+    if (!shape || count_of(*shape) == 0 || !m["x"]->fact.concrete_shape()) return false;
+    found = find_reshaped_scores(m["x"], *value->producer, steps - 1);
+    return found.has_value();
   };
   const auto cap = [](const Match& m, Scores& scores) {
     if (!scores.is_plain()) return false;
@@ -71,14 +107,15 @@ std::optional<Scores> find_scores(Value* value, int steps = kMostSteps) {
   };
   const bool fits = kProduct.match(value, start) || after(kScaled, scale) ||
                     after(kDivided, scale) || after(kCapped, cap) || after(kBiased, mask(false)) ||
-                    after(kKept, mask(false)) || after(kReplaced, mask(true));
+                    after(kKept, mask(false)) || after(kReplaced, mask(true)) ||
+                    after(kWeighted, weigh) || kReshaped.match(value, reshaped);
   return fits ? found : std::nullopt;
 }
 
 // Joins the masks into one bias. Returns false if that could not tell fills from added terms.
 bool join_masks(Builder& b, const Scores& scores, heads::Options& options) {
   bool adds = false;
-  for (const auto& [mask, fill, hides] : scores.masks) {
+  for (const auto& [mask, fill, hides, back] : scores.masks) {
     adds |= fill == nullptr;
     if (fill == nullptr) continue;
     options.fill = std::max(options.fill.value_or(-INFINITY),
@@ -86,7 +123,14 @@ bool join_masks(Builder& b, const Scores& scores, heads::Options& options) {
   }
   if (adds && options.fill > kAbsorbing) return false;
   Value*& bias = options.bias;
-  for (const auto& [mask, fill, hides] : scores.masks) {
+  for (auto next = scores.masks.begin(); next != scores.masks.end();) {
+    auto [mask, fill, hides, back] = *next++;
+    if (back != nullptr) {
+      while (next != scores.masks.end() && next->back == back) mask = plus(b, mask, next++->mask);
+      const auto sizes = [&](const Value* x) { return b.ints(*x->fact.concrete_shape()); };
+      mask =
+          b.op("Reshape", {b.op("Expand", {mask, sizes(back->inputs[0])}), sizes(back->output())});
+    }
     if (fill == nullptr) {
       bias = plus(b, mask, bias);
       continue;
@@ -95,6 +139,23 @@ bool join_masks(Builder& b, const Scores& scores, heads::Options& options) {
     bias = b.op("Where", {mask, hides ? fill : bias, hides ? bias : fill});
   }
   return true;
+}
+
+// Multiplies the queries in place of the scores. Across narrow heads the factors are repeated, so
+// that the product runs along all the heads of a position at once.
+Value* weighted(Builder& b, Value* q, Value* factors) {
+  constexpr int64_t kWideHead = 64;
+  const Dim& width = Builder::shape(q).back();
+  if (width.is_constant() && width.value() < kWideHead) {
+    const Tensor& given = factors->constant();
+    Shape shape = given.shape;
+    shape.back() = width.value();
+    const Tensor repeated = Tensor::empty(given.dtype, shape);
+    float* to = repeated.as<float>();
+    for (const float factor : given.span<float>()) to = std::fill_n(to, shape.back(), factor);
+    factors = b.constant(repeated);
+  }
+  return b.op("Mul", {q, factors});
 }
 
 // Moves a constant factor of an operand into `scale`.
@@ -233,6 +294,7 @@ Value* fuse(Builder& b, const Match& m) {
   }
   double scale = scores->scale;
   Value* q = unscaled(scores->q, scale);
+  if (scores->factors != nullptr) q = weighted(b, q, scores->factors);
   Value* k = untransposed(b, narrow(b, unscaled(scores->k, scale)));
   k = narrow(b, unscaled(k, scale));
   Value* v = narrow(b, m["v"]);

@@ -49,6 +49,48 @@ Value* absorb_bias(Builder& b, const Match& m) {
   return b.op("LayerNormalization", {m["x"], m["scale"], m["bias"]}, m.node("norm").attributes);
 }
 
+// PyTorch exports a group normalization as the instance normalization of whole groups.
+Value* group_norm(Builder& b, const Match& m) {
+  if (!m.has_ranks() || !m.is_closed()) return nullptr;
+  const Dims &shape = Builder::shape(m["x"]), &grouped = Builder::shape(m["grouped"]);
+  if (shape.size() < 3 || grouped.size() < 3 || grouped[0] != shape[0] || !shape[1].is_constant() ||
+      !grouped[1].is_constant() ||
+      (b.node.output()->fact.shape != shape && m["outer"]->fact.elements != shape))
+    return nullptr;
+  const int64_t channels = shape[1].value();
+  const int64_t groups = grouped[1].value();
+  if (channels == 0 || groups == 0 || channels % groups != 0) return nullptr;
+  const auto per_channel = [&](std::string_view name) {
+    Value* column = b.op("Unsqueeze", {m[name], b.ints({1})});
+    return b.op("Reshape", {b.op("Expand", {column, b.ints({groups, channels / groups})}),
+                            b.ints({channels})});
+  };
+  return b.op(
+      "GroupNormalization", {m["x"], per_channel("scale"), per_channel("bias")},
+      {{"num_groups", groups}, {"epsilon", m.node("norm").attributes.real("epsilon", 1e-5F)}});
+}
+
+// Whether `operand` has one number for each channel of `x`, and broadcasts along the other axes.
+bool is_per_channel(const Value* operand, const Value* x) {
+  const Dims &own = Builder::shape(operand), &shape = Builder::shape(x);
+  return own.size() <= shape.size() && own.size() + 1 >= shape.size() &&
+         own[own.size() + 1 - shape.size()] == shape[1] && product(own) == shape[1];
+}
+
+Value* absorb_into_groups(Builder& b, const Match& m) {
+  if (!m.has_ranks() || !m.is_closed() || !is_per_channel(m["operand"], m["x"])) return nullptr;
+  const bool scales = b.node.type == "Mul";
+  for (const char* name : {"scale", "bias"}) {
+    if (m[name]->fact.dtype != m["x"]->fact.dtype ||
+        !can_absorb(m[name]->constant(), m["operand"]->constant()))
+      return nullptr;
+  }
+  Value* flat = b.op("Reshape", {m["operand"], b.ints({-1})});
+  Value* scale = scales ? b.op("Mul", {m["scale"], flat}) : m["scale"];
+  return b.op("GroupNormalization", {m["x"], scale, b.op(b.node.type, {m["bias"], flat})},
+              m.node("norm").attributes);
+}
+
 Value* softmax(Builder& b, const Match& m) {
   const Ints axes = m["axes"]->constant().to_ints();
   const auto keeps_axes = [&](std::string_view name) {
@@ -87,6 +129,14 @@ const Simplifications registered{
       "Mul(norm:RMSNormalization(x, $scale), $factor)"},
      absorb_scale},
     {"norm-bias", {"Add(norm:LayerNormalization(x, scale), $bias)"}, absorb_bias},
+    {"grouped-instance-norm",
+     {"Reshape(norm:InstanceNormalization(grouped:Reshape(x, inner), $scale, $bias), outer)"},
+     group_norm,
+     1},
+    {"group-norm-affine",
+     {"Mul(norm:GroupNormalization(x, $scale, $bias), $operand)",
+      "Add(norm:GroupNormalization(x, $scale, $bias), $operand)"},
+     absorb_into_groups},
 };
 
 }  // namespace

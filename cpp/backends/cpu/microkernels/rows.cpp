@@ -76,6 +76,24 @@ GRAPHKILN_INLINE float sum_row(int64_t count, Term term) {
   });
 }
 
+[[gnu::flatten]] void divide_by_norm(const float* x, float floor, float ceiling, float* y,
+                                     int64_t count) {
+  const float squares = sum_row(count, [&](int64_t i, int64_t lanes) {
+    const Vec element = load(x + i, lanes);
+    return element * element;
+  });
+  float norm = __builtin_sqrtf(squares);
+  // In float64 the squares neither overflow nor vanish.
+  if (squares < 1e-24F || squares == INFINITY) {
+    double wide = 0;
+    for (int64_t i = 0; i < count; ++i) wide += static_cast<double>(x[i]) * x[i];
+    norm = static_cast<float>(__builtin_sqrt(wide));
+  }
+  const Vec divisor = clamp(splat(norm), floor, ceiling);
+  for_vectors(count,
+              [&](int64_t i, int64_t lanes) { store(y + i, load(x + i, lanes) / divisor, lanes); });
+}
+
 template <class Combine>
 [[gnu::flatten]] void fold_with(Combine combine, float identity, const float* x, int64_t count,
                                 int64_t stride, int64_t columns, float divisor, float* y) {
@@ -109,6 +127,40 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
   }
 }
 
+[[gnu::flatten]] void moments(const float* x, int64_t count, int64_t stride, int64_t columns,
+                              float* means, float* squares) {
+  const auto size = static_cast<float>(count);
+  const auto square = [](Vec v) { return v * v; };
+  if (stride == 1) {
+    const float mean =
+        sum_row(count, [&](int64_t i, int64_t lanes) { return load(x + i, lanes); }) / size;
+    *squares =
+        sum_row(count, [&](int64_t i, int64_t lanes) { return square(load(x + i, lanes) - mean); });
+    *means = mean;
+    return;
+  }
+  // Along the rows, as the prefetcher goes, and four at a time.
+  const auto sum_down = [&](const float* centres, auto term, float* sums) {
+    for_vectors(columns, [&](int64_t c, int64_t lanes) { store(sums + c, Vec{}, lanes); });
+    for (int64_t row = 0; row < count;) {
+      const bool four = row + 4 <= count;
+      for_vectors(columns, [&](int64_t c, int64_t lanes) {
+        const Vec centre = load(centres + c, lanes);
+        const auto at = [&](int64_t r) { return term(load(x + r * stride + c, lanes) - centre); };
+        const Vec sum = four ? (at(row) + at(row + 1)) + (at(row + 2) + at(row + 3)) : at(row);
+        store(sums + c, load(sums + c, lanes) + sum, lanes);
+      });
+      row += four ? 4 : 1;
+    }
+  };
+  // Distances from the first row, whose sum rounds less than that of large numbers.
+  sum_down(x, [](Vec v) { return v; }, means);
+  for_vectors(columns, [&](int64_t c, int64_t lanes) {
+    store(means + c, load(x + c, lanes) + load(means + c, lanes) / size, lanes);
+  });
+  sum_down(means, square, squares);
+}
+
 [[gnu::flatten]] void rotate(RotaryPairs x, RotaryPairs cos, RotaryPairs sin, RotaryPairs y,
                              int64_t rows, int64_t pairs) {
   for (int64_t row = 0; row < rows; ++row) {
@@ -128,7 +180,7 @@ void fold(Fold kind, const float* x, int64_t count, int64_t stride, int64_t colu
 
 template <>
 RowRoutines built_for<RowRoutines, kIsa>() {
-  return {exponentiate, log_softmax, scale, normalize, fold, rotate};
+  return {exponentiate, log_softmax, scale, normalize, divide_by_norm, fold, moments, rotate};
 }
 
 }  // namespace graphkiln::cpu

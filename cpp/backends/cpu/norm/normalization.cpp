@@ -1,6 +1,7 @@
 // Softmax and the normalizations that work row by row.
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 
@@ -11,10 +12,19 @@
 namespace graphkiln::cpu {
 namespace {
 
-using RowFunction = void (*)(const float* x, float* y, int64_t length);
+using RowFunction = std::function<void(const float* x, float* y, int64_t length)>;
+
+// A short row that ends inside a vector is better not written in place: the first load of the next
+// row would wait for that store.
+std::vector<size_t> overwritable_rows(int64_t length) {
+  constexpr int64_t kWidestVector = 16, kShortRow = 256;
+  if (length < kShortRow && length % kWidestVector != 0) return {};
+  return {0};
+}
 
 // An operator that maps each row along its `axis`.
-bool bind_rows(Binder& binder, const char* kernel, RowFunction function) {
+bool bind_rows(Binder& binder, const char* kernel, const RowFunction& function,
+               bool always_in_place = true) {
   const View x = binder.input(0);
   if (x.dtype != DType::Float32) return false;
   const auto axis =
@@ -22,16 +32,17 @@ bool bind_rows(Binder& binder, const char* kernel, RowFunction function) {
   Ints order = x.order();
   std::erase(order, axis);
   order.push_back(axis);
-  binder.emit({.kernel = kernel,
-               .reads = {binder.dense_input(0, order)},
-               .writes = {binder.output(0, order)},
-               .overwritable = {0},
-               .run = [function, length = x.shape[axis], count = x.count()](const Frame& frame) {
-                 parallel_ranges(count / length, 2 * length + 64, [&](int64_t begin, int64_t end) {
-                   for (int64_t i = begin * length; i < end * length; i += length)
-                     function(frame.at(0) + i, frame.at(1) + i, length);
-                 });
-               }});
+  binder.emit(
+      {.kernel = kernel,
+       .reads = {binder.dense_input(0, order)},
+       .writes = {binder.output(0, order)},
+       .overwritable = always_in_place ? std::vector<size_t>{0} : overwritable_rows(x.shape[axis]),
+       .run = [function, length = x.shape[axis], count = x.count()](const Frame& frame) {
+         parallel_ranges(count / length, 2 * length + 64, [&](int64_t begin, int64_t end) {
+           for (int64_t i = begin * length; i < end * length; i += length)
+             function(frame.at(0) + i, frame.at(1) + i, length);
+         });
+       }});
   return true;
 }
 
@@ -72,7 +83,7 @@ bool bind_norm(Binder& binder) {
                .reads = {binder.dense_input(0), binder.dense_input(1),
                          binder.has(2) ? binder.dense_input(2) : View{}},
                .writes = {binder.output()},
-               .overwritable = {0},
+               .overwritable = overwritable_rows(count_of(row_shape)),
                .run = [length = count_of(row_shape), count = x.count(),
                        epsilon = binder.attributes().real("epsilon", 1e-5F)](const Frame& frame) {
                  const auto normalize = routines<RowRoutines>().normalize;
@@ -86,35 +97,60 @@ bool bind_norm(Binder& binder) {
   return true;
 }
 
-// Reductions and programs keep an image's layout, where a kernel on rows would have to transpose
-// it.
-Value* lower_instance_norm(Builder& b, const Match& m) {
+// x / clip(‖x‖, floor, ceiling) along `axis`, as in PyTorch's `normalize`.
+struct DivideByNorm {
+  static constexpr std::string_view kType = "graphkiln.DivideByNorm";
+
+  int64_t axis;
+  float floor, ceiling;
+
+  void parameters(Parameters p) {
+    p("axis", axis);
+    p("floor", floor);
+    p("ceiling", ceiling);
+  }
+  void infer(Inference& rule) const {
+    expect_float(rule, 0);
+    normalize_axis(axis, rule.rank(0));
+    rule.set_shape(rule.shape(0));
+  }
+  void bind(Binder& binder) const {
+    const auto divide = [*this](const float* x, float* y, int64_t length) {
+      routines<RowRoutines>().divide_by_norm(x, floor, ceiling, y, length);
+    };
+    bind_rows(binder, "divide-by-norm", divide, false);
+  }
+};
+
+Value* lower_division(Builder& b, const Match& m) {
   Value* x = m["x"];
-  const size_t rank = x->fact.shape.value_or(Dims{}).size();
-  // Broadcasting would not notice a wrong number of channels in a run.
-  if (!is_float(x) || rank < 3 || !Builder::shape(x)[1].is_constant()) return nullptr;
-  Ints spatial(rank - 2);
-  std::iota(spatial.begin(), spatial.end(), 2);
-  Ints column(rank - 1, 1);
-  column[0] = -1;
-  const auto mean_of = [&](Value* value) { return b.op("ReduceMean", {value, b.ints(spatial)}); };
-  const auto per_channel = [&](std::string_view name) {
-    return b.op("Reshape", {m[name], b.ints(column)});
-  };
-  Value* mean = mean_of(x);
-  // Each use subtracts for itself, so that the difference is never stored.
-  const auto centred = [&] { return b.op("Sub", {x, mean}); };
-  Value* variance = mean_of(b.op("Pow", {centred(), b.scalar(2, x)}));
-  Value* spread =
-      b.op("Sqrt", {b.op("Add", {variance, b.scalar(b.attributes.real("epsilon", 1e-5F), x)})});
-  return b.op("Add", {b.op("Mul", {centred(), b.op("Div", {per_channel("scale"), spread})}),
-                      per_channel("bias")});
+  if (!is_float(x) || !m.has_ranks() || !m.is_closed() || m["bound"] != nullptr ||
+      b.node.output()->fact.shape != x->fact.shape ||
+      (m["shape"] != nullptr && m["shape"]->fact.elements != x->fact.shape))
+    return nullptr;
+  const Ints axes = m["axes"]->constant().to_ints();
+  const auto floor = static_cast<float>(m["floor"] != nullptr ? m.number("floor") : 0);
+  if (axes.size() != 1 || !m.node("norm").attributes.flag("keepdims", true) || std::isnan(floor))
+    return nullptr;
+  // Clip's default bound is the largest finite number.
+  const float ceiling = m["clipped"] != nullptr ? FLT_MAX : INFINITY;
+  return build_node(b, DivideByNorm{axes[0], floor, ceiling}, {x})[0];
+}
+
+std::vector<std::string> division_patterns() {
+  std::vector<std::string> patterns;
+  for (const char* norm :
+       {"norm:ReduceL2(x, $axes)", "clipped:Clip(norm:ReduceL2(x, $axes), #floor, bound?)",
+        "Max(norm:ReduceL2(x, $axes), #floor)"}) {
+    patterns.push_back(cat("Div(x, ", norm, ")"));
+    patterns.push_back(cat("Div(x, Expand(", norm, ", shape))"));
+  }
+  return patterns;
 }
 
 const Registration registered({
-    .region_rules = {{"instance-norm",
-                      {"InstanceNormalization(x, $scale, $bias)"},
-                      lower_instance_norm}},
+    .nodes = {lowered<DivideByNorm>({1})},
+    .region_rules = {{"divide-by-norm", division_patterns(), lower_division}},
     .kernels = {{"Softmax", bind_softmax},
                 {"LogSoftmax", bind_log_softmax},
                 {"LpNormalization", bind_lp_norm},
