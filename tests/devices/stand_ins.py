@@ -165,9 +165,18 @@ def _as_aten_does(name, arguments):
         wide = x.astype(float if x.dtype == float else np.float32)
         with np.errstate(all="ignore"):
             return [wide * np.clip(wide + 3, 0, 6) / 6]
-    if name != "ScaledDotProductAttention" or arguments[0].itemsize > 2:
+    if name == "NativeBatchNorm" and arguments[0].itemsize == 2:
+        x = arguments[0].astype(float)
+        mean = x.mean((0, 2), keepdims=True).astype(arguments[0].dtype).astype(float)
+        return [(x - mean) / np.sqrt(x.var((0, 2), keepdims=True) + arguments[-1])]
+    if name != "ScaledDotProductAttention":
         return answers(name, arguments)
     q, k, v, *options = arguments
+    if q.itemsize > 2:
+        (y,) = answers(name, arguments)
+        # The CPU's kernel misses the NaN of a row that is shorter than a vector.
+        is_blind = options[0] is None and k.shape[2] < 16
+        return [np.where(is_blind & np.isnan(q).any(3, keepdims=True), 0, y)]
     identity = np.broadcast_to(np.eye(v.shape[2]), (*v.shape[:3], v.shape[2]))
     (weights,) = answers(name, [q, k, identity, *options])
     values = np.repeat(v, q.shape[1] // v.shape[1], 1)

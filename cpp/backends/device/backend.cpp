@@ -149,7 +149,7 @@ void PluginBackend::lower(Graph& graph) const {
   // The binder writes to a cache itself, but does not slide a window.
   decompose(graph,
             [](const Node& node) { return !caches::is_update(node) || node.outputs.size() == 1; });
-  round_caches(graph, findings_);
+  prepare_caches(graph, findings_);
   place(graph);
   if (!refused_.empty() && !fallback_) unsupported(refusal(placements_, name_));
   if (!refused_.empty() && optimizes_) lower_for_fallback(graph);

@@ -9,6 +9,7 @@
 #include "ops/attention/dot_product.h"
 #include "ops/core/call.h"
 #include "ops/core/inference.h"
+#include "ops/support/broadcast.h"
 #include "runtime/plan/caches.h"
 
 namespace graphkiln::device {
@@ -31,7 +32,14 @@ void infer_rounding(Inference& rule) {
   }
 }
 
+void infer_clearing(Inference& rule) {
+  const Dims entries{rule.shape(padding::Counts, 1)[0], 1, 1, 1};
+  for (const size_t i : {padding::Keys, padding::Vals})
+    rule.out(i) = Fact{rule.dtype(i), broadcast(rule.shape(i, 4), entries)};
+}
+
 const Operators registered{
+    {.name = kClearPadding, .inputs = {3, 5}, .outputs = {2, 2}, .infer = infer_clearing},
     {.name = kRounding, .inputs = {2, 8}, .outputs = {kResults, kResults}, .infer = infer_rounding},
 };
 
@@ -55,11 +63,9 @@ bool is_index(const Value* x) {
   return dtype == DType::Int64 || dtype == DType::Int32 || dtype == DType::Bool;
 }
 
-}  // namespace
-
 void round_caches(Graph& graph, const Findings& findings) {
-  const auto can = [&](const char* name, DType result) {
-    const Finding* found = findings.find(name, DType::Int64, result);
+  const auto can = [&](const char* name, DType operand, DType result) {
+    const Finding* found = findings.find(name, operand, result);
     return found != nullptr && !found->slots.empty();
   };
   // Layers share these.
@@ -83,7 +89,12 @@ void round_caches(Graph& graph, const Findings& findings) {
           compute(b, "Div", compute(b, "Add", length(b, mask, -1), kRoundedTo - 1), kRoundedTo);
       padded[mask] = pad_to(b, mask, -1, compute(b, "Mul", blocks, kRoundedTo), -HUGE_VAL);
     } else if (mask == nullptr && lengths == nullptr) {
-      if (!can("Lt", DType::UInt8) || !can("Minimum", DType::Int64)) continue;
+      const auto selects = [&](const Value* x) {
+        return can("Where", x->fact.dtype, x->fact.dtype);
+      };
+      if (!can("Lt", DType::Int64, DType::UInt8) || !can("Minimum", DType::Int64, DType::Int64) ||
+          !selects(keys) || !selects(values))
+        continue;
       const Dim& count = Builder::shape(keys)[kAxis];
       const auto found = std::ranges::find(counts, count, &std::pair<Dim, Value*>::first);
       lengths = found != counts.end() ? found->second
@@ -99,6 +110,38 @@ void round_caches(Graph& graph, const Findings& findings) {
     }
     graph.set_inputs(node, std::move(inputs));
   }
+}
+
+void clear_padding(Graph& graph, Node& attention) {
+  Values inputs = attention.inputs;
+  Values given{inputs[heads::Key], inputs[heads::Val], inputs[heads::Lengths]};
+  if (const Node* node = given[padding::Keys]->producer; node != nullptr && node->type == kRounding)
+    given.insert(given.end(), {node->input(rounding::Keys), node->input(rounding::Lengths)});
+  const Values cleared = Builder(graph, attention).op(std::string(kClearPadding), given, {}, 2);
+  inputs[heads::Key] = cleared[padding::Keys];
+  inputs[heads::Val] = cleared[padding::Vals];
+  graph.set_inputs(attention, std::move(inputs));
+}
+
+using Attentions = std::vector<std::pair<Graph*, Node*>>;
+
+void find_with_lengths(Graph& graph, Attentions& found) {
+  for (Node& node : graph.nodes) {
+    if (node.erased) continue;
+    for (Graph* body : node.bodies()) find_with_lengths(*body, found);
+    if (node.type == heads::kAttention && node.input(heads::Lengths) != nullptr)
+      found.emplace_back(&graph, &node);
+  }
+}
+
+}  // namespace
+
+void prepare_caches(Graph& graph, const Findings& findings) {
+  // Rounding gives lengths to others too, but only zeros lie beyond those.
+  Attentions padded;
+  find_with_lengths(graph, padded);
+  round_caches(graph, findings);
+  for (const auto& [owner, attention] : padded) clear_padding(*owner, *attention);
 }
 
 std::unordered_set<const Node*> bookkeeping_of(const Graph& graph) {

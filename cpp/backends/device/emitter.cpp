@@ -58,12 +58,16 @@ size_t Emitter::axis(int64_t fallback) const {
   return normalize_axis(attributes.integer("axis", fallback), dims(0).size());
 }
 
-const Tensor* Emitter::setting(size_t input) const {
+const Tensor* Emitter::contents(size_t input) const {
   if (fact(input).constant) return &fact(input).constant;
-  if (binder_ == nullptr) return nullptr;
-  const Tensor* contents = binder_->contents(input);
-  if (contents == nullptr) unsupported("its input ", input, " is computed during the run");
-  return contents;
+  return binder_ != nullptr ? binder_->contents(input) : nullptr;
+}
+
+const Tensor* Emitter::setting(size_t input) const {
+  const Tensor* known = contents(input);
+  if (known == nullptr && binder_ != nullptr)
+    unsupported("its input ", input, " is computed during the run");
+  return known;
 }
 
 Shape Emitter::output_shape(size_t output) const { return shape_or_stand_in(output_fact(output)); }

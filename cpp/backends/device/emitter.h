@@ -48,6 +48,8 @@ class Emitter {
   // The same in numbers; a scalar's if the rank is unknown.
   Shape shape(size_t input) const;
   size_t axis(int64_t fallback) const;
+  // The contents of an input, if they are known ahead of the run. The node is then bound to them.
+  const Tensor* contents(size_t input) const;
   // The contents of an input that says what to do; null only in a rehearsal.
   const Tensor* setting(size_t input) const;
   Shape output_shape(size_t output = 0) const;

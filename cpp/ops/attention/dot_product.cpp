@@ -114,6 +114,13 @@ Result decomposition(Builder& b, Value* q, Value* k, Value* v, const Options& op
       scores = b.op("Where", {replaces, term, scores});
     }
   }
+  if (options.lengths != nullptr) {
+    // A cache may hold anything beyond its length, and adding a bias would not stop a NaN.
+    Value* lengths = unsqueeze(b, options.lengths, {1, 2, 3});
+    Value* valid = b.op("Less", {count_up(b, length(b, k, -2)), lengths});
+    scores = b.op("Where", {grouping.group(valid), scores, b.scalar(-HUGE_VAL, scores)});
+    v = b.op("Where", {swap_last_axes(b, valid), wide(v), b.scalar(0, q)});
+  }
   pass(Stage::Biased, scores);
 
   if (options.softmax_type != DType::Undefined) scores = b.cast(scores, options.softmax_type);

@@ -225,7 +225,8 @@ Values slide_caches(Builder& b, Operands& x, const Lengths& lengths, heads::Opti
   x.v = values[caches::Visible];
   Value* first = keys[caches::First];
   options.past = compute(b, "Sub", lengths.past, first);
-  options.lengths = nullptr;  // causality hides what lies beyond them
+  // Causality hides the rest too, but would not stop a NaN in it.
+  options.lengths = compute(b, "Add", options.past, lengths.queries);
   if (options.bias != nullptr) options.bias = bias_from(b, options.bias, first, length(b, x.k, 2));
   return {keys[caches::Present], values[caches::Present]};
 }

@@ -122,9 +122,20 @@ def _attentions(s: Samples) -> list[list[Any]]:
     ]
 
 
+def _means(s: Samples) -> list[list[Any]]:
+    """The sums of the second overflow float16."""
+    return [[x, [0, 2], 1, None] for x in (s.permuted(), s.permuted(4e4, 6e4))]
+
+
 def _rows(s: Samples) -> list[Array]:
     """To be normalized. The squares of the second overflow float16."""
     return [s.dense(3, 10), s.dense(3, 10, low=-2000, high=2000)]
+
+
+def _batch_norms(s: Samples) -> list[list[Any]]:
+    # ATen's CPU kernel rounds the mean to 16 bits, which shows in rows that lie far from zero.
+    offset = [s.dense(3, 10, low=1000, high=1008)] if "16" in s.dtype else []
+    return [[x[None], *[None] * 4, 1, 0.0, 0.5] for x in _rows(s) + offset]
 
 
 def _rotations(s: Samples) -> list[list[Any]]:
@@ -175,7 +186,7 @@ _TABLE: list[tuple[str, list[str], Calls]] = [
     ("Where", NUMBERS, lambda s: [[(s.permuted() > 1).view("uint8"), s.extreme(), s.repeated()]]),
     ("Copy", NUMBERS, lambda s: [[s.extreme(), 0], [s.repeated(), 0]]),
     ("Sum", NUMBERS, lambda s: [[s.permuted(), [0, 2], 1, None]]),
-    ("Mean", FLOATS, lambda s: [[s.permuted(), [0, 2], 1, None]]),
+    ("Mean", FLOATS, _means),
     ("Amax Amin", NUMBERS, lambda s: [[s.extreme(), [0, 2], 1]]),
     ("Argmax Argmin", NUMBERS, lambda s: [[s.permuted(), 2, 1], [s.repeated(), 1, 1]]),
     ("Cumsum", NUMBERS, lambda s: [[s.permuted(), 1, None]]),
@@ -193,11 +204,7 @@ _TABLE: list[tuple[str, list[str], Calls]] = [
     (_ATTENTION, FLOATS, _attentions),
     ("RotaryEmbedding", FLOATS, _rotations),
     ("RmsNorm", FLOATS, lambda s: [[x, s.dense(10), 0.125] for x in _rows(s)]),
-    (
-        "NativeBatchNorm",
-        FLOATS,
-        lambda s: [[x[None], *[None] * 4, 1, 0.0, 0.5] for x in _rows(s)],
-    ),
+    ("NativeBatchNorm", FLOATS, _batch_norms),
     ("Sort", NUMBERS, _sorts),
     ("CudnnConvolution", FLOATS, _cudnn_convolutions),
     (

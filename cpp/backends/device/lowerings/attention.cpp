@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/device/decoding.h"
 #include "backends/device/fusion.h"
 #include "backends/device/lowering.h"
 #include "ops/attention/dot_product.h"
@@ -15,6 +16,8 @@ using enum heads::Operand;
 
 // No sequence is this long, and the bound keeps sums from overflowing.
 constexpr int64_t kFar = int64_t{1} << 52;
+// Without a mask, ATen's CPU kernel gives zeros for a row of NaN that is shorter than a vector.
+constexpr int64_t kFewestUnmaskedKeys = 16;
 
 // With four axes, the first of which joins all that come before the heads.
 Array with_four_axes(const Array& x) {
@@ -47,6 +50,48 @@ Array seen_keys(Emitter& e, const Options& options, int64_t queries, int64_t key
   return end ? before_end * in_window : in_window;
 }
 
+// Whether each position of keys or values is below its entry's length.
+Array within(const Array& lengths, int64_t positions) {
+  return less(reshaped(lengths.emitter->count_up(positions), {positions, 1}),
+              reshaped(lengths, {lengths.count(), 1, 1, 1}));
+}
+
+Array zeros_unless(const Array& condition, const Array& x) {
+  return where(condition, x, like(x, 0));
+}
+
+void clear_padding(Emitter& e) {
+  using namespace padding;
+  // A cache that is full up to its rounding needs no copy.
+  const Tensor* lengths = e.has(UnroundedLengths) ? e.contents(UnroundedLengths) : nullptr;
+  const auto is_full = [&](int64_t length) { return length >= e.shape(UnroundedKeys)[2]; };
+  const bool has_padding = lengths == nullptr || !std::ranges::all_of(lengths->to_ints(), is_full);
+  Array valid;
+  for (const size_t i : {Keys, Vals}) {
+    const Array x = e.in(i);
+    if (has_padding && (!valid || valid.shape[2] != x.shape[2]))
+      valid = within(e.in(Counts), x.shape[2]);
+    e.give(has_padding ? zeros_unless(valid, x) : broadcast(x, e.output_shape(i)), i);
+  }
+}
+
+Array row_of_zeros(const Array& x, int64_t length) {
+  return x.emitter->constant(Tensor::zeros(x.dtype, {1, 1, 1, length}));
+}
+
+// What `y` would be had weights of NaN been zero. A softmax makes a whole row NaN or none of it, so
+// such a row becomes the product of zeros and `v`. That product is NaN in just the columns where
+// `v` is not finite, which are also the only ones where another row can be NaN.
+Array guarded(const Array& y, const Array& v) {
+  const int64_t shared = std::max<int64_t>(v.shape[1], 1);
+  const Array groups =
+      reshaped(y, {y.shape[0], shared, y.shape[1] / shared, y.shape[2], y.shape[3]});
+  const Array unweighted = matmul(row_of_zeros(v, v.shape[2]), v);
+  const Array kept = where(equal(groups, groups), groups,
+                           reshaped(unweighted, {y.shape[0], shared, 1, 1, y.shape[3]}));
+  return reshaped(kept, y.shape);
+}
+
 // What ScaledDotProductAttention cannot do is left to the node's decomposition.
 void attention(Emitter& e) {
   const Options options = Options::of(e.node);
@@ -74,7 +119,7 @@ void attention(Emitter& e) {
   const Array v = operand(e.in(Val), keys);
 
   const bool is_causal = options.right_window == 0 && options.left_window < 0 && !e.has(Bias) &&
-                         !e.has(Past) && !e.has(Lengths);
+                         !e.has(Past) && !e.has(Lengths) && keys >= kFewestUnmaskedKeys;
   Array mask = is_causal ? Array{} : seen_keys(e, options, queries, keys);
   if (e.has(Bias)) {
     Array bias = cast(e.in(Bias), q.dtype);
@@ -85,18 +130,30 @@ void attention(Emitter& e) {
     }
     mask = mask ? where(mask, bias, like(bias, -INFINITY)) : bias;
   }
+  if (!mask && keys < kFewestUnmaskedKeys) mask = row_of_zeros(q, keys);
   if (mask) mask = dense(with_four_axes(mask));
+  // Ahead of this node, `kClearPadding` will need these.
+  if (e.rehearsing() && e.has(Lengths)) {
+    for (const size_t input : {Key, Val}) zeros_unless(within(e.in(Lengths), keys), e.in(input));
+  }
 
   // The heads of one token lie together, which is how the next product wants them.
-  const Array y = e.temporary(q.dtype, {q.shape[0], q.shape[1], queries, v.shape[3]}, {0, 2, 1, 3});
+  Array y = e.temporary(q.dtype, {q.shape[0], q.shape[1], queries, v.shape[3]}, {0, 2, 1, 3});
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(q.shape[3])));
   e.call("ScaledDotProductAttention",
          {q, k, v, mask ? Argument(mask) : Argument(), 0.0, int64_t{is_causal}, scale,
           int64_t{k.shape[1] != q.shape[1]}},
          {y}, e.rehearsing() ? 0 : q.count() / q.shape[3] * keys * (q.shape[3] + v.shape[3]));
-  // It gives zeros to a query that sees no key, where a softmax gives NaN.
-  if (e.has(Bias) && !options.zero_hidden_rows && !options.zero_for_nan)
+  // It gives weights of zero to a query that sees no key. A softmax gives NaN, and the standard's
+  // Attention a result of zero whatever the operands hold.
+  if (options.zero_for_nan) y = guarded(y, v);
+  if (options.zero_hidden_rows && mask) {
+    const Array top = reduce("Amax", mask, {3});
+    y = top.dtype == DType::UInt8 ? zeros_unless(top, y)
+                                  : where(equal(top, like(top, -INFINITY)), like(y, 0), y);
+  } else if (e.has(Bias) && !options.zero_for_nan) {
     accumulate(y, reduce("Amax", mask, {3}), like(y, 0));
+  }
   e.give(y);
 }
 
@@ -144,6 +201,7 @@ void rotate(Emitter& e) {
 
 const Lowerings registered{
     {heads::kAttention, attention},
+    {kClearPadding, clear_padding},
     {kRotate, rotate},
 };
 

@@ -39,11 +39,12 @@ Array standardized(const Array& rows) {
   };
   // In training, it standardizes each channel by itself.
   const auto by_batch_norm = [&] {
-    if (!e.can("NativeBatchNorm", rows.dtype)) return Array{};
+    const Array x = e.can("NativeBatchNorm", rows.dtype) ? rows : wide(rows);
+    if (!e.can("NativeBatchNorm", x.dtype)) return Array{};
     const Shape shape{1, rows.shape[0], rows.shape[1]};
-    const Array y = e.temporary(rows.dtype, shape);
+    const Array y = e.temporary(x.dtype, shape);
     e.call("NativeBatchNorm",
-           {dense(reshaped(rows, shape)), {}, {}, {}, {}, int64_t{1}, 0.0, epsilon(rows)},
+           {dense(reshaped(x, shape)), {}, {}, {}, {}, int64_t{1}, 0.0, epsilon(rows)},
            {y, e.temporary(y.dtype, {shape[1]}), e.temporary(y.dtype, {shape[1]})});
     return reshaped(y, rows.shape);
   };
