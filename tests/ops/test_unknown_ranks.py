@@ -161,3 +161,19 @@ def test_operands_after_one_of_unknown_rank_are_checked():
 def test_a_node_that_no_rank_suits_is_refused_for_its_own_fault():
     with pytest.raises(graphkiln.ModelError, match="qk_matmul_output_mode 7"):
         graphkiln.load(without_ranks(attention(qk_matmul_output_mode=7)[0]))
+
+
+@pytest.mark.parametrize("grouped", [0, 1])
+@pytest.mark.parametrize("unknown", [0, 1, 2])
+def test_a_decomposition_gets_only_ranks_that_its_shape_rule_takes(unknown, grouped):
+    def attention(*operands):
+        model, feeds = single("ai.graphkiln.Attention", *operands, grouped=grouped)
+        model.opset_import.add(domain="ai.graphkiln", version=1)
+        expected = graphkiln.load(model).run(feeds)["y0"] if operands[1].ndim else None
+        model.graph.input[unknown].type.tensor_type.ClearField("shape")
+        return graphkiln.load(model, optimize=False).run(feeds)["y0"], expected
+
+    q, k = normal(1, 2, 3, 4), normal(1, 2, 5, 4)
+    assert_close(*attention(q, k, k))
+    with pytest.raises(graphkiln.Error):
+        attention(q, np.array(1, np.float32), k)

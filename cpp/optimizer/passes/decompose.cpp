@@ -13,6 +13,11 @@ bool decompose(Graph& graph, FunctionRef<bool(const Node&)> keeps) {
     if (node.op->decompose == nullptr || keeps(node)) return false;
     try {
       expand_for_any_rank(graph, node, [](Graph& home, Node& whole) {
+        // A decomposition relies on the shape rule's checks, so those must see each rank on trial.
+        Inference(whole).run();
+        for (const Value* input : whole.inputs) {
+          if (input != nullptr) Builder::shape(input);
+        }
         Builder builder(home, whole);
         whole.op->decompose(builder);
         return builder.results();
