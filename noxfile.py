@@ -289,16 +289,17 @@ def test_neon(session):
     space.run("cmake", "--build", folder)
     space.variables["PYTHONPATH"] = str(ROOT / "tests" / "neon")
     rounding = ["tests/cpu/test_precision.py", "tests/cpu/test_attention_kernel.py"]
+    integer = ("quantized", "nbits", "precision", "experts_and_states", "extremes")
     x86_only = "tests/cpu/test_precision.py::test_attention["  # ARM has no rounded attention
     # Naming an entry makes it an error if the processor's extension goes undetected.
     for processor, entries, tests in (
         ("cortex-a72", "", ["tests/cpu"]),
-        ("neoverse-n1", "fixed8-dotprod", ["tests/cpu"]),
+        ("neoverse-n1", "fixed8-dotprod", [f"tests/cpu/test_{name}.py" for name in integer]),
         ("max,sve=off", "fixed8-i8mm,fixed16-i8mm", rounding),
     ):
         forced = ["env", f"GRAPHKILN_MICRO_KERNELS={entries}"]
         runner = shlex.join([*forced, emulator, "-cpu", processor, str(folder / "runner")])
-        emulated = ("-p", "emulation", "--runner", runner)
+        emulated = ("-p", "emulation", "--runner", runner, f"-n{CORES}", "--dist=worksteal")
         # The runner takes no timeout, limit or Python kernel.
         served = "not (narrower or timeout or memory_limit or users_kernel)"
         space.run("pytest", "-q", *emulated, "-k", served, "--deselect", x86_only, *tests)

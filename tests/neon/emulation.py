@@ -16,6 +16,13 @@ def pytest_addoption(parser):
     parser.addoption("--runner", required=True, help="the command that starts runner.cpp")
 
 
+def read_elements(reply, dtype, count):
+    if dtype != "string":
+        return np.frombuffer(reply.read(count * np.dtype(dtype).itemsize), dtype)
+    texts = (b"".join(iter(lambda: reply.read(1), b"\0")).decode() for _ in range(count))
+    return np.array(list(texts), object)
+
+
 def run_elsewhere(command, model, feeds):
     fed = onnx.ModelProto()
     fed.CopyFrom(model)
@@ -27,9 +34,8 @@ def run_elsewhere(command, model, feeds):
     reply = io.BytesIO(result.stdout)
     for output in model.graph.output:
         name, *sizes = reply.readline().decode().split()
-        dtype, shape = np.dtype(name), tuple(map(int, sizes))
-        elements = reply.read(math.prod(shape) * dtype.itemsize)
-        yield output.name, np.frombuffer(elements, dtype).reshape(shape)
+        shape = tuple(map(int, sizes))
+        yield output.name, read_elements(reply, name, math.prod(shape)).reshape(shape)
 
 
 @pytest.fixture(autouse=True)

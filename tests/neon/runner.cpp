@@ -1,7 +1,7 @@
 // runner THREADS [PRECISION]
 //
 // Runs the model on standard input, whose inputs all have defaults. For each output it writes a
-// line with the type's name and the sizes, then the elements.
+// line with the type's name and the sizes, then the elements. A string ends in a zero byte.
 
 #include <iostream>
 #include <iterator>
@@ -29,7 +29,12 @@ int main(int count, char** words) try {
   for (const Tensor& output : Model(std::move(imported), backend, threads).run({})) {
     std::cout << name_of(output.dtype);
     for (const int64_t size : output.shape) std::cout << ' ' << size;
-    std::cout << '\n' << std::string_view(static_cast<const char*>(output.data), output.bytes());
+    std::cout << '\n';
+    if (is(output.dtype, Strings)) {
+      for (const std::string& text : output.span<std::string>()) std::cout << text << '\0';
+    } else {
+      std::cout << std::string_view(static_cast<const char*>(output.data), output.bytes());
+    }
   }
 } catch (const std::exception& error) {
   std::cerr << error.what();
