@@ -25,8 +25,6 @@ constexpr size_t kResult = Sink + 1, kParts = kResult + 1;
 
 // A block's queries and sums stay in the second-level cache.
 constexpr int64_t kMostRows = 320, kBlockFloats = 40960;
-// Fewer rows than this leave a panel's lanes idle.
-constexpr int64_t kLeastPanelRows = 8;
 // From here on it repays gathering a tile whose rows lie far apart.
 constexpr int64_t kLeastRowsToGather = 64;
 // Rounding pays with this many queries and keys, and heads this wide.
@@ -68,7 +66,7 @@ struct Plan {
   int64_t row_floats() const { return key_width * (rounds ? 2 : 1) + part_size(); }
   int64_t block_floats() const {
     const int64_t panel = routines<AttentionRoutines>().panel;
-    if (rows() < kLeastPanelRows) return kKeyTile;
+    if (rows() < kLeastPanelRows) return 0;
     return checked_add(kKeyTile * panel,
                        checked_multiply(round_up(block_rows, panel), row_floats()));
   }

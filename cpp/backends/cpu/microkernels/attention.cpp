@@ -20,27 +20,31 @@ void start_rows(const QueryBlock& block) {
 }
 
 // Fetches the next tile a few lines at a time, so that memory and arithmetic work side by side.
+// Its keys come first and then its values, since a single stream is the faster.
 struct Fetcher {
-  Ahead keys, values;
-  int64_t share;  // bytes of each at a time
+  Ahead now, then;
+  int64_t share;  // bytes at a time
 
   GRAPHKILN_INLINE void operator()() {
-    for (Ahead* next : {&keys, &values}) {
-      const int64_t bytes = least(share, next->bytes);
-      for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(next->at + i, 0, 2);
-      *next = {next->at + bytes, next->bytes - bytes};
-    }
+    if (now.bytes == 0) now = then, then = {};
+    const int64_t bytes = least(share, now.bytes);
+    for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(now.at + i, 0, 2);
+    now = {now.at + bytes, now.bytes - bytes};
   }
 };
 
-// The products of a query with up to kLanes keys.
+// The products of a query with up to kLanes keys. The last key fills the other lanes.
 GRAPHKILN_INLINE Vec dot_keys(const float* query, FloatRows keys, int64_t count, int64_t width) {
   Vec sums[kLanes] = {};
   for_vectors(width, [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
     const Vec q = load(query + i, lanes);
+    const float* key = keys.data + i;
     GRAPHKILN_UNROLL
-    for (int j = 0; j < kLanes; ++j)
-      sums[j] += q * load(keys.data + least(j, count - 1) * keys.stride + i, lanes);
+    for (int j = 0; j < kLanes; ++j) {
+      sums[j] += q * load(key, lanes);
+      if (j + 1 < count) key += keys.stride;
+      asm("" : "+r"(key));  // or each key gets a register, and they spill
+    }
   });
   return sum_each(sums);
 }
@@ -68,45 +72,59 @@ GRAPHKILN_INLINE void add_values(const float* weights, int64_t count, FloatRows 
     add_values<Vectors / 2>(weights, count, values, kept, sums, width, fetch, column);
 }
 
+// Turns a row's scores from key `first` on into weights. Returns the share that its sums keep.
+GRAPHKILN_INLINE float weigh(const QueryBlock& block, QueryRow& row, float* scores, int64_t first,
+                             int64_t count) {
+  cap(scores, count, block.softcap);
+  Vec tops = splat(row.top);
+  for_vectors(count, [&](int64_t j, int64_t lanes) {
+    Vec score = load(scores + j);
+    if (row.bias != nullptr) score = biased(score, load(row.bias + first + j, lanes), block.fill);
+    score = first_lanes(lanes) ? score : splat(-INFINITY);
+    store(scores + j, score);
+    tops = at_least(tops, score);
+  });
+  const Vec top = splat(fold_lanes(tops, at_least));
+  Vec total{};
+  for (int64_t j = 0; j < count; j += kLanes) {
+    const Vec weight = weight_of(load(scores + j), top);
+    store(scores + j, weight);
+    total += weight;
+  }
+  const float kept = weight_of(splat(row.top), top)[0];
+  row.top = top[0];
+  row.total = row.total * kept + sum_lanes(total);
+  return kept;
+}
+
+// Each step takes all rows in turn, so that their long chains of dependent operations overlap.
 [[gnu::flatten]] void add_to_rows(const QueryBlock& block, const KeyTile& tile) {
-  float* const scores = block.scratch;
+  alignas(Vec) float scores[kLeastPanelRows][kRowKeys];
+  float kept[kLeastPanelRows];
   const int64_t turns = 2 * block.count * kRowKeys / kLanes;
-  const int64_t lines = most(tile.next_keys.bytes, tile.next_values.bytes) / kLine;
+  const int64_t lines = (tile.next_keys.bytes + tile.next_values.bytes) / kLine;
   Fetcher fetch{tile.next_keys, tile.next_values, (lines / turns + 1) * kLine};
-  for (QueryRow* row = block.rows; row < block.rows + block.count; ++row) {
-    const KeyRange seen = within(row->seen, tile);
-    const int64_t count = seen.end - seen.begin;
-    if (count <= 0) continue;
+  const auto for_each_row = [&](auto body) {
+    for (int64_t r = 0; r < block.count; ++r) {
+      const KeyRange seen = within(block.rows[r].seen, tile);
+      if (seen.begin < seen.end) body(r, seen.begin, seen.end - seen.begin);
+    }
+  };
+  for_each_row([&](int64_t r, int64_t first, int64_t count) {
     for_vectors(count, [&](int64_t j, int64_t lanes) {
       fetch();
-      store(scores + j,
-            dot_keys(row->query, from_key(tile.keys, seen.begin + j), lanes, block.key_width) *
-                block.scale);
+      const FloatRows keys = from_key(tile.keys, first + j);
+      store(scores[r] + j,
+            dot_keys(block.rows[r].query, keys, lanes, block.key_width) * block.scale);
     });
-    cap(scores, count, block.softcap);
-    Vec tops = splat(row->top);
-    for_vectors(count, [&](int64_t j, int64_t lanes) {
-      Vec score = load(scores + j);
-      if (row->bias != nullptr)
-        score =
-            biased(score, load(row->bias + tile.range.begin + seen.begin + j, lanes), block.fill);
-      score = first_lanes(lanes) ? score : splat(-INFINITY);
-      store(scores + j, score);
-      tops = at_least(tops, score);
-    });
-    const Vec top = splat(fold_lanes(tops, at_least));
-    Vec total{};
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const Vec weight = weight_of(load(scores + j), top);
-      store(scores + j, weight);
-      total += weight;
-    }
-    const float kept = weight_of(splat(row->top), top)[0];
-    row->top = top[0];
-    row->total = row->total * kept + sum_lanes(total);
-    add_values(scores, count, from_key(tile.values, seen.begin), kept, row->sums, block.value_width,
-               fetch);
-  }
+  });
+  for_each_row([&](int64_t r, int64_t first, int64_t count) {
+    kept[r] = weigh(block, block.rows[r], scores[r], tile.range.begin + first, count);
+  });
+  for_each_row([&](int64_t r, int64_t first, int64_t count) {
+    add_values(scores[r], count, from_key(tile.values, first), kept[r], block.rows[r].sums,
+               block.value_width, fetch);
+  });
 }
 
 float trim(const float* bias, float low, KeyRange& range) {

@@ -6,6 +6,8 @@ namespace graphkiln::cpu {
 
 // The most keys that a block of queries takes at once.
 constexpr int64_t kKeyTile = 96;
+// Fewer rows than this leave a panel's lanes idle.
+constexpr int64_t kLeastPanelRows = 8;
 // The widest heads that go to fixed point.
 constexpr int64_t kMostRoundedWidth = 128;
 
@@ -60,7 +62,7 @@ struct AttentionRoutines {
     void (*finish)(const QueryBlock&);
   };
   // `panels` has a query in each lane, so it packs neither keys nor values. `rows` is for blocks
-  // that would leave most lanes idle.
+  // of fewer than kLeastPanelRows.
   Kernel panels, rows;
   Kernel rounded, rounded_vnni;  // `panels` in 16-bit fixed point, where that is faster
   int64_t panel;                 // in rows
