@@ -37,7 +37,7 @@ struct Layout {
   // Axes by falling stride.
   Ints order() const;
   Layout transposed(const Ints& permutation) const;
-  // CommonSubexpressions elements by zero strides, as NumPy's broadcasting does.
+  // Repeats elements by zero strides, as NumPy's broadcasting does.
   Layout broadcast(const Shape& target) const;
   // Gives the same elements a new shape, if strides can express that.
   bool reshape(const Shape& target);
