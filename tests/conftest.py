@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from typing import NamedTuple
 
 import pytest
@@ -29,6 +30,12 @@ def pytest_report_teststatus(report, config):
     """With -q only failures get a letter: the dots would fill several screens."""
     category, letter, word = yield
     return category, letter if report.failed or config.option.verbose >= 0 else "", word
+
+
+@pytest.fixture(autouse=True, scope="session")
+def hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and so would the commands that tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -81,13 +81,9 @@ def test_a_bad_timeout_is_refused(timeout):
 
 def test_ctrl_c_stops_an_endless_loop_and_the_model_goes_on():
     model, x = graphkiln.load(parse(ENDLESS % "w = Neg(v)")), normal(2)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            model.run({"n": np.int64(2**62), "x": x}, timeout=60)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        model.run({"n": np.int64(2**62), "x": x}, timeout=60)
     np.testing.assert_array_equal(model.run({"n": np.int64(1), "x": x})["y"], -x)
 
 

@@ -78,13 +78,9 @@ def test_replays_see_new_inputs_and_new_arenas(device, counters):
 def test_ctrl_c_stops_a_run_that_is_being_recorded(device, hidden_library, counters):
     model, feeds = graphkiln.load(network(), device=device), {"x": normal(2, 64)}
     expected = model.run(feeds)["y"]
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        ctypes.c_int.in_dll(ctypes.CDLL(hidden_library), "hidden_signal").value = signal.SIGINT
-        with pytest.raises(KeyboardInterrupt):
-            model.run(feeds)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    ctypes.c_int.in_dll(ctypes.CDLL(hidden_library), "hidden_signal").value = signal.SIGINT
+    with pytest.raises(KeyboardInterrupt):
+        model.run(feeds)
     counters.replays = 0
     assert_close(model.run(feeds)["y"], expected)
     assert counters.replays == 1
